@@ -1,0 +1,13 @@
+# SmolLM2-135M learns to answer sums, against a small OpenEnv server that rlray launches.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output: runs/quickstart
+seed: 0
+env:
+  type: openenv
+  server: sums
+  system_prompt: Reply with a number only.
+  max_turns: 2
+sampling: {temperature: 1.0, max_tokens: 4}
+train: {steps: 30, groups_per_step: 6, group_size: 6, max_staleness: 1, lr: 2.0e-5, max_grad_norm: 1.0}
+eval: {every: 15, tasks: 48, sampling: {temperature: 0}}
+checkpoint: {every: 15, keep: 1}

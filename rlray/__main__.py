@@ -1,0 +1,5 @@
+import sys
+
+from rlray.cli import main
+
+sys.exit(main())

@@ -1,0 +1,184 @@
+"""Who plays what, on which weights. Deterministic: the time comes in as an argument, and nothing here waits."""
+
+import dataclasses
+import itertools
+import logging
+import math
+from dataclasses import dataclass
+
+from rlray.buffer.evaluation import Evaluation
+from rlray.buffer.ledger import Ledger
+from rlray.buffer.messages import CheckIn, Cut, Delivery, Lease, LeaseId, Orders, Result
+from rlray.config import Config
+from rlray.data.task import Task, TaskSource, derive_seed
+from rlray.errors import UserError
+from rlray.weights.snapshot import Snapshot, Stamp
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Generator:
+    state: CheckIn
+    seen: float
+    leases: dict[LeaseId, Lease]
+
+
+class Buffer:
+    """One incarnation's buffer. A rollback makes a new one, which knows no older lease and so refuses them all."""
+
+    def __init__(self, config: Config, tasks: TaskSource, incarnation: int) -> None:
+        self._config, self._tasks, self._incarnation = config, tasks, incarnation
+        self.held_out = tasks.held_out(config.eval.tasks)
+        self._ledger: Ledger | None = None
+        self._latest: Snapshot | None = None
+        self._evaluations: dict[int, Evaluation] = {}
+        self._generators: dict[str, _Generator] = {}
+        self._serials = itertools.count()
+        self.revision = 0
+        """Rises whenever a generator might get new orders."""
+
+    def restore(self, cut: Cut, branch: bool = False) -> None:
+        """Opens training. A branch plays its open draws anew, since its reward and batch size may differ."""
+        if cut.fingerprint not in (None, self._tasks.fingerprint):
+            if not branch:
+                raise UserError(
+                    "The training data differs from what the checkpoint was trained on. Restore it, or branch into "
+                    f"a new output with init_from={self._config.output}@{cut.step}"
+                )
+            logger.warning("The tasks differ from those of init_from, so they start from their beginning.")
+            cut = Cut(cut.step)
+        if branch:
+            cut = dataclasses.replace(cut, steps=dict.fromkeys(cut.steps), results=[])
+        self._ledger = Ledger(self._config.train, cut)
+
+    def publish(self, snapshot: Snapshot, evaluate: bool) -> None:
+        self._latest = snapshot
+        self.revision += 1
+        if evaluate:
+            self._evaluations[snapshot.stamp.version] = Evaluation(snapshot, len(self.held_out))
+
+    def collect(self, step: int | None) -> Delivery:
+        batch = None if step is None else self._open_ledger().take(step)
+        finished = [version for version, evaluation in self._evaluations.items() if not evaluation.outstanding]
+        evaluations = [self._evaluations.pop(version).summary() for version in finished]
+        return Delivery(batch, evaluations, self._awaited(None if batch else step))
+
+    def cut(self) -> Cut:
+        return self._open_ledger().cut(self._tasks.fingerprint)
+
+    def check_in(self, state: CheckIn, now: float) -> Orders:
+        generator = self._generators.setdefault(state.generator, _Generator(state, now, {}))
+        generator.state, generator.seen = state, now
+        for lease in [lease for lease in generator.leases if lease not in state.held]:
+            self._release(generator.leases.pop(lease))
+        revoked = state.held - generator.leases.keys()
+
+        serving, target = self._version(state.serving), self._target(generator)
+        if target is None:
+            return Orders([], revoked, None)
+        going_back = serving is not None and target.stamp.version < serving
+        # Episodes in flight were admitted under the newer version, so they finish before an older one is loaded.
+        move = state.loading is None and state.serving != target.stamp and not (going_back and generator.leases)
+        leases = []
+        if serving is not None and not going_back:
+            loading = self._version(state.loading)
+            if state.loading is None and not move:
+                leases += self._lease_evaluation(generator, serving, state.room)
+            if state.loading is None or (loading is not None and loading > serving):
+                leases += self._lease_training(generator, serving, state.room - len(leases))
+        return Orders(leases, revoked, target if move else None)
+
+    def submit(self, lease_id: LeaseId, result: Result) -> bool:
+        """Files a result, or refuses it if its lease has ended."""
+        holder = next((generator for generator in self._generators.values() if lease_id in generator.leases), None)
+        if holder is None:
+            return False
+        lease = holder.leases.pop(lease_id)
+        if lease.evaluation:
+            self._evaluations[lease.step].finish(result)
+        else:
+            self._open_ledger().finish(lease.step, result)
+        return True
+
+    def dismiss(self, name: str) -> None:
+        """Forgets a generator and offers its leases again."""
+        if generator := self._generators.pop(name, None):
+            for lease in generator.leases.values():
+                self._release(lease)
+            self.revision += 1
+
+    def expire(self, now: float) -> None:
+        for name, generator in list(self._generators.items()):
+            if now - generator.seen > self._config.recovery.heartbeat_timeout:
+                self.dismiss(name)
+
+    def _open_ledger(self) -> Ledger:
+        assert self._ledger is not None, "restore comes first"
+        return self._ledger
+
+    def _version(self, stamp: Stamp | None) -> int | None:
+        return stamp.version if stamp and stamp.incarnation == self._incarnation else None
+
+    def _release(self, lease: Lease) -> None:
+        self.revision += 1
+        if lease.evaluation:
+            self._evaluations[lease.step].pending.add(lease.draw)
+        else:
+            self._open_ledger().release(lease.draw, lease.step)
+
+    def _target(self, generator: _Generator) -> Snapshot | None:
+        """The weights that a generator should serve: those of an evaluation that needs it, or else the latest."""
+        for lease in generator.leases.values():
+            if lease.evaluation:
+                return self._evaluations[lease.step].snapshot
+        serving = self._version(generator.state.serving)
+        for version, evaluation in sorted(self._evaluations.items()):
+            others = (other.state for other in self._generators.values() if other is not generator)
+            attended = any((other.loading or other.serving) == evaluation.snapshot.stamp for other in others)
+            if evaluation.pending and (serving is None or serving <= version or not attended):
+                return evaluation.snapshot
+        return self._latest
+
+    def _share(self, generator: _Generator, outstanding: int, evaluation: bool) -> int:
+        """How many more leases it may take, so that the quickest to ask does not leave the others idle."""
+        askers = sum(other.state.room > 0 or bool(other.leases) for other in self._generators.values())
+        held = sum(lease.evaluation == evaluation for lease in generator.leases.values())
+        return math.ceil(outstanding / max(askers, 1)) - held
+
+    def _lease_evaluation(self, generator: _Generator, version: int, room: int) -> list[Lease]:
+        if (evaluation := self._evaluations.get(version)) is None:
+            return []
+        count = min(room, len(evaluation.pending), self._share(generator, evaluation.outstanding, evaluation=True))
+        draws = [evaluation.lease() for _ in range(count)]
+        return [self._grant(generator, self.held_out[draw], draw, version, evaluation=True) for draw in draws]
+
+    def _lease_training(self, generator: _Generator, version: int, room: int) -> list[Lease]:
+        if self._ledger is None:
+            return []
+        share = self._share(generator, self._ledger.outstanding(version), evaluation=False)
+        count = min(math.ceil(room / self._config.train.group_size), share)
+        leases: list[Lease] = []
+        while len(leases) < count and (place := self._ledger.lease(version)):
+            draw, step = place
+            leases.append(self._grant(generator, self._tasks.draw(draw), draw, step, evaluation=False))
+        return leases
+
+    def _grant(self, generator: _Generator, task: Task, draw: int, step: int, evaluation: bool) -> Lease:
+        plays = 1 if evaluation else self._config.train.group_size
+        seeds = tuple(derive_seed(self._config.seed, task.id, task.seed, play) for play in range(plays))
+        lease = Lease(LeaseId(self._incarnation, next(self._serials)), task, seeds, draw, step, evaluation)
+        generator.leases[lease.id] = lease
+        return lease
+
+    def _awaited(self, step: int | None) -> str:
+        parts = [f"{e.outstanding} tasks of the evaluation of version {v}" for v, e in self._evaluations.items()]
+        if step is not None:
+            playing = [
+                f"task {lease.task.id} on {name}"
+                for name, generator in self._generators.items()
+                for lease in generator.leases.values()
+                if lease.step == step and not lease.evaluation
+            ]
+            parts.append(f"the batch of step {step} ({', '.join(playing[:4]) or 'no generator is playing it'})")
+        return " and ".join(parts)

@@ -1,0 +1,110 @@
+"""The account of every training draw: which step it belongs to, and how far it has come."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from rlray.buffer.messages import Batch, Cut, Result
+from rlray.config.schema import TrainConfig
+from rlray.errors import RunError
+
+# Fewer failures than this never stop a run.
+TOLERATED_FAILURES = 16
+
+
+@dataclass
+class _Step:
+    pending: set[int] = field(default_factory=set)
+    leased: set[int] = field(default_factory=set)
+    ready: list[Result] = field(default_factory=list)
+    rejected: list[Result] = field(default_factory=list)
+
+
+class Ledger:
+    """Draws fill the places of steps in order. A draw keeps its step until it is trained or rejected."""
+
+    def __init__(self, train: TrainConfig, cut: Cut) -> None:
+        self._train = train
+        self._taken = cut.step
+        self._cursor = self._first_draw = cut.cursor
+        self._failures = 0
+        self._steps: defaultdict[int, _Step] = defaultdict(_Step)
+        self._backlog = sorted(draw for draw, step in cut.steps.items() if step is None)
+        results = {result.draw: result for result in cut.results}
+        for draw, step in cut.steps.items():
+            if step is not None and draw in results:
+                self._file(step, results[draw])
+            elif step is not None:
+                self._steps[step].pending.add(draw)
+
+    def _admitted(self, version: int) -> range:
+        """The open steps that may still train tokens of `version`."""
+        return range(self._taken + 1, min(version + 1 + self._train.max_staleness, self._train.steps) + 1)
+
+    def _unleased(self, number: int) -> int:
+        step = self._steps[number]
+        return self._train.groups_per_step - len(step.leased) - len(step.ready)
+
+    def outstanding(self, version: int) -> int:
+        """The places, leased or not, that a generator at `version` could fill."""
+        return sum(self._train.groups_per_step - len(self._steps[number].ready) for number in self._admitted(version))
+
+    def lease(self, version: int) -> tuple[int, int] | None:
+        """The draw and the step that a generator at `version` should play next."""
+        number = next((number for number in self._admitted(version) if self._unleased(number) > 0), None)
+        if number is None:
+            return None
+        step = self._steps[number]
+        if step.pending:
+            draw = min(step.pending)
+            step.pending.remove(draw)
+        elif self._backlog:
+            draw = heapq.heappop(self._backlog)
+        else:
+            draw, self._cursor = self._cursor, self._cursor + 1
+        step.leased.add(draw)
+        return draw, number
+
+    def release(self, draw: int, step: int) -> None:
+        self._steps[step].leased.remove(draw)
+        self._steps[step].pending.add(draw)
+
+    def finish(self, step: int, result: Result) -> None:
+        if result.versions and step - 1 - result.versions[0] > self._train.max_staleness:
+            raise RunError(f"A group for step {step} has tokens of version {result.versions[0]}, which is too old")
+        self._steps[step].leased.remove(result.draw)
+        self._file(step, result)
+        if result.problem is not None:
+            self._failures += 1
+            self._stop_if_most_fail(step, result.problem)
+
+    def _file(self, step: int, result: Result) -> None:
+        (self._steps[step].ready if result.problem is None else self._steps[step].rejected).append(result)
+
+    def _stop_if_most_fail(self, step: int, problem: str) -> None:
+        # Failures tend to return first, so draws still in play count as good.
+        drawn, here = self._cursor - self._first_draw, len(self._steps[step].rejected)
+        if self._failures > max(TOLERATED_FAILURES, drawn / 2):
+            raise RunError(f"Most tasks fail: {self._failures} of {drawn} so far. The last one: {problem}")
+        if here > max(2 * TOLERATED_FAILURES, 3 * self._train.groups_per_step):
+            raise RunError(f"Most tasks fail: {here} for step {step} alone. The last one: {problem}")
+
+    def take(self, number: int) -> Batch | None:
+        """The next step's batch, once it is whole. It is given once."""
+        if number != self._taken + 1:
+            raise RunError(f"Step {number} was asked for after step {self._taken}")
+        if len(self._steps[number].ready) < self._train.groups_per_step:
+            return None
+        step = self._steps.pop(number)
+        self._taken = number
+        return Batch(number, *(sorted(results, key=lambda r: r.draw) for results in (step.ready, step.rejected)))
+
+    def cut(self, fingerprint: str) -> Cut:
+        """The state to save with the weights of the last step taken."""
+        steps: dict[int, int | None] = dict.fromkeys(self._backlog)
+        results = []
+        for number, step in self._steps.items():
+            finished = step.ready + step.rejected
+            steps |= dict.fromkeys([*step.pending, *step.leased, *(result.draw for result in finished)], number)
+            results += [result for result in finished if not result.versions or result.versions[1] <= self._taken]
+        return Cut(self._taken, self._cursor, fingerprint, steps, results)

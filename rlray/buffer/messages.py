@@ -1,0 +1,126 @@
+"""What generators and the learner say to the buffer, and what it answers."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from rlray.data.task import Task
+from rlray.weights.snapshot import Snapshot, Stamp
+
+
+class LeaseId(NamedTuple):
+    incarnation: int
+    serial: int
+
+
+@dataclass(frozen=True)
+class Lease:
+    id: LeaseId
+    task: Task
+    seeds: tuple[int, ...]
+    """One for each play."""
+    draw: int
+    """The task's place in the training stream, or in the evaluation set."""
+    step: int
+    """The step that will train it, or the version that it evaluates."""
+    evaluation: bool
+
+
+@dataclass(frozen=True)
+class CheckIn:
+    """A generator's whole state. It is its heartbeat and its request for work."""
+
+    generator: str
+    serving: Stamp | None
+    loading: Stamp | None
+    held: frozenset[LeaseId]
+    room: int
+    """How many more episodes it wants."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    leases: list[Lease]
+    revoked: frozenset[LeaseId]
+    snapshot: Snapshot | None
+    """The weights to load next."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """A played task. The buffer decides from these few fields, and never opens `group`."""
+
+    draw: int
+    problem: str | None
+    """Why it cannot be used, or None."""
+    versions: tuple[int, int] | None
+    """The oldest and the newest version among its tokens."""
+    reward: float | None = None
+    group: Any = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    results: list[Result]
+    rejected: list[Result]
+    """The filtered and set-aside draws whose places the others took."""
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    version: int
+    rewards: list[float]
+    problems: list[str]
+
+    def metrics(self) -> dict[str, Any]:
+        return {
+            "kind": "eval",
+            "step": self.version,
+            "reward": statistics.fmean(self.rewards),
+            "reward_stderr": statistics.stdev(self.rewards) / len(self.rewards) ** 0.5 if self.rewards[1:] else None,
+            "tasks": len(self.rewards),
+            "failed": len(self.problems),
+        }
+
+
+@dataclass(frozen=True)
+class Delivery:
+    batch: Batch | None
+    evaluations: list[Evaluated]
+    awaited: str
+    """What is still outstanding, in words."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The ledger after a step. Every draw below `cursor` that it does not list is accounted for in those steps."""
+
+    step: int = 0
+    cursor: int = 0
+    fingerprint: str | None = None
+    steps: dict[int, int | None] = field(default_factory=dict)
+    """The step of each open draw. None takes the next free place."""
+    results: list[Result] = field(default_factory=list)
+
+
+class BufferClient(Protocol):
+    """The buffer as the other actors see it. Any call may raise DisconnectedError."""
+
+    async def check_in(self, state: CheckIn) -> tuple[Orders, int]:
+        """Gives orders at once, with a revision for `changed`."""
+
+    async def changed(self, revision: int) -> None:
+        """Returns when there may be new orders, or after a second."""
+
+    async def submit(self, lease: LeaseId, result: Result) -> bool: ...
+
+    async def restore(self, cut: Cut, branch: bool) -> bool:
+        """Opens training. Says whether there are tasks to evaluate on."""
+
+    async def publish(self, snapshot: Snapshot, evaluate: bool) -> None: ...
+
+    async def collect(self, step: int | None) -> Delivery:
+        """Waits up to a second for the batch of `step` or a finished evaluation."""
+
+    async def cut(self) -> Cut: ...

@@ -1,0 +1,1 @@
+"""Actors, placement and supervision: the only code that imports Ray."""

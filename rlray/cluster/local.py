@@ -1,0 +1,134 @@
+"""Connects to Ray, and starts a private one on loopback if no cluster is given."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from rlray.errors import UserError
+from rlray.system import environment
+
+logger = logging.getLogger(__name__)
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+
+
+@contextlib.contextmanager
+def ray_session(logs: Path) -> Iterator[None]:
+    """Uses the Ray that this process is connected to, or the one at RAY_ADDRESS, or else a private one."""
+    if ray.is_initialized():
+        yield
+    elif (address := os.environ.get("RAY_ADDRESS")) and address != "local":
+        try:
+            with _own_sigterm():
+                ray.init(address=address, **_QUIET)
+        except ConnectionError as error:
+            raise UserError(f"Cannot connect to the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+    else:
+        with private_ray(logs):
+            yield
+
+
+@contextlib.contextmanager
+def private_ray(logs: Path, **options: Any) -> Iterator[None]:
+    """A single-node Ray that listens on loopback, wants a token, calls nobody and leaves nothing behind.
+
+    A head node asks the cloud providers' metadata addresses where it is, even with usage statistics off, unless
+    `~/ray_bootstrap_config.yaml` exists. So it starts under a private home that has that file.
+    """
+    with contextlib.ExitStack() as stack:
+        # Under /tmp whatever TMPDIR says: Ray's sockets live here, and their paths must be short.
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlray-", dir="/tmp")))
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        token = os.environ.get("RAY_AUTH_TOKEN") or _process_token
+        (home / "token").write_text(token)
+        stack.enter_context(
+            environment(
+                RAY_USAGE_STATS_ENABLED="0",
+                RAY_AUTH_MODE="token",
+                RAY_AUTH_TOKEN=token,
+                RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            )
+        )
+        # Ray swaps 127.0.0.1 for the machine's outward address unless it is told that there will be no other nodes.
+        # It read that variable when it was imported.
+        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        stack.callback(_keep_logs, home / "ray" / "session_latest" / "logs", logs)
+
+        real_home, others = str(Path.home()), set(psutil.Process().children())
+        ours: set[psutil.Process] = set()
+        stack.callback(_shut_down, ours)
+        try:
+            with environment(HOME=str(home)), _own_sigterm():
+                context = ray.init(
+                    address="local",
+                    runtime_env={"env_vars": {"HOME": real_home}},
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=str(home / "ray"),
+                    **_QUIET | options,
+                )
+        finally:
+            ours.update(set(psutil.Process().children()) - others)
+        if context.dashboard_url:
+            logger.info("Ray dashboard: http://%s (its token is in %s)", context.dashboard_url, home / "token")
+        yield
+
+
+# Ray reads the token once per process, so every private cluster of this process has the same.
+_process_token = secrets.token_hex(32)
+
+
+@contextlib.contextmanager
+def _own_sigterm() -> Iterator[None]:
+    """Puts back the handler that `ray.init` replaces."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is not handler:
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _shut_down(roots: set[psutil.Process]) -> None:
+    """`ray.shutdown` returns while the dashboard's helpers are still running, so they are ended here."""
+    processes = set(roots)
+    for root in roots:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes.update(root.children(recursive=True))
+    ray.shutdown(wait_for_processes=True)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + 10
+    while any(map(_running, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _keep_logs(source: Path, logs: Path) -> None:
+    """Keeps what the actors printed. A full disk must not hide the error that ended the run."""
+    with contextlib.suppress(OSError):
+        (logs / "ray").mkdir(parents=True, exist_ok=True)
+        for path in [*source.glob("worker-*"), *source.glob("raylet.err")]:
+            if path.stat().st_size:
+                shutil.copy(path, logs / "ray")

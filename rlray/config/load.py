@@ -1,0 +1,112 @@
+"""Reads a config from YAML and `key=value` overrides, and explains what is wrong with it."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rlray.config.paths import anchor_paths
+from rlray.config.schema import Config, DatasetConfig, OpenEnvConfig, Section
+from rlray.errors import UserError
+
+ENV_SECTIONS: dict[str, type[Section]] = {"dataset": DatasetConfig, "openenv": OpenEnvConfig}
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Loads a YAML file, or the shipped recipe of that name. Files it names are looked for beside it first."""
+    path = _find(source)
+    data = _parse(path.read_bytes(), str(path))
+    if not isinstance(data, dict):
+        raise UserError(f"{path} should hold settings such as `model: ...`")
+    data = anchor_paths(data, path.absolute().parent)
+    for override in overrides:
+        _override(data, override)
+    try:
+        return Config.model_validate(anchor_paths(data, Path.cwd(), path.absolute().parent))
+    except ValidationError as error:
+        raise UserError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _find(source: str | Path) -> Path:
+    if Path(source).is_file():
+        return Path(source)
+    package = Path(__file__).parents[1]
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
+    recipes = {path.stem: path for path in folder.glob("*.yaml")}
+    if source not in recipes:
+        raise UserError(f"{source} is neither a file nor a recipe. Recipes: {', '.join(sorted(recipes))}")
+    return recipes[str(source)]
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{where}{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{where} is not readable as YAML: {error}") from None
+
+
+def _override(data: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"{override!r} is no override. Write key=value, as in train.lr=1e-5")
+    *parents, name = key.split(".")
+    for parent in parents:
+        if data.get(parent) is None:
+            data[parent] = {}
+        data = data[parent]
+        if not isinstance(data, dict):
+            raise UserError(f"{override}: {parent} is a value and has no keys")
+    data[name] = _parse(text, override)
+
+
+def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, type[Section], str]]:
+    """Each setting's dotted key, with its class and its name there."""
+    for name, field in section.model_fields.items():
+        if section is Config and name == "env":
+            for env in ENV_SECTIONS.values():
+                yield from settings(env, "env.")
+        elif isinstance(field.default, Section):
+            yield from settings(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, section, name
+
+
+def _explain(error: ErrorDetails) -> str:
+    parts = [str(part) for part in error["loc"]]
+    kind = parts.pop(1) if len(parts) > 1 and parts[0] == "env" else None
+    key = ".".join(parts)
+    if error["type"] == "missing":
+        return f"{key} is required"
+    if error["type"] == "extra_forbidden":
+        others = [env for name, env in ENV_SECTIONS.items() if kind not in (None, name)]
+        known = [known for known, section, _ in settings() if section not in others]
+        scope = f" for env.type {kind}" if kind else ""
+        return f"Unknown key {key}{scope}. Did you mean {_nearest(key, known)}?"
+    message = error["msg"].removeprefix("Value error, ")
+    return f"{key}: {message}" if isinstance(error["input"], dict) else f"{key}: {message}, got {error['input']!r}"
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    name = key.rpartition(".")[2].replace("learning_rate", "lr")
+    misplaced = [candidate for candidate in known if candidate.rpartition(".")[2] == name]
+    sections = [candidate.rpartition(".")[0] for candidate in known if "." in candidate]
+    return difflib.get_close_matches(key, misplaced or known + sections, n=1, cutoff=0)[0]

@@ -1,0 +1,52 @@
+"""What a config must satisfy to train, and to continue a run that another config began."""
+
+from typing import Any
+
+from rlray.config.schema import Config
+from rlray.errors import UserError
+
+# What is learned depends on these keys and sections. All others may change between starts.
+MEANING = ("model", "seed", "init_from", "env", "sampling", "train", "loss")
+OPERATIONAL = {
+    "train.steps",
+    "env.url",
+    "env.server",
+    "env.path",  # The checkpoint holds a fingerprint of the rows, so the file may move.
+    "env.eval_path",
+    "env.attempts",
+    "env.episode_timeout",
+    "env.step_timeout",
+    "env.connect_timeout",
+    "env.reward_timeout",
+    "env.reward_workers",
+}
+
+
+def check_trainable(config: Config) -> None:
+    sampling = config.sampling
+    if sampling.temperature == 0:
+        raise UserError("sampling.temperature is 0, so a group's replies would all be the same. Raise it to train.")
+    if sampling.top_p < 1 or sampling.top_k:
+        raise UserError(
+            "sampling.top_p and sampling.top_k cannot be used for training: the learner scores the whole vocabulary, "
+            "so its ratios would be biased. Set them under eval.sampling instead."
+        )
+
+
+def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
+    """One line for each setting that would make `config` another experiment than the saved one."""
+    old, new = _flatten(before), _flatten(config.to_dict())
+    # A key that the saved config lacks was added by a later release, unless the user chose it.
+    keys = old.keys() | {key for key in new if key.startswith("env.reset.")}
+    return [
+        f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
+        for key in sorted(keys - OPERATIONAL)
+        if key.partition(".")[0] in MEANING and old.get(key) != new.get(key)
+    ]
+
+
+def _flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in data.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat

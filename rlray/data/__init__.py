@@ -1,0 +1,1 @@
+"""The nouns that every part shares: tasks, conversations, trajectories and groups."""

@@ -1,0 +1,103 @@
+"""What an episode leaves behind, token by token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rlray.data.history import History
+
+FinishReason = Literal["stop", "length"]
+# "done" is the environment's own end. The others are truncations.
+Ending = Literal["done", "max_turns", "context"]
+UNSAMPLED = -1
+
+
+@dataclass
+class Segment:
+    """One token sequence. Position i of each list describes token i."""
+
+    token_ids: list[int] = field(default_factory=list)
+    loss_mask: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def add_context(self, token_ids: Sequence[int]) -> None:
+        self.token_ids += token_ids
+        self.loss_mask += [False] * len(token_ids)
+        self.logprobs += [0.0] * len(token_ids)
+        self.versions += [UNSAMPLED] * len(token_ids)
+
+    def add_sampled(self, token_ids: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
+        self.token_ids += token_ids
+        self.loss_mask += [True] * len(token_ids)
+        self.logprobs += logprobs
+        self.versions += versions
+
+
+@dataclass
+class Turn:
+    """One reply of the model: tokens `start` to `end` (exclusive) of a segment."""
+
+    segment: int
+    start: int
+    end: int
+    finish_reason: FinishReason
+    rewards: list[float] = field(default_factory=list)
+    """One for each action of the reply that the environment rewarded."""
+
+
+@dataclass
+class Trajectory:
+    seed: int
+    history: History
+    segments: list[Segment]
+    turns: list[Turn]
+    ending: Ending
+    reward: float | None
+    """None means not scored, which is never taken for 0."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """Columns that the reward function logged."""
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(turn.end - turn.start for turn in self.turns)
+
+    @property
+    def truncated(self) -> bool:
+        return self.ending != "done" or any(turn.finish_reason == "length" for turn in self.turns)
+
+
+@dataclass
+class Group:
+    """The plays of one draw of a task."""
+
+    task_id: str
+    id: int
+    """The draw's place in the task stream."""
+    trajectories: list[Trajectory]
+    generator: str = ""
+    started: float = 0.0
+    finished: float = 0.0
+    """Unix times on the generator."""
+    retries: dict[str, int] = field(default_factory=dict)
+    """Failed tries of an episode or the reward, by cause."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Figures that the reward function logged."""
+    error: str | None = None
+    """Why the task was set aside. Such a group has no trajectories."""
+
+    @property
+    def rewards(self) -> list[float]:
+        return [trajectory.reward for trajectory in self.trajectories if trajectory.reward is not None]
+
+    @property
+    def problem(self) -> str | None:
+        """Why this group cannot be trained, or None if it can."""
+        if self.error is None and len(self.rewards) < 2:
+            return "fewer than two of its episodes were scored"
+        return self.error
+
+    def version_range(self) -> tuple[int, int] | None:
+        """The oldest and the newest version that sampled a token."""
+        versions = {v for t in self.trajectories for segment in t.segments for v in segment.versions} - {UNSAMPLED}
+        return (min(versions), max(versions)) if versions else None

@@ -1,0 +1,136 @@
+"""The vLLM engine."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections.abc import Sequence
+from typing import IO, Any
+
+from rlray.config.schema import BatchingConfig, SamplingConfig
+from rlray.engines.base import Completion, check_prompt
+from rlray.errors import TaskError, UserError
+from rlray.models.spec import ModelSpec
+from rlray.system import cache_folder
+from rlray.weights.buckets import Bucket
+
+
+def _set_defaults(device: str) -> None:
+    """vLLM reads these when it is imported, and its child processes inherit them."""
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",  # An engine never spans nodes.
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CACHE_ROOT": str(cache_folder() / "vllm"),
+        "VLLM_CONFIG_ROOT": str(cache_folder() / "vllm"),
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    }
+    if device == "cpu":
+        defaults |= {
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Or the CPU platform adds a worker process.
+        }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+class VllmEngine:
+    def __init__(self, spec: ModelSpec, batching: BatchingConfig, gpu_memory: float = 0.9) -> None:
+        _set_defaults(spec.device)
+        try:
+            from vllm import AsyncEngineArgs
+            from vllm.v1.engine.async_llm import AsyncLLM
+        except ModuleNotFoundError as error:
+            raise UserError(
+                f"vLLM is not installed ({error}). Install rlray's `vllm` extra, or set generators.engine=transformers."
+            ) from None
+        arguments = AsyncEngineArgs(
+            model=str(spec.folder),
+            dtype=str(spec.dtype).removeprefix("torch."),
+            hf_overrides={"head_dtype": "float32"} if spec.head_dtype != spec.dtype else {},
+            max_model_len=spec.context,
+            max_num_seqs=batching.max_size,
+            gpu_memory_utilization=gpu_memory,
+            enforce_eager=spec.device == "cpu",
+            enable_prefix_caching=True,
+            distributed_executor_backend="uni",
+            skip_tokenizer_init=True,
+            logprobs_mode="processed_logprobs",
+            generation_config="vllm",
+            disable_log_stats=True,
+            worker_extension_cls="rlray.engines.vllm_worker.WorkerExtension",
+        )
+        self._spec = spec
+        self._llm = AsyncLLM.from_engine_args(arguments)
+        self._request_ids = itertools.count()
+
+    async def generate(self, prompt: list[int], sampling: SamplingConfig, seed: int) -> Completion:
+        result = await self._request(
+            prompt,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            max_tokens=min(sampling.max_tokens, self._spec.context - len(prompt)),
+            seed=seed,
+            logprobs=0,
+            ignore_eos=True,  # Leaves our stop ids as the only ones.
+            stop_token_ids=list(self._spec.stop_ids),
+        )
+        output = result.outputs[0]
+        if output.finish_reason not in ("stop", "length"):
+            raise TaskError(f"vLLM ended a request with {output.finish_reason!r}")
+        token_ids = list(output.token_ids)
+        logprobs = [choices[token].logprob for token, choices in zip(token_ids, output.logprobs, strict=True)]
+        versions = [
+            0 if span.version == "default" else int(span.version)
+            for span in output.weight_versions
+            for _ in range(span.start, span.end)
+        ]
+        if len(versions) != len(token_ids):
+            raise RuntimeError(f"vLLM gave versions for {len(versions)} of {len(token_ids)} tokens")
+        return Completion(token_ids, logprobs, versions, "stop" if token_ids[-1] in self._spec.stop_ids else "length")
+
+    async def score(self, token_ids: list[int]) -> list[float]:
+        result = await self._request(token_ids, max_tokens=1, prompt_logprobs=0)
+        return [c[token].logprob for token, c in zip(token_ids[1:], result.prompt_logprobs[1:], strict=True)]
+
+    async def _request(self, prompt: list[int], **options: Any) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.v1.engine.exceptions import EngineGenerateError
+
+        check_prompt(prompt, self._spec)
+        parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **options)
+        # Cancelling this iteration aborts the request in vLLM.
+        outputs = self._llm.generate({"prompt_token_ids": prompt}, parameters, str(next(self._request_ids)))
+        try:
+            return [output async for output in outputs][-1]
+        except EngineGenerateError as error:
+            raise TaskError(f"vLLM failed on a request: {error.__cause__!r}") from error
+
+    async def load(self, buckets: Sequence[Bucket], version: int) -> None:
+        with contextlib.ExitStack() as files:
+            staged = []
+            for bucket in buckets:
+                file = files.enter_context(await asyncio.to_thread(_stage, bucket))
+                staged.append((f"/proc/{os.getpid()}/fd/{file.fileno()}", bucket.entries))
+            await self._llm.pause_generation(mode="keep", clear_cache=True)
+            try:
+                await self._llm.collective_rpc("load_staged_weights", args=(staged,))
+                await self._llm.update_weight_version(str(version))
+            finally:
+                await self._llm.resume_generation()
+
+    async def ping(self) -> None:
+        await self._llm.get_weight_version()
+
+    async def aclose(self) -> None:
+        self._llm.shutdown()
+
+
+def _stage(bucket: Bucket) -> IO[bytes]:
+    """Puts a bucket where vLLM's process can map it. Unlike a file in /dev/shm, this dies with us."""
+    file = os.fdopen(os.memfd_create("rlray-weights"), "wb")
+    file.write(bucket.data.data)
+    file.flush()
+    return file

@@ -1,0 +1,1 @@
+"""Where tasks and rewards come from: the Env protocol, datasets and OpenEnv servers."""

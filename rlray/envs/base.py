@@ -1,0 +1,48 @@
+"""The protocols between an episode and what it plays against."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from rlray.data.history import History, Message
+from rlray.data.task import Task
+from rlray.data.trajectory import Group
+from rlray.errors import TaskError
+
+
+@dataclass(frozen=True)
+class Outcome:
+    messages: Sequence[Message] = ()
+    """What the model sees next. Not shown once the episode has ended."""
+    reward: float | None = None
+    done: bool = False
+
+
+class Env(Protocol):
+    """One episode's counterpart. A TaskError from either method has the episode played again."""
+
+    async def reset(self, task: Task) -> History: ...
+
+    async def step(self, reply: Message) -> Outcome: ...
+
+
+class EnvLostError(TaskError):
+    """The environment went away mid-episode, most likely through no fault of the task."""
+
+
+class EnvProvider(Protocol):
+    """What a generator holds for a whole run."""
+
+    max_turns: int
+
+    async def start(self) -> None:
+        """Fails with a UserError if no episode could work."""
+
+    def open(self, task: Task) -> AbstractAsyncContextManager[Env]:
+        """An Env for one episode. It may wait for a free place, under a deadline of its own."""
+
+    async def score(self, task: Task, group: Group, step: int) -> None:
+        """Sets the rewards that are given to a finished group as a whole."""
+
+    async def aclose(self) -> None: ...

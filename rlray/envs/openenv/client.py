@@ -1,0 +1,194 @@
+"""Sessions on OpenEnv servers. One WebSocket is one environment instance, used for one episode."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import math
+import random
+import time
+import urllib.request
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, WebSocketException
+
+from rlray.config.schema import OpenEnvConfig
+from rlray.envs.base import EnvLostError
+from rlray.errors import RunError, TaskError
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+
+
+def _is_loopback(url: str) -> bool:
+    return urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+
+
+def fetch_action_schema(url: str, timeout: float = 10) -> dict[str, Any]:
+    """Raises ConnectionError unless `url` answers as an OpenEnv server."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if _is_loopback(url) else None))
+    try:
+        with opener.open(url.rstrip("/") + "/schema", timeout=timeout) as response:
+            return dict(json.load(response)["action"])
+    except (OSError, http.client.HTTPException, ValueError, KeyError, TypeError) as error:
+        raise ConnectionError(f"No OpenEnv server answers at {url}: GET /schema gave {error}") from None
+
+
+@dataclass(frozen=True)
+class Observation:
+    fields: dict[str, Any]
+    reward: float | None
+    done: bool
+
+
+class ServerError(TaskError):
+    def __init__(self, data: dict[str, Any]) -> None:
+        super().__init__(f"the server answered {data.get('code')}: {data.get('message')}")
+        self.code = data.get("code")
+        self.data = data
+
+
+class Session:
+    def __init__(self, socket: ClientConnection, timeout: float) -> None:
+        self._socket, self._timeout = socket, timeout
+        self._in_step = True
+
+    async def call(self, kind: str, data: dict[str, Any]) -> Observation:
+        """Sends a reset or a step."""
+        # Replies carry no id. After a timeout or a cancellation, the next one could belong to either request.
+        if not self._in_step:
+            raise EnvLostError("the connection was discarded after an unanswered request")
+        self._in_step = False
+        try:
+            async with asyncio.timeout(self._timeout):
+                # A full server says so and hangs up at once; its message can still be read.
+                with contextlib.suppress(ConnectionClosed):
+                    await self._socket.send(json.dumps({"type": kind, "data": data}))
+                text = await self._socket.recv()
+        except TimeoutError:
+            raise TaskError(f"the server took more than {self._timeout:g} s over a {kind} (env.step_timeout)") from None
+        except ConnectionClosed as error:
+            raise EnvLostError(f"the server closed the connection during a {kind}: {error}") from None
+        self._in_step = True
+        return _parse(text)
+
+    async def close(self) -> None:
+        if self._in_step:
+            # The server hangs up once it has freed the place, so the next episode will find room.
+            with contextlib.suppress(ConnectionClosed, TimeoutError):
+                async with asyncio.timeout(2):
+                    await self._socket.send('{"type": "close"}')
+                    await self._socket.wait_closed()
+
+    def abort(self) -> None:
+        self._socket.transport.abort()
+
+
+def _parse(text: str | bytes) -> Observation:
+    try:
+        message = json.loads(text)
+        data = message["data"]
+        if message["type"] == "error":
+            raise ServerError(data)
+        reward = None if data.get("reward") is None else float(data["reward"])
+        observation = Observation(dict(data["observation"]), reward, bool(data.get("done")))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise TaskError(f"the server's reply is no OpenEnv observation: {text!r:.200}") from None
+    if reward is not None and not math.isfinite(reward):
+        raise TaskError(f"the server gave the reward {reward}")
+    return observation
+
+
+@dataclass
+class _Replica:
+    url: str
+    capacity: float = math.inf
+    """Learned from the server's first refusal."""
+    used: int = 0
+    served: float = -math.inf
+    """When a session last ended."""
+    down_until: float = 0
+
+
+class SessionPool:
+    """Opens sessions on the least busy replica, and no more of them than it takes."""
+
+    def __init__(self, config: OpenEnvConfig) -> None:
+        self._config = config
+        self._replicas = [_Replica(url.rstrip("/")) for url in config.url]
+        self._queue = asyncio.Lock()  # Fair, so earlier steps get their places first.
+        self._freed = asyncio.Event()
+        self._live = 0
+
+    async def action_schema(self) -> dict[str, Any]:
+        deadline = time.monotonic() + self._config.connect_timeout
+        while True:
+            for replica in self._replicas:
+                try:
+                    return await asyncio.to_thread(fetch_action_schema, replica.url)
+                except ConnectionError as error:
+                    if time.monotonic() > deadline:
+                        raise RunError(str(error)) from None
+            await asyncio.sleep(0.5)
+
+    @contextlib.asynccontextmanager
+    async def session(self, reset: dict[str, Any]) -> AsyncIterator[tuple[Session, Observation]]:
+        """A session with its first observation. Only the answer to the reset shows whether there was room."""
+        began = time.monotonic()
+        while True:
+            async with self._place() as replica, contextlib.AsyncExitStack() as stack:
+                try:
+                    session = await self._connect(replica)
+                    stack.callback(session.abort)
+                    first = await session.call("reset", reset)
+                except ServerError as error:
+                    if error.code != "CAPACITY_REACHED":
+                        raise
+                    replica.capacity = max(1, error.data.get("max_sessions") or replica.used - 1)
+                    cause = "is full. Raise its max_concurrent_envs, or list more replicas in env.url"
+                except (OSError, WebSocketException) as error:
+                    replica.down_until = time.monotonic() + 0.5
+                    cause = f"cannot be reached: {error!r}"
+                else:
+                    self._live += 1
+                    try:
+                        yield session, first
+                        await session.close()
+                    finally:
+                        self._live -= 1
+                        replica.served = time.monotonic()
+                    return
+            waited = time.monotonic() - max(began, *(replica.served for replica in self._replicas))
+            if not self._live and waited > self._config.connect_timeout:
+                raise RunError(f"After {waited:.0f} s (env.connect_timeout), the server at {replica.url} still {cause}")
+
+    @contextlib.asynccontextmanager
+    async def _place(self) -> AsyncIterator[_Replica]:
+        async with self._queue:
+            while not (free := [replica for replica in self._replicas if replica.used < replica.capacity]):
+                self._freed.clear()
+                await self._freed.wait()  # Every holder is under a deadline.
+            now = time.monotonic()
+            replica = min(free, key=lambda replica: (max(replica.down_until, now), replica.used))
+            replica.used += 1
+        try:
+            # Other generators compete for a limited server. A random pause gives each its turn.
+            pause = random.uniform(0, 0.05) if replica.capacity < math.inf else 0
+            await asyncio.sleep(max(replica.down_until - now, pause))
+            yield replica
+        finally:
+            replica.used -= 1
+            self._freed.set()
+
+    async def _connect(self, replica: _Replica) -> Session:
+        socket = await connect(
+            "ws" + replica.url.removeprefix("http") + "/ws",
+            open_timeout=min(self._config.connect_timeout, 30),
+            ping_interval=None,  # A server that is busy with a step may not answer pings. We do answer its own.
+            max_size=MAX_MESSAGE_BYTES,
+            proxy=None if _is_loopback(replica.url) else True,
+        )
+        return Session(socket, self._config.step_timeout)

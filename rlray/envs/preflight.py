@@ -1,0 +1,30 @@
+"""The checks of an environment that take a moment, made before a cluster is started for it."""
+
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+from rlray.config.schema import DatasetConfig, OpenEnvConfig
+from rlray.envs.openenv.client import fetch_action_schema
+from rlray.errors import UserError
+from rlray.rewards.pool import RewardPool
+
+
+def check_env(config: DatasetConfig | OpenEnvConfig) -> None:
+    if isinstance(config, OpenEnvConfig):
+        for url in config.url:
+            try:
+                fetch_action_schema(url)
+            except ConnectionError as error:
+                raise UserError(f"env.url: {error}") from None
+        return
+    for key, path in (("path", config.path), ("eval_path", config.eval_path)):
+        if path is not None and not path.is_file():
+            raise UserError(f"env.{key}: there is no file {path}, beside the config or in the working folder")
+    with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop, as in a notebook.
+        thread.submit(asyncio.run, _import_reward(config)).result()
+
+
+async def _import_reward(config: DatasetConfig) -> None:
+    async with contextlib.aclosing(RewardPool(config.reward, 1, config.reward_timeout)) as pool:
+        await pool.start()

@@ -1,0 +1,21 @@
+"""The failures that rlray tells apart, by what should happen next."""
+
+
+class UserError(Exception):
+    """The config, the data or the user's code is wrong. Ends the run; the command exits with status 2."""
+
+
+class RunError(Exception):
+    """The run cannot go on, and restarting an actor would not help. The command exits with status 1."""
+
+
+class TaskError(Exception):
+    """One task failed. It is tried again, and set aside if it keeps failing."""
+
+
+class DisconnectedError(Exception):
+    """Another actor did not answer. The supervisor replaces it; the caller waits or gives up."""
+
+
+class WeightsError(Exception):
+    """A weight version is incomplete or does not score as it does on the learner."""

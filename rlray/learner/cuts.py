@@ -1,0 +1,24 @@
+"""The buffer's part of a checkpoint, as JSON and Parquet."""
+
+import json
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from rlray.buffer.messages import Cut
+from rlray.buffer.results import training_result
+from rlray.data.arrow import from_table, group_rows, to_table
+from rlray.data.tensors import from_tensordict
+
+
+def save_cut(cut: Cut, folder: Path) -> None:
+    ledger = {"step": cut.step, "cursor": cut.cursor, "fingerprint": cut.fingerprint, "open": list(cut.steps.items())}
+    (folder / "ledger.json").write_text(json.dumps(ledger))
+    rows = (row for result in cut.results for row in group_rows(from_tensordict(result.group)))
+    pq.write_table(to_table(rows), folder / "groups.parquet")
+
+
+def load_cut(folder: Path) -> Cut:
+    ledger = json.loads((folder / "ledger.json").read_text())
+    results = [training_result(group) for group in from_table(pq.ParquetFile(folder / "groups.parquet").read())]
+    return Cut(ledger["step"], ledger["cursor"], ledger["fingerprint"], dict(ledger["open"]), results)

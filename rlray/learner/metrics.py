@@ -1,0 +1,35 @@
+"""The figures of a step that need no model."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from rlray.data.trajectory import Group
+
+
+def batch_metrics(step: int, groups: Sequence[Group], rejected: Sequence[Group]) -> dict[str, Any]:
+    plays = [play for group in groups for play in group.trajectories]
+    staleness = [step - 1 - versions[0] for group in groups if (versions := group.version_range())]
+    retries = sum((Counter(group.retries) for group in [*groups, *rejected]), Counter[str]())
+    logged = defaultdict(list)
+    for group in groups:
+        for name, value in group.metrics.items():
+            logged[f"reward/{name}"].append(value)
+    return {
+        "kind": "train",
+        "step": step,
+        "reward": statistics.fmean(reward for group in groups for reward in group.rewards),
+        "staleness_max": max(staleness),
+        "staleness_mean": statistics.fmean(staleness),
+        "flat_share": statistics.fmean(len(set(group.rewards)) == 1 for group in groups),
+        "truncated_share": statistics.fmean(play.truncated for play in plays),
+        "unscored_share": statistics.fmean(play.reward is None for play in plays),
+        "turns": statistics.fmean(len(play.turns) for play in plays),
+        "filtered": sum(group.error is None for group in rejected),
+        "set_aside": sum(group.error is not None for group in rejected),
+        "episode_timeouts": retries["timeout"],
+        "episode_failures": retries["episode"],
+        "reward_failures": retries["reward"],
+        "connections_lost": retries["env_lost"],
+    } | {name: statistics.fmean(values) for name, values in logged.items()}

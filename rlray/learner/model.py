@@ -1,0 +1,90 @@
+"""The policy under training: log-probs of a tree's trained tokens."""
+
+import dataclasses
+import random
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rlray.data.trajectory import Segment
+from rlray.learner.packing import Sample, Tree, pack
+from rlray.learner.tree_attention import tree_attention
+from rlray.models.attention import adopt_custom_attention, hidden_states
+from rlray.models.head import set_head_precision, token_logprobs
+from rlray.models.spec import ModelSpec
+
+# Logits in one chunk: 256 MiB in fp32.
+CHUNK_LOGITS = 2**26
+
+
+class PolicyModel:
+    """fp32 master weights, which compute in the spec's dtype."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.module = spec.load(torch.float32)
+        set_head_precision(self.module, spec)
+        self.shares_prefixes = self._self_check()
+
+    def pack(self, samples: Iterable[Sample], budget: int) -> Iterator[Tree]:
+        for tree in pack(samples, budget if self.shares_prefixes else 0):
+            yield dataclasses.replace(tree, trained=tree.trained.to(self.module.device))
+
+    def logprobs(self, tree: Tree, temperature: float) -> Tensor:
+        """In the order of `tree.trained`."""
+        return self._logprobs(tree, temperature, self.shares_prefixes)
+
+    @torch.no_grad()
+    def score(self, token_ids: list[int]) -> list[float]:
+        """The log-prob of each token after the first, at temperature 1."""
+        (tree,) = self.pack([_whole(token_ids)], 0)
+        return self.logprobs(tree, 1.0).tolist()
+
+    def _logprobs(self, tree: Tree, temperature: float, as_tree: bool) -> Tensor:
+        device, dtype = self.module.device, self.spec.dtype
+        token_ids = tree.token_ids.to(device)
+        nodes, rows = tree.trained["nodes"].to(device).unique(return_inverse=True)
+        targets = tree.trained["token_ids"].to(device)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            if not as_tree:  # The model's own forward pass, with whatever it does to attention and logits.
+                logits = self.module(input_ids=token_ids[None], use_cache=False, logits_to_keep=nodes).logits[0]
+                logits = logits if len(logits) == len(nodes) else logits[nodes]
+                return self._chunked(lambda part: part, logits, rows, targets, temperature)
+            hidden = hidden_states(self.module, token_ids, tree.positions.to(device), tree_attention(tree, device))
+            return self._chunked(self.module.get_output_embeddings(), hidden[nodes], rows, targets, temperature)
+
+    def _chunked(
+        self, head: Callable[[Tensor], Tensor], states: Tensor, rows: Tensor, targets: Tensor, temperature: float
+    ) -> Tensor:
+        """The log-prob of `targets[i]` after `states[rows[i]]`, with only one chunk's logits alive at a time."""
+
+        def pick(part: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+            return token_logprobs(head(part), temperature)[rows, targets]
+
+        size = max(1, CHUNK_LOGITS // self.spec.vocab_size)
+        parts = states.split(size)
+        logprobs = states.new_zeros(len(targets), dtype=torch.float32)
+        for index, part in enumerate(parts):
+            here = rows // size == index
+            arguments = (part, rows[here] % size, targets[here])
+            # The backward pass starts with the last chunk, so that one need not be computed twice.
+            last = index == len(parts) - 1
+            logprobs[here] = pick(*arguments) if last else checkpoint(pick, *arguments, use_reentrant=False)
+        return logprobs
+
+    @torch.no_grad()
+    def _self_check(self) -> bool:
+        draw = random.Random(0)
+        stem, left, right, other = (draw.choices(range(self.spec.vocab_size), k=5) for _ in range(4))
+        samples = [_whole(ids) for ids in (stem + left, stem + right, other)]
+        plain = torch.cat([self._logprobs(chain, 1.0, as_tree=False) for chain in pack(samples, 0)])
+        (tree,) = pack(samples, 64)
+        return adopt_custom_attention(self.module, self.spec, lambda: self._logprobs(tree, 1.0, as_tree=True), plain)
+
+
+def _whole(token_ids: list[int]) -> Sample:
+    """A sample that trains every token after the first."""
+    count = len(token_ids)
+    return Sample(Segment(token_ids, [False] + [True] * (count - 1), [0.0] * count, [0] * count), 0.0)

@@ -1,0 +1,86 @@
+"""Packs segments into prefix trees: unpadded rows in which a shared prefix appears once."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlray.data.trajectory import Segment
+from rlray.models.attention import common_prefix
+
+
+@dataclass(frozen=True)
+class Sample:
+    segment: Segment
+    advantage: float
+
+    @property
+    def inputs(self) -> list[int]:
+        """What has to run: all before the last trained token."""
+        mask = self.segment.loss_mask
+        return self.segment.token_ids[: len(mask) - 1 - mask[::-1].index(True)]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A forest of tokens in depth-first order. Node i attends to node j exactly if j <= i < ends[j]."""
+
+    token_ids: Tensor
+    positions: Tensor
+    ends: Tensor
+    trained: TensorDict
+    """Per trained token: the `nodes` that predicts it, its `token_ids`, `sampler_logprobs` and `advantages`."""
+
+
+def pack(samples: Iterable[Sample], budget: int) -> Iterator[Tree]:
+    """Trees of at most `budget` nodes. A longer sample runs alone, and so does each one under a budget of 0."""
+    builder = _Builder()
+    # In sorted order, a sample shares its longest prefix with the one before it.
+    for inputs, sample in sorted(((sample.inputs, sample) for sample in samples), key=lambda pair: pair[0]):
+        tokens = np.array(inputs)
+        if builder.size and builder.size + len(tokens) - builder.shared(tokens) > budget:
+            yield builder.finish()
+            builder = _Builder()
+        builder.add(tokens, sample)
+    if builder.size:
+        yield builder.finish()
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.size = 0
+        self._last = self._path = np.empty(0, np.int64)  # The last sample's tokens, and their nodes.
+        self._branches: list[tuple[np.ndarray, np.ndarray]] = []
+        self._closed: list[tuple[np.ndarray, int]] = []
+        self._trained: list[dict[str, np.ndarray]] = []
+
+    def shared(self, tokens: np.ndarray) -> int:
+        return common_prefix(self._last, tokens)
+
+    def add(self, tokens: np.ndarray, sample: Sample) -> None:
+        shared = self.shared(tokens)
+        self._closed.append((self._path[shared:], self.size))
+        self._branches.append((tokens[shared:], np.arange(shared, len(tokens))))
+        self._path = np.concatenate([self._path[:shared], self.size + np.arange(len(tokens) - shared)])
+        self._last = tokens
+        self.size += len(tokens) - shared
+        places = np.flatnonzero(sample.segment.loss_mask)
+        self._trained.append(
+            {
+                "nodes": self._path[places - 1],
+                "token_ids": np.array(sample.segment.token_ids)[places],
+                "sampler_logprobs": np.array(sample.segment.logprobs, np.float32)[places],
+                "advantages": np.full(len(places), sample.advantage, np.float32),
+            }
+        )
+
+    def finish(self) -> Tree:
+        ends = np.full(self.size, self.size)
+        for nodes, end in self._closed:
+            ends[nodes] = end
+        token_ids, positions = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*self._branches, strict=True))
+        trained = {key: torch.from_numpy(np.concatenate([t[key] for t in self._trained])) for key in self._trained[0]}
+        return Tree(token_ids, positions, torch.from_numpy(ends), TensorDict(trained, [len(trained["nodes"])]))

@@ -1,0 +1,1 @@
+"""What the learner and the engines both need to know about a Hugging Face model."""

@@ -1,0 +1,56 @@
+"""Finds a model's files, downloading them only when they are not cached."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils import disable_progress_bars
+
+from rlray.errors import UserError
+
+_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_UNWANTED = ["original/*", "onnx/*", "consolidated*"]
+
+
+def model_folder(model: str) -> Path:
+    """The local folder of a hub name or a path. A cached model causes no request."""
+    if Path(model).exists():
+        folder = Path(model)
+    elif model.startswith(("/", ".", "~")):
+        raise UserError(f"model: the folder {model} does not exist")
+    else:
+        folder = _cached(model) or _download(model)
+    if missing := _missing(folder):
+        raise UserError(f"model: {model} has no {missing}")
+    return folder
+
+
+def _missing(folder: Path) -> str | None:
+    index = folder / "model.safetensors.index.json"
+    weights = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
+    for name in ("config.json", "tokenizer_config.json", *sorted(weights)):
+        if not (folder / name).is_file():
+            return name
+    return None
+
+
+def _cached(model: str) -> Path | None:
+    try:
+        folder = Path(
+            snapshot_download(model, local_files_only=True, allow_patterns=_WANTED, ignore_patterns=_UNWANTED)
+        )
+    except LocalEntryNotFoundError:
+        return None
+    except HFValidationError:
+        raise UserError(f"model: {model} is neither a folder nor a hub name") from None
+    return None if _missing(folder) else folder
+
+
+def _download(model: str) -> Path:
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(model, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
+    except OSError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"model: {model} is no folder, and the hub did not give it: {cause}") from None

@@ -1,0 +1,90 @@
+"""How a model is to be run, decided in one place for the learner and both engines."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from rlray.config import Config
+from rlray.errors import UserError
+from rlray.models.hub import model_folder
+
+DEFAULT_CONTEXT = 32_768
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    folder: Path
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+    fp32_head: bool = True
+    max_context: int | None = None
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        automatic = torch.bfloat16 if device == "cuda" else torch.float32
+        dtype = {"auto": automatic, "float32": torch.float32, "bfloat16": torch.bfloat16}[config.precision.dtype]
+        return cls(model_folder(config.model), device, dtype, config.precision.fp32_head, config.generators.max_context)
+
+    @cached_property
+    def architecture(self) -> Any:
+        """The Hugging Face config."""
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"model: cannot read {self.folder}: {str(error).splitlines()[0]}") from None
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return AutoTokenizer.from_pretrained(self.folder, config=self.architecture, trust_remote_code=False)
+
+    @cached_property
+    def context(self) -> int:
+        """The most tokens in a prompt and its reply."""
+        # Models without position embeddings have no such attribute.
+        limit = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+        if limit and self.max_context and self.max_context > limit:
+            raise UserError(f"generators.max_context is {self.max_context}, but the model's limit is {limit}")
+        return self.max_context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return int(self.architecture.get_text_config().vocab_size)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The end-of-sequence ids of the tokenizer and of the generation config, or else the model config."""
+        path = self.folder / "generation_config.json"
+        named = json.loads((path if path.is_file() else self.folder / "config.json").read_text()).get("eos_token_id")
+        ids = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
+        return frozenset(id for id in ids if id is not None and id < self.vocab_size)
+
+    @property
+    def head_dtype(self) -> torch.dtype:
+        return torch.float32 if self.fp32_head else self.dtype
+
+    def load(self, dtype: torch.dtype) -> PreTrainedModel:
+        """The model on its device, with dropout off."""
+        model, report = AutoModelForCausalLM.from_pretrained(
+            self.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # Transformers would fill these with random numbers.
+            raise UserError(f"model: {self.folder} lacks {len(missing)} tensors, such as {missing[0]}")
+        return model.to(self.device).eval()
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that make a whole weight version."""
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(self.architecture)
+        return {name: tuple(tensor.shape) for name, tensor in named_weights(model).items()}
+
+
+def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and saved buffers under their Hugging Face names. A tied tensor appears once."""
+    first = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    return {name: t for name, t in model.state_dict(keep_vars=True).items() if first[id(t)] == name}

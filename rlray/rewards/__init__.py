@@ -1,0 +1,1 @@
+"""The user's reward functions, run in processes that can be killed."""

@@ -1,0 +1,1 @@
+"""Playing tasks: chat tokens, the episode loop and the generator."""

@@ -1,0 +1,122 @@
+"""The generator: pulls leases and weights from the buffer, and streams played groups back."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from rlray.buffer.messages import BufferClient, CheckIn, Lease, LeaseId
+from rlray.buffer.results import evaluation_result, training_result
+from rlray.config import Config
+from rlray.engines.proven import ProvenEngine
+from rlray.errors import DisconnectedError
+from rlray.rollout.player import Player
+from rlray.weights.snapshot import Snapshot, Stamp, Transport
+
+logger = logging.getLogger(__name__)
+RECONNECT_PAUSE = 0.5
+
+
+class Generator:
+    """It keeps no view of the run. It reports its state and does as it is told, so a new buffer needs no handshake."""
+
+    def __init__(
+        self,
+        name: str,
+        config: Config,
+        engine: ProvenEngine,
+        player: Player,
+        buffer: BufferClient,
+        transport: Transport,
+    ) -> None:
+        self._name, self._config, self._engine, self._player = name, config, engine, player
+        self._buffer, self._transport = buffer, transport
+        self._playing: dict[LeaseId, tuple[Lease, asyncio.Task[None]]] = {}
+        self._loading: Stamp | None = None
+        self._stirred = asyncio.Event()
+        self._leaving = False
+        self.serving: Stamp | None = None
+
+    @property
+    def episodes(self) -> int:
+        return sum(len(lease.seeds) for lease, _ in self._playing.values())
+
+    def leave(self) -> None:
+        """Takes no more work. `run` returns once what is in play has been handed in."""
+        self._leaving = True
+        self._stirred.set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            watch = tasks.create_task(self._watch_engine())
+            while self._playing or not self._leaving:
+                self._stirred.clear()
+                try:
+                    await self._wait_for_news(await self._check_in(tasks))
+                except DisconnectedError:
+                    await asyncio.sleep(RECONNECT_PAUSE)
+            watch.cancel()
+
+    async def _check_in(self, tasks: asyncio.TaskGroup) -> int:
+        room = 0 if self._leaving else self._config.generators.max_episodes - self.episodes
+        state = CheckIn(self._name, self.serving, self._loading, frozenset(self._playing), room)
+        orders, revision = await self._buffer.check_in(state)
+        for revoked in orders.revoked & self._playing.keys():
+            self._playing.pop(revoked)[1].cancel()
+        for lease in orders.leases:
+            self._playing[lease.id] = lease, tasks.create_task(self._play(lease))
+        if orders.snapshot is not None:
+            self._loading = orders.snapshot.stamp
+            tasks.create_task(self._load(orders.snapshot))
+        return revision
+
+    async def _wait_for_news(self, revision: int) -> None:
+        """Released by a group that ends or a load that ends here, by a change in the buffer, or after a second."""
+        waits = [asyncio.ensure_future(self._buffer.changed(revision)), asyncio.ensure_future(self._stirred.wait())]
+        try:
+            done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        for wait in done:
+            wait.result()
+
+    async def _play(self, lease: Lease) -> None:
+        group = await self._player.play(lease)
+        # If the result does not arrive, the next check-in shows the lease as lost and it is given out again.
+        with contextlib.suppress(DisconnectedError):
+            await self._buffer.submit(lease.id, (evaluation_result if lease.evaluation else training_result)(group))
+        self._playing.pop(lease.id, None)
+        self._stirred.set()
+
+    async def _load(self, snapshot: Snapshot) -> None:
+        """Fetches while the engine goes on decoding; only applying pauses it."""
+        try:
+            if snapshot.handles is not None:
+                began = time.monotonic()
+                async with self._engine_deadline(f"Loading weight version {snapshot.stamp.version}"):
+                    buckets = [await self._transport.get(handle) for handle in snapshot.handles]
+                    await self._engine.update(buckets, snapshot.stamp.version, snapshot.probe)
+                logger.debug("Loaded version %d in %.2f s", snapshot.stamp.version, time.monotonic() - began)
+            self.serving = snapshot.stamp
+        except DisconnectedError:  # The learner is gone. Its successor will publish again.
+            await asyncio.sleep(RECONNECT_PAUSE)
+        self._loading = None
+        self._stirred.set()
+
+    async def _watch_engine(self) -> None:
+        """A stuck engine must end the generator, and not be blamed on its tasks as they time out."""
+        while True:
+            async with self._engine_deadline("The engine's health check"):
+                await self._engine.engine.ping()
+            await asyncio.sleep(2)
+
+    @contextlib.asynccontextmanager
+    async def _engine_deadline(self, what: str) -> AsyncIterator[None]:
+        timeout = self._config.recovery.engine_timeout
+        try:
+            async with asyncio.timeout(timeout):
+                yield
+        except TimeoutError:
+            raise TimeoutError(f"{what} took more than {timeout:g} s (recovery.engine_timeout)") from None

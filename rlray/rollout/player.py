@@ -1,0 +1,75 @@
+"""Plays one leased task to its end: all its episodes, their retries and the reward."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+from rlray.buffer.messages import Lease
+from rlray.config import Config
+from rlray.data.trajectory import Group, Trajectory
+from rlray.envs.base import EnvLostError, EnvProvider
+from rlray.errors import TaskError
+from rlray.rollout.chat import ChatFormat
+from rlray.rollout.episode import play_env
+from rlray.rollout.policy import Policy, Sampler
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# A lost server is not the task's failure, unless it is the task that keeps bringing it down.
+LOST_ATTEMPTS = 10
+
+
+class EpisodeTimeoutError(TaskError):
+    pass
+
+
+class Player:
+    def __init__(
+        self, name: str, config: Config, sampler: Sampler, chat: ChatFormat, context: int, envs: EnvProvider
+    ) -> None:
+        self._name, self._config, self._envs = name, config, envs
+        self._policy = partial(Policy, sampler, chat, context)
+
+    async def play(self, lease: Lease) -> Group:
+        """A failure is tried again alone, so the rest of the group's work is kept. If it persists, it is the error."""
+        retries: Counter[str] = Counter()
+        group = Group(lease.task.id, lease.draw, [], self._name, started=time.time())
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                episodes = [partial(self._episode, lease, seed) for seed in lease.seeds]
+                plays = [tasks.create_task(self._persist(episode, "episode", retries)) for episode in episodes]
+            group.trajectories = [play.result() for play in plays]
+            steps_done = lease.step if lease.evaluation else lease.step - 1
+            await self._persist(partial(self._envs.score, lease.task, group, steps_done), "reward", retries)
+        except* TaskError as errors:
+            group.trajectories, group.error = [], str(errors.exceptions[0])
+        group.retries, group.finished = dict(retries), time.time()
+        return group
+
+    async def _episode(self, lease: Lease, seed: int) -> Trajectory:
+        policy = self._policy(self._config.eval_sampling if lease.evaluation else self._config.sampling, seed)
+        timeout = self._config.env.episode_timeout
+        async with self._envs.open(lease.task) as env:
+            try:
+                async with asyncio.timeout(timeout):
+                    return await play_env(env, lease.task, policy, self._envs.max_turns)
+            except TimeoutError:
+                raise EpisodeTimeoutError(f"an episode took more than {timeout:g} s (env.episode_timeout)") from None
+
+    async def _persist(self, attempt: Callable[[], Awaitable[T]], what: str, retries: Counter[str]) -> T:
+        failures: Counter[bool] = Counter()
+        while True:
+            try:
+                return await attempt()
+            except TaskError as error:
+                lost = isinstance(error, EnvLostError)
+                failures[lost] += 1
+                retries["env_lost" if lost else "timeout" if isinstance(error, EpisodeTimeoutError) else what] += 1
+                if failures[lost] >= (LOST_ATTEMPTS if lost else self._config.env.attempts):
+                    raise
+                logger.debug("Trying the %s again, because %s", what, error)

@@ -1,0 +1,1 @@
+"""Weight snapshots: their buckets, their transport and the probe that proves them."""
