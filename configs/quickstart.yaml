@@ -8,6 +8,7 @@ env:
   system_prompt: Reply with a number only.
   max_turns: 2
 sampling: {temperature: 1.0, max_tokens: 4}
-train: {steps: 30, groups_per_step: 6, group_size: 6, max_staleness: 1, lr: 2.0e-5, max_grad_norm: 1.0}
-eval: {every: 15, tasks: 48, sampling: {temperature: 0}}
-checkpoint: {every: 15, keep: 1}
+train: {steps: 26, groups_per_step: 6, group_size: 6, max_staleness: 1, lr: 2.0e-5, max_grad_norm: 1.0}
+eval: {every: 13, tasks: 48, sampling: {temperature: 0}}
+checkpoint: {every: 13, keep: 1}
+learner: {micro_batch_tokens: 512}

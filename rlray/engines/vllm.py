@@ -30,9 +30,20 @@ def _set_defaults(device: str) -> None:
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Or the CPU platform adds a worker process.
+            "TORCH_COMPILE_DISABLE": "1",  # Its sampler would take a C++ compiler and most of a minute.
         }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+
+
+def _cpu_arguments(spec: ModelSpec) -> dict[str, Any]:
+    return {
+        "enforce_eager": True,
+        "block_size": 32,  # Only whole blocks are cached, and the default of 128 is longer than many prompts.
+        # The CPU engine dies when it splits the prompt of a seeded request ("CPU Generator does not use offset").
+        "enable_chunked_prefill": False,
+        "max_num_batched_tokens": max(spec.context, 2048),
+    }
 
 
 class VllmEngine:
@@ -52,7 +63,6 @@ class VllmEngine:
             max_model_len=spec.context,
             max_num_seqs=batching.max_size,
             gpu_memory_utilization=gpu_memory,
-            enforce_eager=spec.device == "cpu",
             enable_prefix_caching=True,
             distributed_executor_backend="uni",
             skip_tokenizer_init=True,
@@ -60,6 +70,7 @@ class VllmEngine:
             generation_config="vllm",
             disable_log_stats=True,
             worker_extension_cls="rlray.engines.vllm_worker.WorkerExtension",
+            **(_cpu_arguments(spec) if spec.device == "cpu" else {}),
         )
         self._spec = spec
         self._llm = AsyncLLM.from_engine_args(arguments)

@@ -1,0 +1,135 @@
+import pytest
+
+from rlray import Config, RunError
+from rlray.buffer.buffer import Buffer
+from rlray.buffer.messages import CheckIn, Cut, Result
+from rlray.envs.openenv.env import SeededTasks
+from rlray.weights.snapshot import Snapshot, Stamp
+
+
+def start(cut=None, incarnation=1, evaluate=False, **train):
+    train = {"steps": 100, "groups_per_step": 2, "group_size": 4, "max_staleness": 2} | train
+    config = Config(model="m", output="o", env={"url": "http://127.0.0.1:1"}, train=train, eval={"tasks": 2})
+    buffer, cut = Buffer(config, SeededTasks(0), incarnation), cut or Cut()
+    buffer.restore(cut)
+    buffer.publish(Snapshot(Stamp(incarnation, cut.step), []), evaluate)
+    return buffer
+
+
+def ask(buffer, name="a", version=0, held=(), room=999, now=0, incarnation=1):
+    serving = None if version is None else Stamp(incarnation, version)
+    return buffer.check_in(CheckIn(name, serving, None, frozenset(lease.id for lease in held), room), now)
+
+
+def hand_in(buffer, lease, version=0, problem=None):
+    return buffer.submit(lease.id, Result(lease.draw, problem, (version, version), 1.0))
+
+
+def places(orders):
+    return [(lease.draw, lease.step) for lease in orders.leases]
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"), [({"max_staleness": 0}, [1, 1]), ({}, [1, 1, 2, 2, 3, 3]), ({"steps": 2}, [1, 1, 2, 2])]
+)
+def test_leases_go_lowest_step_first_up_to_the_bound_and_the_last_step(settings, steps):
+    assert places(ask(start(**settings))) == list(enumerate(steps))
+
+
+def test_a_generator_gets_weights_before_any_task_and_no_more_than_it_has_room_for():
+    buffer = start()
+    orders = ask(buffer, version=None)
+    assert (orders.leases, orders.snapshot.stamp) == ([], (1, 0))
+    assert len(ask(buffer, room=8).leases) == 2
+
+
+def test_the_quickest_generator_leaves_the_others_their_share():
+    buffer = start()
+    for name in "abc":
+        ask(buffer, name, version=None)
+    assert [len(ask(buffer, name).leases) for name in "abc"] == [2, 2, 2]
+
+
+def test_a_step_waits_for_its_slowest_task_and_says_so():
+    buffer = start()
+    slow, *others = ask(buffer).leases
+    for lease in others:
+        hand_in(buffer, lease)
+    delivery = buffer.collect(1)
+    assert (delivery.batch, delivery.awaited) == (None, f"the batch of step 1 (task {slow.task.id} on a)")
+    hand_in(buffer, slow)
+    assert [result.draw for result in buffer.collect(1).batch.results] == [0, 1]
+
+
+def test_heartbeats_renew_a_lease_and_silence_has_it_reissued_unchanged():
+    buffer = start(max_staleness=0)
+    leases = ask(buffer).leases
+    ask(buffer, held=leases, now=50)
+    buffer.expire(100)
+    assert ask(buffer, "b", now=100).leases == []
+    buffer.expire(111)
+    again = ask(buffer, "b", now=111).leases
+    assert [(x.task, x.seeds, x.step) for x in again] == [(x.task, x.seeds, x.step) for x in leases]
+    assert not hand_in(buffer, leases[0]) and hand_in(buffer, again[0])
+    assert ask(buffer, held=leases, now=112).revoked == {lease.id for lease in leases}
+
+
+def test_the_place_of_a_rejected_task_goes_to_the_next_unleased_one():
+    buffer = start()
+    first, *others = ask(buffer).leases
+    hand_in(buffer, first, problem="broken")
+    assert places(ask(buffer, held=others)) == [(6, 1)]
+
+
+def test_nothing_from_an_old_version_6_is_trained_after_a_rollback_to_4():
+    old = start(Cut(6, 12))
+    leases = ask(old, version=6).leases
+    new = start(Cut(4, 8), incarnation=2)
+    new.publish(Snapshot(Stamp(2, 6), []), False)
+    orders = ask(new, version=6, held=leases, incarnation=1)
+    assert (orders.leases, orders.snapshot.stamp, len(orders.revoked)) == ([], (2, 6), len(leases))
+    assert ask(new, "b", version=6, incarnation=2).leases
+    assert not any(hand_in(new, lease, 6) for lease in leases)
+
+
+def test_a_cut_keeps_finished_groups_unless_they_are_newer_than_its_weights():
+    buffer = start()
+    leases = ask(buffer).leases
+    for lease, version in zip(leases, [0, 0, 1, 2], strict=False):
+        hand_in(buffer, lease, version)
+    buffer.collect(1)
+    assert places(ask(start(buffer.cut()), version=1)) == [(3, 2), (4, 3), (5, 3), (6, 4), (7, 4)]
+
+
+def test_an_evaluation_pins_its_generator_and_a_replacement_continues_on_the_same_version():
+    buffer = start(evaluate=True)
+    leases = ask(buffer, room=2).leases
+    assert all(lease.evaluation and lease.task.seed >= 2**30 for lease in leases)
+    buffer.publish(Snapshot(Stamp(1, 1), []), False)
+    hand_in(buffer, leases[0])
+    assert ask(buffer, held=leases[1:], room=0).snapshot is None
+    buffer.dismiss("a")
+    assert ask(buffer, "b", version=None).snapshot.stamp.version == 0
+    (rest,) = ask(buffer, "b", room=1).leases
+    hand_in(buffer, rest)
+    assert buffer.collect(None).evaluations[0].rewards == [1.0, 1.0]
+    assert ask(buffer, "b").snapshot.stamp.version == 1
+
+
+def play(buffer, fails):
+    for step in range(1, 41):
+        while not buffer.collect(step).batch:
+            for lease in ask(buffer, version=step - 1).leases:
+                hand_in(buffer, lease, step - 1, "broken" if fails(lease.draw) else None)
+        buffer.publish(Snapshot(Stamp(1, step), []), False)
+
+
+def test_a_minority_of_failing_tasks_does_not_stop_the_run_even_if_they_return_first():
+    play(buffer := start(groups_per_step=64), lambda draw: draw % 3 == 0)
+    assert buffer.cut().step == 40
+
+
+@pytest.mark.parametrize("fails", [lambda draw: draw % 3, lambda draw: draw > 60])
+def test_a_majority_does_from_the_start_or_later(fails):
+    with pytest.raises(RunError, match=r"Most tasks fail.*broken"):
+        play(start(), fails)

@@ -1,0 +1,182 @@
+"""Drives the buffer through any order of events. The generators and the learner here are simulated."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from rlray import Config
+from rlray.buffer.buffer import Buffer
+from rlray.buffer.messages import CheckIn, Cut, Result
+from rlray.envs.openenv.env import SeededTasks
+from rlray.weights.snapshot import Snapshot, Stamp
+
+STEPS, HELD_OUT, TIMEOUT = 7, 3, 10
+seats = st.integers(0, 2)
+
+
+@dataclass
+class SimulatedGenerator:
+    name: str
+    serving: Stamp | None = None
+    loading: Stamp | None = None
+    playing: dict = field(default_factory=dict)
+    """For each lease: the lease, and every set of weights that was served while it was held."""
+
+
+class Run(RuleBasedStateMachine):
+    @initialize(staleness=st.integers(0, 3), groups=st.integers(1, 3), every=st.integers(1, 4), warm=st.integers(0, 4))
+    def start(self, staleness, groups, every, warm):
+        self.config = Config(
+            model="model",
+            output="run",
+            env={"url": "http://127.0.0.1:1"},
+            train={"steps": STEPS, "groups_per_step": groups, "group_size": 2, "max_staleness": staleness},
+            eval={"tasks": HELD_OUT, "every": every},
+            recovery={"heartbeat_timeout": TIMEOUT},
+        )
+        self.names, self.now, self.incarnation = map(str, itertools.count()), 0, 0
+        self.generators = [SimulatedGenerator(next(self.names)) for _ in range(3)]
+        self.saved, self.batches, self.evaluated = Cut(), [], set()
+        self.weights = [Stamp(0, 0)]  # The surviving history: which incarnation made each version.
+        self.late, self.seeds, self.failures = [], {}, 0
+        self.restore()
+        for _ in range(warm):
+            self.round()
+
+    @rule()
+    def restore(self):
+        self.incarnation += 1
+        step = self.saved.step
+        del self.batches[step:], self.weights[step + 1 :]
+        self.evaluated = {version for version in self.evaluated if version <= step}
+        self.steps, self.accepted = dict(self.saved.steps), {result.draw for result in self.saved.results}
+        self.buffer = Buffer(self.config, SeededTasks(0), self.incarnation)
+        self.buffer.restore(self.saved)
+        for version in range(step + 1):
+            if version == step or self.due(version):
+                self.publish(version)
+
+    def due(self, version):
+        return version % self.config.eval.every == 0 and version not in self.evaluated
+
+    def publish(self, version):
+        # A snapshot's handle says which weights it really holds.
+        self.buffer.publish(Snapshot(Stamp(self.incarnation, version), [self.weights[version]]), self.due(version))
+
+    @rule(seat=seats, room=st.integers(0, 9), reply_arrives=st.sampled_from([True, True, True, False]))
+    def check_in(self, seat, room, reply_arrives):
+        g = self.generators[seat]
+        orders = self.buffer.check_in(CheckIn(g.name, g.serving, g.loading, frozenset(g.playing), room), self.now)
+        for lease in orders.leases:
+            assert self.seeds.setdefault((lease.evaluation, lease.draw), lease.seeds) == lease.seeds
+            assert lease.evaluation or self.steps.setdefault(lease.draw, lease.step) == lease.step <= STEPS
+        if not reply_arrives:
+            return
+        self.late += [g.playing.pop(revoked) for revoked in orders.revoked]
+        g.playing |= {lease.id: (lease, {g.loaded}) for lease in orders.leases}
+        if orders.snapshot:
+            assert g.loading is None
+            g.loading, g.fetched = orders.snapshot.stamp, orders.snapshot.handles[0]
+
+    @rule(seat=seats)
+    def finish_loading(self, seat):
+        g = self.generators[seat]
+        if g.loading:
+            g.serving, g.loading, g.loaded = g.loading, None, g.fetched
+            for _, served in g.playing.values():
+                served.add(g.loaded)
+
+    @rule(seat=seats, which=st.integers(0, 9), fails=st.sampled_from([False, False, False, True]))
+    def finish_playing(self, seat, which, fails):
+        g = self.generators[seat]
+        if g.playing:
+            lease, served = play = g.playing.pop(list(g.playing)[which % len(g.playing)])
+            fails = fails and not lease.evaluation and self.failures < 10
+            self.failures += fails
+            self.submit(lease, served, fails)
+            self.late.append(play)
+
+    def submit(self, lease, served, fails=False):
+        versions = [stamp.version for stamp in served]
+        result = Result(lease.draw, "failed" if fails else None, (min(versions), max(versions)), 1.0, served)
+        accepted = self.buffer.submit(lease.id, result)
+        if accepted and lease.evaluation:
+            assert served == {self.weights[lease.step]}
+        elif accepted:
+            assert lease.draw not in self.accepted
+            self.accepted.add(lease.draw)
+        return accepted
+
+    @precondition(lambda self: self.late)
+    @rule(which=st.integers(0, 99))
+    def a_duplicate_or_late_result_is_refused(self, which):
+        assert not self.submit(*self.late[which % len(self.late)])
+
+    @rule(seconds=st.sampled_from([1, TIMEOUT + 1]))
+    def time_passes(self, seconds):
+        self.now += seconds
+        self.buffer.expire(self.now)
+
+    @rule(seat=seats, noticed=st.booleans())
+    def replace_generator(self, seat, noticed):
+        if noticed:
+            self.buffer.dismiss(self.generators[seat].name)
+        self.generators[seat] = SimulatedGenerator(next(self.names))
+
+    @rule(checkpoint=st.booleans())
+    def learn(self, checkpoint):
+        step = len(self.batches) + 1
+        delivery = self.buffer.collect(step if step <= STEPS else None)
+        for evaluation in delivery.evaluations:
+            assert len(evaluation.rewards) == HELD_OUT and evaluation.version not in self.evaluated
+            self.evaluated.add(evaluation.version)
+        if delivery.batch:
+            self.batches.append(delivery.batch)
+            self.weights.append(Stamp(self.incarnation, step))
+            self.publish(step)
+        if checkpoint:
+            self.saved = self.buffer.cut()
+
+    @rule()
+    def round(self):
+        """Everything works for a moment."""
+        for seat, g in enumerate(self.generators):
+            self.check_in(seat, 4, True)
+            self.finish_loading(seat)
+            self.check_in(seat, 4, True)
+            while g.playing:
+                self.finish_playing(seat, 0, False)
+        self.learn(False)
+
+    @invariant()
+    def nothing_is_lost_or_counted_twice(self):
+        cut = self.buffer.cut()
+        closed = [result.draw for batch in self.batches for result in batch.results + batch.rejected]
+        assert Counter([*closed, *cut.steps]) == Counter(range(cut.cursor))
+
+    @invariant()
+    def batches_are_whole_fresh_and_from_surviving_weights(self):
+        for batch in self.batches:
+            assert len(batch.results) == self.config.train.groups_per_step
+            allowed = self.weights[max(0, batch.step - 1 - self.config.train.max_staleness) : batch.step]
+            assert all(result.problem is None and result.group <= set(allowed) for result in batch.results)
+
+    def teardown(self):
+        """No deadlock: once the faults stop, the run ends."""
+        if not hasattr(self, "buffer"):
+            return
+        self.time_passes(TIMEOUT + 1)
+        for _ in range(10 * STEPS):
+            self.round()
+        assert len(self.batches) == STEPS and not self.buffer.cut().steps
+        assert self.evaluated == set(range(0, STEPS + 1, self.config.eval.every))
+        self.nothing_is_lost_or_counted_twice()
+        self.batches_are_whole_fresh_and_from_surviving_weights()
+
+
+TestRun = Run.TestCase
+TestRun.settings = settings(derandomize=True, database=None, deadline=None, max_examples=400, stateful_step_count=80)

@@ -1,0 +1,46 @@
+"""Prints docs/configuration.md from the config's types. `make format` runs it."""
+
+import itertools
+import json
+
+from rlray.config.load import settings
+from rlray.config.schema import Config, DatasetConfig, OpenEnvConfig
+
+INTRODUCTION = """\
+# Configuration
+
+A config is a YAML file, or the name of a shipped recipe. Any key can be overridden on the command line as
+`section.key=value`, where the value is YAML. An unknown or repeated key is an error. Input files are looked for
+beside the config and in the working folder; `output` is relative to the working folder. In Python the same keys are
+the arguments of `rlray.Config`, with dicts for sections.
+
+rlray reads two environment variables of its own accord. `RAY_ADDRESS` names a cluster to use in place of a private
+one. `RLRAY_CACHE` names the folder for servers' virtual environments and vLLM's cache, by default `var/rlray` inside
+the Python environment.
+
+This page is generated from `rlray/config/schema.py` by `make format`.
+"""
+TITLES = {Config: "Top level", DatasetConfig: "`env` for a dataset", OpenEnvConfig: "`env` for OpenEnv"}
+
+
+def page():
+    rows = [row for row in settings() if not row[0].startswith("eval.sampling.")]
+    order = list(dict.fromkeys(section for _, section, _ in rows))
+    lines = [INTRODUCTION]
+    for section, grouped in itertools.groupby(sorted(rows, key=lambda row: order.index(row[1])), lambda row: row[1]):
+        keys = [(key, section.model_fields[name]) for key, _, name in grouped]
+        if "sampling" in section.model_fields and section is not Config:
+            keys.append(("eval.sampling", section.model_fields["sampling"]))
+        title = TITLES.get(section, f"`{keys[0][0].rpartition('.')[0]}`")
+        lines += [f"## {title}\n\n{section.__doc__}\n\n| Key | Default | Meaning |\n|---|---|---|"]
+        for key, field in keys:
+            shown = {} if key == "eval.sampling" else field.default
+            lines.append(
+                f"| `{key}` | {'required' if field.is_required() else f'`{json.dumps(shown)}`'} | {field.description} |"
+            )
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,119 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from rlray import Config, UserError
+from rlray.config import load_config
+from rlray.config.load import settings
+from rlray.config.paths import resolve
+from rlray.config.rules import changed_meaning, check_trainable
+from tests.config.reference import page
+
+ROOT = Path(__file__).parents[2]
+MINIMAL = "model: org/model\noutput: runs/a\nenv: {type: dataset, path: rows.jsonl, reward: 'r.py:score'}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=MINIMAL):
+        (tmp_path / "config.yaml").write_text(text)
+        return load_config(tmp_path / "config.yaml", overrides)
+
+    return load
+
+
+def test_overrides_are_typed_and_reach_any_depth(load):
+    config = load("train.lr=1e-4", "generators.batching.max_size=3", "env.system_prompt=a=b", "eval={tasks: 2}")
+    assert (config.train.lr, config.generators.batching.max_size) == (1e-4, 3)
+    assert (config.env.system_prompt, config.eval.tasks, config.train.steps) == ("a=b", 2, 100)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.group_sise=4", "Unknown key train.group_sise. Did you mean train.group_size?"),
+        ("lr=1", "Did you mean train.lr?"),
+        ("train.learning_rate=1", "Did you mean train.lr?"),
+        ("train.temperature=1", "Did you mean sampling.temperature?"),
+        ("trian.steps=1", "Unknown key trian. Did you mean train?"),
+        ("env.promt_column=x", "for env.type dataset. Did you mean env.prompt_column?"),
+        ("env.type=gym", "env: Its type should be dataset or openenv"),
+        ("env={url: 'localhost:8000'}", "must start with http://"),
+        ("env={url: 'http://a', reset: {seed: 1}}", "may not hold a seed"),
+        ("env={path: a}", "env.reward is required"),
+        ("train.group_size=1", "train.group_size: Input should be greater than or equal to 2, got 1"),
+        ("train.lr=.nan", "train.lr: Input should be a finite number"),
+        ("sampling.temperature=0.001", "should be 0 or at least 0.01"),
+        ("learner.workers=2", "learner.workers"),
+        ("model.name=x", "model is a value and has no keys"),
+        ("train.steps", "Write key=value"),
+        ("train.steps=[", "train.steps=["),
+    ],
+)
+def test_a_mistake_is_named(load, override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL + "model: b\n", "line 4: the key 'model' is repeated"),
+        ("", "should hold settings"),
+        ("a: b: c", "line 1"),
+    ],
+)
+def test_a_bad_file_is_named(load, text, message):
+    with pytest.raises(UserError, match=message):
+        load(text=text)
+
+
+def test_inputs_are_found_beside_the_config_and_the_output_in_the_working_folder(load, tmp_path, monkeypatch):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
+    for folder in (tmp_path, elsewhere):
+        (folder / "rows.jsonl").touch()
+        (folder / "r.py").touch()
+    config = resolve(load())
+    assert (config.env.path, config.env.reward) == (tmp_path / "rows.jsonl", f"{tmp_path}/r.py:score")
+    assert (config.output, config.model) == (elsewhere / "runs/a", "org/model")
+    assert load("env.path=rows.jsonl").env.path == elsewhere / "rows.jsonl"
+
+
+def test_evaluation_inherits_the_sampling_keys_that_it_leaves_out(load):
+    config = load("sampling.max_tokens=7", "eval.sampling.temperature=0")
+    for each in (config, Config(**config.to_dict())):
+        assert (each.eval_sampling.max_tokens, each.eval_sampling.temperature, each.sampling.temperature) == (7, 0, 1)
+
+
+@pytest.mark.parametrize("setting", ["top_p=0.75", "top_k=5", "temperature=0"])
+def test_sampling_that_the_learner_cannot_score_is_refused_for_training_only(load, setting):
+    check_trainable(load(f"eval.sampling.{setting}"))
+    with pytest.raises(UserError, match=setting.partition("=")[0]):
+        check_trainable(load(f"sampling.{setting}"))
+
+
+def test_only_changes_of_meaning_count(load):
+    before = load().to_dict()
+    assert changed_meaning(before, load("train.steps=200", "generators.count=3", "env.reward_timeout=1")) == []
+    assert changed_meaning(before, load("train.lr=0.1", "seed=1")) == ["seed: 0 -> 1", "train.lr: 1e-05 -> 0.1"]
+
+
+def test_recipes_load_by_name():
+    assert load_config("quickstart").env.server == "sums"
+    with pytest.raises(UserError, match="Recipes: quickstart"):
+        load_config("quikstart")
+
+
+def test_the_reference_page_is_current_and_every_setting_is_described():
+    assert all(section.model_fields[name].description for _, section, name in settings())
+    assert (ROOT / "docs/configuration.md").read_text() == page(), "run `make format`"
+
+
+def test_the_configs_in_the_docs_are_valid(load):
+    texts = [path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]]
+    blocks = [block for text in texts for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)]
+    assert blocks
+    for block in blocks:
+        load(text=block if block.startswith("model:") else "model: m\noutput: o\n" + block)

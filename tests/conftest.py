@@ -1,0 +1,65 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from rlray import Config
+from rlray.envs.openenv.server import Server
+from tests.runs import GAMES, REWARDS
+from tests.tiny import make_model
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # For child processes: they are tiny, and share few cores.
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("tied"), tied=True)
+
+
+@pytest.fixture(scope="session")
+def untied(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("untied"), tied=False)
+
+
+@pytest.fixture(scope="session")
+def games(tmp_path_factory):
+    """The address of a real OpenEnv server."""
+    server = Server(str(GAMES), tmp_path_factory.mktemp("games") / "server.log")
+    try:
+        server.wait_until_up(120)
+        yield server.url
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    """Writes rows, or that many plain ones, and gives an env section for them."""
+
+    def write(rows=8, name="rows.jsonl", reward="ascii_share", **settings):
+        rows = [{"prompt": f"question {i}"} for i in range(rows)] if isinstance(rows, int) else rows
+        Path(tmp_path, name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return {"path": str(tmp_path / name), "reward": f"{REWARDS}:{reward}", "reward_workers": 1, **settings}
+
+    return write
+
+
+@pytest.fixture
+def configure(tiny, dataset, tmp_path):
+    """A small run's config. The given sections are merged into the defaults."""
+
+    def make(**changes):
+        settings = {
+            "model": str(tiny),
+            "output": tmp_path / "run",
+            "env": changes.pop("env", None) or dataset(),
+            "sampling": {"temperature": 0.7, "max_tokens": 6},
+            "train": {"steps": 4, "groups_per_step": 2, "group_size": 4, "lr": 1e-3},
+            "eval": {"tasks": 0},
+        }
+        for key, value in changes.items():
+            settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
+        return Config(**settings)
+
+    return make

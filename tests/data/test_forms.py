@@ -1,0 +1,67 @@
+import pyarrow.parquet as pq
+import pytest
+
+from rlray.data.arrow import from_table, group_rows, to_table
+from rlray.data.history import History, ToolCall, assistant, system, user
+from rlray.data.task import derive_seed
+from rlray.data.tensors import from_tensordict, to_tensordict
+from rlray.data.trajectory import Group
+from tests.groups import make_group
+
+MESSAGES = [
+    {"role": "user", "content": "Weather?"},
+    {
+        "role": "assistant",
+        "content": "",
+        "reasoning_content": "I should look.",
+        "tool_calls": [{"id": "1", "type": "function", "function": {"name": "look", "arguments": {"at": "sky"}}}],
+    },
+    {"role": "tool", "content": "Blue", "tool_call_id": "1"},
+]
+GROUPS = [make_group(3, [1.0, None, 0.25]), Group("t", 4, [], error="broken"), make_group(5, [None, 1.0])]
+
+
+def test_a_history_goes_to_and_from_message_dicts_with_tool_calls():
+    history = History.from_dicts(MESSAGES)
+    assert history[1].tool_calls == (ToolCall("look", {"at": "sky"}, "1"),)
+    history.append(assistant("Fine."))
+    history.extend([user("Thanks.")])
+    assert history.to_dicts() == [*MESSAGES, assistant("Fine.").to_dict(), {"role": "user", "content": "Thanks."}]
+
+
+def test_a_system_prompt_is_added_only_where_there_is_none():
+    history = History([user("a")]).with_system("first")
+    assert history.with_system("second") == History([system("first"), user("a")])
+
+
+@pytest.mark.parametrize("message", ["hi", {"content": "hi"}, {"role": "user", "content": 3}, {"role": "user"}])
+def test_a_malformed_message_is_refused(message):
+    with pytest.raises(ValueError, match="message"):
+        History.from_dicts([message])
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_group_survives_its_unpadded_tensordict(group):
+    data = to_tensordict(group)
+    assert len(data["tokens"]) == sum(len(s.token_ids) for play in group.trajectories for s in play.segments)
+    assert from_tensordict(data) == group
+
+
+def test_groups_survive_parquet(tmp_path):
+    pq.write_table(to_table(row for group in GROUPS for row in group_rows(group)), tmp_path / "groups.parquet")
+    table = pq.read_table(tmp_path / "groups.parquet")
+    assert from_table(table) == GROUPS
+    assert table["status"].to_pylist() == ["ready"] * 3 + ["set_aside"] + ["filtered"] * 2
+    assert table.schema.metadata[b"rlray.trajectories.version"] == b"1"
+
+
+def test_the_rows_of_a_trained_group():
+    first, unscored, _ = to_table(group_rows(GROUPS[0], 7, [0.5, None, -0.5])).to_pylist()
+    assert (first["status"], first["step"], first["steps"], first["turns"][0]["advantage"]) == ("trained", 7, [7], 0.5)
+    assert (unscored["status"], unscored["step"], unscored["steps"], unscored["reward"]) == ("unscored", None, [], None)
+    (segment,) = first["segments"]
+    assert (segment["loss_mask"][0], segment["logprobs"][0], segment["versions"][0]) == (False, 0, -1)
+
+
+def test_derived_seeds_never_change():
+    assert derive_seed(0, 1, "a") == 7741464581364931028

@@ -1,0 +1,62 @@
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from rlray import UserError
+from rlray.config.schema import OpenEnvConfig
+from rlray.envs.openenv.client import SessionPool
+from rlray.envs.openenv.env import SeededTasks
+from rlray.envs.openenv.server import Server, server_folder, server_python
+from tests import runs
+from tests.runs import GAMES
+
+
+async def test_the_sums_sample_hints_gives_a_second_try_and_holds_sums_out(tmp_path):
+    server = Server("sums", tmp_path / "server.log")
+
+    async def play(seed, *errors):
+        async with SessionPool(OpenEnvConfig(url=server.url)).session({"seed": seed}) as (session, first):
+            terms = sorted(map(int, re.findall(r"\d+", first.fields["text"])))
+            replies = ["Well..." if error is None else str(sum(terms) + error) for error in errors]
+            return tuple(terms), [await session.call("step", {"text": reply}) for reply in replies]
+
+    try:
+        server.wait_until_up(120)
+        for errors, total in [((0,), 1), ((1, 0), 0.6), ((None, 0), 0.6), ((1, 1), 0.3), ((None, None), 0)]:
+            _, steps = await play(5, *errors)
+            assert sum(step.reward for step in steps) == pytest.approx(total) and steps[-1].done
+        assert (await play(5, 1))[1][0].fields["text"].startswith("Too high.")
+        tasks = SeededTasks(0)
+        held_out = {(await play(task.seed))[0] for task in tasks.held_out(48)}
+        assert len(held_out) > 20 and not held_out & {(await play(tasks.draw(i).seed))[0] for i in range(150)}
+    finally:
+        server.stop()
+    assert server.process.poll() is not None
+
+
+async def test_the_server_that_openenv_init_writes_is_launched_and_trained_on(configure, tmp_path):
+    python = server_python(server_folder("sums"))
+    subprocess.run([python.with_name("openenv"), "init", "mine"], cwd=tmp_path, check=True, env={"PATH": "/nowhere"})
+    project = tmp_path / "mine" / "pyproject.toml"  # Pinned as the sample is, to share its virtual environment.
+    project.write_text(re.sub(r'"openenv[^"-]*"', '"openenv==0.10.0"', project.read_text()))
+    server = Server(str(project.parent), tmp_path / "server.log")
+    try:
+        server.wait_until_up(120)
+        await runs.train(config := configure(env={"url": server.url, "max_turns": 2}, train={"steps": 2}))
+    finally:
+        server.stop()
+    runs.assert_accounted(config)
+    assert runs.metrics(config)[0]["reward"] > 0
+
+
+def test_a_server_that_cannot_start_is_explained(tmp_path):
+    with pytest.raises(UserError, match=r"no folder with an openenv.yaml, nor a sample \(sums\)"):
+        Server("sum", tmp_path / "server.log")
+    folder = shutil.copytree(GAMES, tmp_path / "games")
+    (folder / "games.py").write_text("import missing_module")
+    server = Server(str(folder), tmp_path / "server.log")
+    with pytest.raises(UserError, match="No module named 'missing_module'"):
+        server.wait_until_up(120)
+    server.stop()

@@ -1,0 +1,228 @@
+"""Whole runs in one process: real engines, buffer, learner and files. A `Crash` stands in for a kill."""
+
+import json
+import shutil
+import statistics
+
+import pytest
+
+from rlray import RunError, UserError
+from rlray.store.run_folder import RunFolder
+from tests import runs
+from tests.runs import Crash, crash_after, episodes, metrics, versions
+
+
+def kept(config):
+    return [checkpoint.step for checkpoint in RunFolder(config.output).checkpoints.all()]
+
+
+async def crash(config, step, kind="train"):
+    with pytest.raises(Crash):
+        await runs.train(config, crash_after(step, kind))
+
+
+async def test_a_tiny_model_learns_and_the_saved_model_is_the_last_version(configure, dataset):
+    config = configure(
+        env=dataset(16, holdout=0.5), train={"steps": 12, "lr": 3e-3, "group_size": 8}, eval={"tasks": 8, "every": 5}
+    )
+    assert await runs.train(config)
+    evaluations = {row["step"]: row["reward"] for row in metrics(config, "eval")}
+    assert sorted(evaluations) == [0, 5, 10, 12]
+    assert evaluations[12] > evaluations[0] + 0.2
+    assert len({row["task_id"] for row in episodes(config)}) == 8
+    assert runs.weight_distance(config.output / "model", config.output / "checkpoints/step-000012/model") == 0
+
+
+async def test_five_prompts_two_a_step_run_all_ten_steps(configure, dataset):
+    config = configure(env=dataset(5), train={"steps": 10}, checkpoint={"snapshot_every": 1})
+    await runs.train(config)
+    runs.assert_accounted(config, rows=5)
+    runs.assert_exact(config)
+    assert metrics(config, "eval") == []
+    for row in metrics(config):
+        rewards = [episode["reward"] for episode in episodes(config) if episode["step"] == row["step"]]
+        assert row["reward"] == pytest.approx(statistics.fmean(rewards))
+
+
+async def test_multi_turn_episodes_are_on_policy_without_staleness(configure, games):
+    config = configure(env={"url": games, "reset": {"turns": 3}}, train={"max_staleness": 0}, generators={"count": 2})
+    await runs.train(config)
+    runs.assert_accounted(config)
+    assert all(row["logprob_gap"] < 1e-4 and row["turns"] == 3 for row in metrics(config))
+    for row in episodes(config):
+        assert json.loads(row["messages"])[0] == {"role": "user", "content": f"task {row['task_id']}"}
+        assert row["reward"] == pytest.approx(sum(reward for turn in row["turns"] for reward in turn["rewards"]))
+
+
+async def test_a_group_has_distinct_seeds_that_are_the_same_on_a_rerun_with_other_generators(configure, tmp_path):
+    seeds = []
+    for name, count, seed in (("a", 2, 0), ("b", 1, 0), ("c", 1, 1)):
+        train = {"steps": 1, "group_size": 8}
+        await runs.train(
+            config := configure(output=tmp_path / name, seed=seed, train=train, generators={"count": count})
+        )
+        seeds.append([(row["seed"], row["segments"][0]["token_ids"]) for row in episodes(config)])
+    assert len({seed for seed, _ in seeds[0] + seeds[2]}) == 32
+    assert seeds[0] == seeds[1]
+
+
+async def test_failing_and_unscored_tasks_are_recorded_and_never_get_a_reward(configure, dataset, caplog):
+    rows = [{"prompt": f"question {i}"} for i in range(6)]
+    rows += [{"prompt": "a", "broken": True}, {"prompt": "b", "unscored": True}, {"prompt": "c" * 600}]
+    config = configure(env=dataset(rows, attempts=2), train={"steps": 6})
+    await runs.train(config)
+    statuses = {(row["task_id"], row["status"]) for row in episodes(config)}
+    assert statuses == {(str(i), "trained") for i in range(6)} | {
+        ("6", "set_aside"),
+        ("7", "filtered"),
+        ("8", "set_aside"),
+    }
+    draws = {row["group_id"]: row for row in episodes(config)}
+    assert sorted(draws) == list(range(len(draws))) and len(episodes(config, "trained")) == 6 * 2 * 4
+    assert all(row["reward"] is row["step"] is None for row in draws.values() if row["status"] != "trained")
+    broken = [row for row in draws.values() if row["task_id"] == "6"]
+    assert "this row is broken" in broken[0]["error"] and "this row is broken" in caplog.text
+    assert sum(row["reward_failures"] for row in metrics(config)) == 2 * len(broken)
+
+
+async def test_a_reward_that_always_raises_stops_the_run_with_its_traceback(configure, dataset):
+    with pytest.raises(RunError, match=r"(?s)Most tasks fail.*functions.py.*1 / 0.*ZeroDivisionError"):
+        await runs.train(configure(env=dataset(reward="always_raises")))
+
+
+async def test_a_slow_task_is_played_once_and_trained_once(configure, dataset, tmp_path):
+    rows = [{"prompt": f"q{i}", "log": str(tmp_path / "log"), "sleep": 3 if i == 2 else 0.05} for i in range(8)]
+    config = configure(env=dataset(rows, reward_workers=2), recovery={"heartbeat_timeout": 2})
+    await runs.train(config)
+    runs.assert_accounted(config, rows=8)
+    assert sorted((tmp_path / "log").read_text().split()) == [row["prompt"] for row in rows]
+
+
+async def test_flat_steps_still_make_versions(configure, dataset):
+    config = configure(env=dataset([{"prompt": "a", "flat": True}]), train={"max_staleness": 0})
+    await runs.train(config)
+    runs.assert_accounted(config)
+    assert all(row["logprob_gap"] is None and row["flat_share"] == 1 for row in metrics(config))
+
+
+async def test_the_probe_comes_as_often_as_asked_and_a_corrupted_transfer_fails_it(configure):
+    class Corrupting(runs.SameProcess):  # An injected fault, from the second version on.
+        sent = 0
+
+        def put(self, bucket):
+            self.sent += 1
+            if self.sent > 1:
+                next(bucket.tensors())[1].mul_(1.1)
+            return bucket
+
+    config = configure(weights={"probe_every": 3}, train={"max_staleness": 0})
+    with pytest.raises(Exception, match="Weight version 3 does not score"):
+        await runs.train(config, transport=Corrupting())
+
+
+async def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(configure, tmp_path):
+    settings = {"train": {"steps": 8, "max_staleness": 0}, "checkpoint": {"every": 5}}
+    unbroken, broken = configure(output=tmp_path / "unbroken", **settings), configure(**settings)
+    await runs.train(unbroken)
+    await crash(broken, 2)  # Before any checkpoint.
+    await crash(broken, 7)
+    await runs.train(broken)
+    runs.assert_accounted(broken, rows=8)
+    assert {v for row in episodes(broken) if row["step"] == 6 for v in versions(row)} == {5}
+    assert runs.weight_distance(broken.output / "model", unbroken.output / "model") < 1e-5
+    elapsed = [row["elapsed"] for row in metrics(broken)]
+    assert elapsed == sorted(elapsed)
+
+
+async def test_tasks_in_flight_at_a_checkpoint_are_trained_once_and_finished_ones_not_played_again(configure):
+    config = configure(checkpoint={"every": 1, "keep": 9, "snapshot_every": 1})
+    await crash(config, 2)
+    ledger = json.loads((config.output / "checkpoints/step-000001/ledger.json").read_text())
+    assert dict(ledger["open"]).items() >= {2: 2, 3: 2, 4: 3, 5: 3}.items()
+    saved = runs.pq.read_table(config.output / "checkpoints/step-000001/groups.parquet").to_pylist()
+    await runs.train(config)
+    runs.assert_accounted(config, rows=8)
+    runs.assert_exact(config)
+    assert saved and {(r["group_id"], r["finished"]) for r in saved} <= {
+        (r["group_id"], r["finished"]) for r in episodes(config)
+    }
+
+
+async def test_more_steps_extend_a_run_and_the_same_steps_change_nothing(configure):
+    await runs.train(configure(train={"steps": 3}))
+    await runs.train(config := configure(train={"steps": 5}))
+    before = metrics(config)
+    await runs.train(config)
+    runs.assert_accounted(config, rows=8)
+    assert metrics(config) == before
+
+
+async def test_evaluations_cut_short_are_done_after_a_resume_on_their_own_versions(configure, dataset, tmp_path):
+    def config_for(output, sleep):
+        held_out = dataset([{"prompt": "held out", "sleep": sleep}], "eval.jsonl")["path"]
+        env = dataset(eval_path=held_out, reward_workers=2)
+        settings = {"train": {"steps": 3, "max_staleness": 2}, "eval": {"tasks": 1, "every": 1}}
+        return configure(output=tmp_path / output, env=env, checkpoint={"keep": 1, "snapshot_every": 1}, **settings)
+
+    await crash(config := config_for("run", sleep=30), 3)
+    assert metrics(config, "eval") == [] and kept(config) == [1, 2]
+    await runs.train(config := config_for("run", sleep=0))
+    rewards = {row["step"]: row["reward"] for row in metrics(config, "eval")}
+    assert len(metrics(config, "eval")) == len(rewards) == 4
+    best = max((1, 2, 3), key=lambda step: (rewards[step], step))
+    assert kept(config) == sorted({best, 3})
+    for version, model in enumerate([config.model, *sorted((config.output / "snapshots").iterdir())][:3]):
+        fresh = config_for(f"from-{version}", sleep=0).model_copy(update={"model": str(model)})
+        await crash(fresh, 0, "eval")
+        assert metrics(fresh, "eval")[0]["reward"] == rewards[version]
+
+
+async def test_only_the_newest_checkpoints_stay_without_keep_best(configure, games):
+    config = configure(env={"url": games}, eval={"tasks": 2, "every": 1}, checkpoint={"keep": 2, "keep_best": False})
+    await runs.train(config)
+    assert kept(config) == [3, 4]
+
+
+async def test_a_stop_writes_a_checkpoint_of_the_last_step(configure):
+    config, loops = configure(train={"steps": 6}), []
+    assert not await runs.train(config, lambda row: row["step"] == 2 and loops[0].stop(), loops.append)
+    assert kept(config) == [2] and not (config.output / "model").exists()
+
+
+async def test_a_damaged_checkpoint_falls_back_to_the_one_before(configure, caplog):
+    config = configure(train={"steps": 6}, checkpoint={"every": 2, "snapshot_every": 1})
+    await crash(config, 5)
+    with (config.output / "checkpoints/step-000004/optimizer.safetensors").open("r+b") as file:
+        file.seek(-9, 2)
+        file.write(b"flipped")
+    await runs.train(config)
+    assert "Checkpoint 4 is damaged (optimizer.safetensors" in caplog.text
+    runs.assert_accounted(config, rows=8)
+    runs.assert_exact(config)
+
+
+async def test_changed_rows_are_refused_and_nothing_is_rolled_back(configure, dataset):
+    config = configure(checkpoint={"every": 2})
+    await crash(config, 3)
+    dataset(9)
+    with pytest.raises(UserError, match="training data differs"):
+        await runs.train(config)
+    assert len(metrics(config)) == 3
+
+
+async def test_a_branch_keeps_the_optimizer_and_the_data_position(configure, tmp_path):
+    train = {"steps": 4, "max_staleness": 0}
+    await runs.train(trunk := configure(train=train, checkpoint={"every": 2}))
+    start = f"{trunk.output}@2"
+    await runs.train(twin := configure(output=tmp_path / "twin", init_from=start, train=train))
+    assert runs.weight_distance(twin.output / "model", trunk.output / "model") < 1e-5
+
+    frozen = configure(output=tmp_path / "frozen", init_from=start, train={"lr": 0, "groups_per_step": 3})
+    await crash(frozen, 3)
+    shutil.copytree(trunk.output / "checkpoints/step-000002/model", tmp_path / "second")
+    shutil.rmtree(trunk.output)
+    await runs.train(frozen)
+    assert runs.weight_distance(frozen.output / "model", tmp_path / "second") == 0
+    assert sorted({(row["step"], row["group_id"]) for row in episodes(frozen)}) == [
+        (3 + i // 3, 4 + i) for i in range(6)
+    ]

@@ -1,0 +1,40 @@
+import io
+import logging
+import re
+
+import pytest
+
+from rlray.monitor.progress import Progress
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def shown(stream):
+    with Progress(10, stream) as progress:
+        progress.show({"kind": "train", "step": 1, "reward": 0.25, "logprob_gap": None})
+        progress.show({"kind": "train", "step": 2, "reward": 0.5, "logprob_gap": 0.002})
+        progress.show({"kind": "eval", "step": 2, "reward": 0.75, "tasks": 4, "failed": 1})
+        logging.getLogger("rlray.part").warning("[bold]%s[/oops]", "\x1b]0;title\x07")
+    return stream.getvalue()
+
+
+def test_without_a_terminal_there_are_plain_lines():
+    assert shown(io.StringIO()).splitlines()[:3] == [
+        "step 1/10  reward 0.250  log-prob gap -  time left -",
+        "step 2/10  reward 0.500  log-prob gap 2.0e-03  time left 0:00:00",
+        "eval of step 2: reward 0.750 on 4 tasks, 1 failed",
+    ]
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    text = re.sub(r"\x1b\[[\d;?]*\w", "", shown(Terminal()))
+    assert re.search(r"step +2/10 .*reward 0.500  log-prob gap 2.0e-03  time left", text)
+
+
+@pytest.mark.parametrize("stream", [io.StringIO, Terminal])
+def test_markup_and_escape_codes_stay_text(stream):
+    assert r"Warning: [bold]\x1b]0;title\x07[/oops]" in shown(stream())

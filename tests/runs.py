@@ -1,0 +1,127 @@
+"""Whole runs of the real parts inside one process, without Ray, and readers for what a run leaves."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pyarrow.parquet as pq
+from safetensors.torch import load_file
+
+from rlray.buffer.buffer import Buffer
+from rlray.buffer.service import BufferService
+from rlray.envs.factory import make_tasks
+from rlray.learner.loop import LearnerLoop
+from rlray.rollout.build import open_generator
+from rlray.store.run_folder import RunFolder
+from tests.tiny import load_plain, worst_gap
+
+GAMES = Path(__file__).parent / "servers" / "games"
+REWARDS = Path(__file__).parent / "rewards" / "functions.py"
+_incarnations = itertools.count(1)
+
+
+class SameProcess:
+    """The transport within one process: a bucket is its own handle."""
+
+    def put(self, bucket):
+        return bucket
+
+    async def get(self, handle):
+        return handle
+
+
+class Crash(Exception):
+    """An injected fault."""
+
+
+def crash_after(step, kind="train"):
+    def report(row):
+        if (row["kind"], row["step"]) == (kind, step):
+            raise Crash
+
+    return report
+
+
+async def train(config, report=lambda row: None, started=lambda loop: None, transport=None):
+    incarnation, transport = next(_incarnations), transport or SameProcess()
+    buffer = BufferService(Buffer(config, make_tasks(config), incarnation))
+    loop = LearnerLoop(config, incarnation, buffer, transport, report)
+    try:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(RunFolder(config.output).driving(config))
+            generators = [
+                await stack.enter_async_context(open_generator(f"generator-{i}", config, buffer, transport))
+                for i in range(config.generators.count)
+            ]
+            async with asyncio.TaskGroup() as tasks:
+                playing = [tasks.create_task(generator.run()) for generator in generators]
+                started(loop)
+                complete = await loop.run()
+                for task in playing:
+                    task.cancel()
+    except ExceptionGroup as error:
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None
+    return complete
+
+
+def metrics(config, kind="train"):
+    return [row for row in RunFolder(config.output).metrics() if row["kind"] == kind]
+
+
+def episodes(config, status=None):
+    return [row for row in pq.read_table(config.output / "trajectories").to_pylist() if status in (None, row["status"])]
+
+
+def versions(episode):
+    return {version for segment in episode["segments"] for version in segment["versions"]} - {-1}
+
+
+def weight_distance(a, b):
+    left, right = (load_file(Path(folder) / "model.safetensors") for folder in (a, b))
+    return max((left[name] - right[name]).abs().max().item() for name in left)
+
+
+def assert_accounted(config, rows=None):
+    """Every step once, every draw once and whole, the bound kept, and each row once per finished epoch."""
+    steps, size = config.train.steps, config.train.groups_per_step
+    assert [row["step"] for row in metrics(config)] == list(range(1, steps + 1))
+    played = episodes(config)
+    assert {row["status"] for row in played} == {"trained"}
+    assert Counter(row["group_id"] for row in played) == dict.fromkeys(range(steps * size), config.train.group_size)
+    for row in played:
+        assert row["steps"] == [row["step"]] == [row["group_id"] // size + 1]
+        assert row["step"] - 1 - config.train.max_staleness <= min(versions(row)) <= max(versions(row)) < row["step"]
+    tasks = [task for _, task in sorted({(row["group_id"], row["task_id"]) for row in played})]
+    for start in range(0, len(tasks) - rows + 1, rows) if rows else ():
+        assert sorted(map(int, tasks[start : start + rows])) == list(range(rows))
+
+
+def assert_exact(config):
+    """Every recorded log-prob is a plain forward pass under its version. Needs `checkpoint.snapshot_every: 1`."""
+    snapshots = sorted((config.output / "snapshots").iterdir())
+    models = [load_plain(folder) for folder in (config.model, *snapshots)]
+    assert len(models) == config.train.steps + 1
+    for segment in (segment for row in episodes(config) for segment in row["segments"]):
+        assert segment["loss_mask"] == [version >= 0 for version in segment["versions"]]
+        recorded = (segment["token_ids"], segment["logprobs"], segment["versions"])
+        assert worst_gap(models, *recorded, config.sampling.temperature) < 1e-3
+
+
+def running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_for(condition, timeout=300):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the awaited condition did not come true"
+        time.sleep(0.05)
+    return value

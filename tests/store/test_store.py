@@ -1,0 +1,100 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from rlray import RunError, UserError
+from rlray.store.checkpoints import Checkpoints
+from rlray.store.run_folder import RunFolder
+
+
+def fill(folder):
+    (folder / "weights").write_text("whole")
+
+
+def test_killed_while_saving_the_earlier_checkpoint_loads(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.checkpoints.write(1, False, fill)
+    script = (
+        "import os, pathlib, sys; from rlray.store.checkpoints import Checkpoints\n"
+        "Checkpoints(pathlib.Path(sys.argv[1])).write(2, False, lambda f: [(f / 'a').touch(), os.kill(os.getpid(), 9)])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
+    assert os.listdir(tmp_path / "checkpoints") == ["step-000001"] and folder.checkpoints.newest_whole().step == 1
+    folder.roll_back(1)
+    assert os.listdir(tmp_path / ".tmp") == []
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: (path / "weights").write_text("wholf"),
+        lambda path: (path / "weights").unlink(),
+        lambda path: (path / "manifest.json").write_text('{"format_ver'),
+        lambda path: (path / "manifest.json").unlink(),
+    ],
+)
+def test_a_damaged_checkpoint_is_moved_aside_unless_it_is_the_last(tmp_path, damage):
+    checkpoints = Checkpoints(tmp_path)
+    for step in (1, 2):
+        checkpoints.write(step, False, fill)
+    damage(checkpoints.path(2))
+    assert checkpoints.newest_whole().step == 1 and (tmp_path / "damaged/step-000002").is_dir()
+    damage(checkpoints.path(1))
+    with pytest.raises(RunError, match="no earlier checkpoint is whole"):
+        checkpoints.newest_whole()
+    assert checkpoints.path(1).is_dir()
+
+
+def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    for step in (1, 2):
+        checkpoints.write(step, False, fill)
+    (checkpoints.path(2) / "manifest.json").write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match="needs a newer rlray"):
+        checkpoints.newest_whole()
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "config.yaml"])
+def test_a_folder_that_holds_something_else_is_left_as_it_is(configure, name):
+    config = configure()
+    config.output.mkdir()
+    (config.output / name).write_text("mine")
+    with pytest.raises(UserError, match=f"holds {name}"), RunFolder(config.output).driving(config):
+        pass
+    assert [(path.name, path.read_text()) for path in config.output.iterdir()] == [(name, "mine")]
+
+
+def test_a_live_run_is_not_entered(configure):
+    config = configure()
+    with RunFolder(config.output).driving(config):
+        with pytest.raises(UserError, match="another rlray is running"), RunFolder(config.output).driving(config):
+            pass
+        assert RunFolder(config.output).status.read()["state"] == "starting"
+    assert RunFolder(config.output).status.read()["state"] == "interrupted"
+
+
+def test_other_settings_are_refused_with_the_difference_once_something_was_trained(configure):
+    folder = RunFolder(configure().output)
+    with folder.driving(configure(seed=9)):
+        folder.append_metrics({"kind": "eval", "step": 0})
+    with folder.driving(configure()):
+        assert folder.metrics() == []
+        folder.checkpoints.write(3, False, fill)
+    for changes, message in [({"lr": 0.5}, "train.lr: 0.001 -> 0.5"), ({"steps": 2}, "checkpoint of step 3")]:
+        with pytest.raises(UserError, match=message), folder.driving(configure(train=changes)):
+            pass
+    assert folder.saved_config() == configure().to_dict()
+
+
+def test_a_rollback_drops_later_and_torn_lines(tmp_path):
+    folder = RunFolder(tmp_path)
+    for step in (1, 2):
+        folder.append_metrics({"kind": "train", "step": step, "grad_norm": float("nan")})
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"kind": "tr')
+    folder.roll_back(1)
+    assert json.loads((tmp_path / "metrics.jsonl").read_text()) == {"kind": "train", "step": 1, "grad_norm": None}
