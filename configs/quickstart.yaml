@@ -5,7 +5,7 @@ seed: 0
 env:
   type: openenv
   server: sums
-  system_prompt: Reply with a number only.
+  system_prompt: Reply with a number only. Do not use any words.
   max_turns: 2
 sampling: {temperature: 1.0, max_tokens: 4}
 train: {steps: 26, groups_per_step: 6, group_size: 6, max_staleness: 1, lr: 2.0e-5, max_grad_norm: 1.0}

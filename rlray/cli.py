@@ -96,6 +96,6 @@ def _export(arguments: argparse.Namespace) -> None:
         raise UserError(f"{target} already holds something. Choose a new or empty folder.")
     try:
         step = _run_folder(arguments.run).export(arguments.step, target)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+    except OSError as error:
         raise UserError(f"Cannot write to {target}: {error.strerror}") from None
     print(printable(f"Wrote step {step} to {target}"))

@@ -87,7 +87,8 @@ class Buffer:
                 leases += self._lease_evaluation(generator, serving, state.room)
             if state.loading is None or (loading is not None and loading > serving):
                 leases += self._lease_training(generator, serving, state.room - len(leases))
-        return Orders(leases, revoked, target if move else None)
+        busy = any(other.state.in_episode for other in self._generators.values() if other is not generator)
+        return Orders(leases, revoked, target if move else None, busy)
 
     def submit(self, lease_id: LeaseId, result: Result) -> bool:
         """Files a result, or refuses it if its lease has ended."""

@@ -36,6 +36,8 @@ class CheckIn:
     held: frozenset[LeaseId]
     room: int
     """How many more episodes it wants."""
+    in_episode: bool = False
+    """Whether any of its episodes has got a place in the environment."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Orders:
     revoked: frozenset[LeaseId]
     snapshot: Snapshot | None
     """The weights to load next."""
+    others_in_episode: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,21 @@ import os
 import secrets
 import shutil
 import signal
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 
 from rlray.errors import UserError
-from rlray.system import environment
+from rlray.system import Tether, environment
 
 logger = logging.getLogger(__name__)
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -66,15 +69,17 @@ def private_ray(logs: Path, **options: Any) -> Iterator[None]:
         )
         # Ray swaps 127.0.0.1 for the machine's outward address unless it is told that there will be no other nodes.
         # It read that variable when it was imported.
-        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER = False
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.callback(_keep_logs, home / "ray" / "session_latest" / "logs", logs)
 
         real_home, others = str(Path.home()), set(psutil.Process().children())
         ours: set[psutil.Process] = set()
-        stack.callback(_shut_down, ours)
+        tethers: list[Tether] = []
+        stack.callback(_shut_down, ours, tethers)
+        # In sessions of their own, Ray's daemons outlast a signal to our process group long enough for a checkpoint.
+        detached = patch.object(services, "ConsolePopen", partial(subprocess.Popen, start_new_session=True))
         try:
-            with environment(HOME=str(home)), _own_sigterm():
+            with environment(HOME=str(home)), detached, _own_sigterm():
                 context = ray.init(
                     address="local",
                     runtime_env={"env_vars": {"HOME": real_home}},
@@ -84,6 +89,8 @@ def private_ray(logs: Path, **options: Any) -> Iterator[None]:
                 )
         finally:
             ours.update(set(psutil.Process().children()) - others)
+        # The daemons die with us, but the helpers that they started would linger after a SIGKILL.
+        tethers += [Tether(daemon.pid) for daemon in ours]
         if context.dashboard_url:
             logger.info("Ray dashboard: http://%s (its token is in %s)", context.dashboard_url, home / "token")
         yield
@@ -104,13 +111,15 @@ def _own_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
-def _shut_down(roots: set[psutil.Process]) -> None:
+def _shut_down(roots: set[psutil.Process], tethers: list[Tether]) -> None:
     """`ray.shutdown` returns while the dashboard's helpers are still running, so they are ended here."""
     processes = set(roots)
     for root in roots:
         with contextlib.suppress(psutil.NoSuchProcess):
             processes.update(root.children(recursive=True))
     ray.shutdown(wait_for_processes=True)
+    for tether in tethers:
+        tether.kill()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

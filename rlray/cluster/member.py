@@ -57,9 +57,10 @@ class Member:
         return events
 
     def _overdue(self, now: float) -> str | None:
-        silence, start = self._recovery.heartbeat_timeout, self._recovery.start_timeout
-        # While it starts, an import or a load may keep it from answering.
-        if self.ready and now - self._asked > silence:
+        start = self._recovery.start_timeout
+        # While it starts, an import or a load may keep it from answering for longer.
+        silence = self._recovery.heartbeat_timeout * (1 if self.ready else 3)
+        if self.health and now - self._asked > silence:
             return f"{self.name} has not answered for {silence:g} s (recovery.heartbeat_timeout)"
         if not self.ready and now - self._started > start:
             activity = self.health.activity if self.health else "waiting for Ray to place it"

@@ -19,7 +19,10 @@ ENV_SECTIONS: dict[str, type[Section]] = {"dataset": DatasetConfig, "openenv": O
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Loads a YAML file, or the shipped recipe of that name. Files it names are looked for beside it first."""
     path = _find(source)
-    data = _parse(path.read_bytes(), str(path))
+    try:
+        data = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}") from None
     if not isinstance(data, dict):
         raise UserError(f"{path} should hold settings such as `model: ...`")
     data = anchor_paths(data, path.absolute().parent)
@@ -60,7 +63,7 @@ def _parse(text: str | bytes, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{where}{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where} is not readable as YAML: {error}") from None
 
 

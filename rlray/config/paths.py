@@ -41,4 +41,6 @@ def resolve(config: Config) -> Config:
     """The config with every path taken from the working folder."""
     data = anchor_paths(config.to_dict(), Path.cwd())
     data["output"] = os.path.abspath(config.output.expanduser())
+    if config.init_from:  # Also when that run is gone, which a branch that has begun does not mind.
+        data["init_from"] = os.path.abspath(os.path.expanduser(data["init_from"]))
     return Config.model_validate(data)

@@ -239,7 +239,7 @@ class RecoveryConfig(Section):
 
     max_restarts: int = Field(3, ge=0)
     """Restarts of one actor without progress in between."""
-    heartbeat_timeout: Seconds = 60
+    heartbeat_timeout: float = Field(60, ge=2)
     """Seconds of silence after which an actor counts as frozen and its leases expire."""
     start_timeout: Seconds = 1800
     """Seconds for an actor to start and load its model."""

@@ -50,7 +50,7 @@ class TransformersEngine:
         self._model = spec.load(spec.dtype).requires_grad_(False)
         set_head_precision(self._model, spec)
         self._decoder = self._choose_decoder()
-        self._version = 0
+        self._stop_ids, self._version = spec.stop_ids, 0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._waiting: deque[_Request] = deque()
         self._arrived = asyncio.Event()
@@ -61,7 +61,7 @@ class TransformersEngine:
         request = _Request(list(prompt), sampling, seed, asyncio.get_running_loop().create_future())
         self._waiting.append(request)
         self._arrived.set()
-        if self._scheduler is None or self._scheduler.done():
+        if self._is_idle():
             self._scheduler = asyncio.create_task(self._schedule())
         return await request.result
 
@@ -73,12 +73,20 @@ class TransformersEngine:
         await self._in_thread(self._load, buckets, version)
 
     async def ping(self) -> None:
-        await self._in_thread(lambda: None)
+        if not self._is_idle():
+            await self._in_thread(lambda: None)
 
     async def aclose(self) -> None:
         if self._scheduler is not None:
             self._scheduler.cancel()
         self._thread.shutdown(cancel_futures=True)
+
+    def _is_idle(self) -> bool:
+        """Raises what killed the scheduler, if something did, so that its requests do not wait in silence."""
+        if self._scheduler is not None and self._scheduler.done():
+            self._scheduler.result()
+            self._scheduler = None
+        return self._scheduler is None
 
     async def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
@@ -117,7 +125,7 @@ class TransformersEngine:
         request.tokens.append(token)
         request.logprobs.append(logprob)
         request.versions.append(version)
-        stopped, count = token in self._spec.stop_ids, len(request.logprobs)
+        stopped, count = token in self._stop_ids, len(request.logprobs)
         if stopped or count == request.sampling.max_tokens or len(request.tokens) == self._spec.context:
             request.result.set_result(
                 Completion(request.tokens[-count:], request.logprobs, request.versions, "stop" if stopped else "length")

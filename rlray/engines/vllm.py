@@ -48,6 +48,7 @@ def _cpu_arguments(spec: ModelSpec) -> dict[str, Any]:
 
 class VllmEngine:
     def __init__(self, spec: ModelSpec, batching: BatchingConfig, gpu_memory: float = 0.9) -> None:
+        self._spec, self._stop_ids = spec, spec.stop_ids
         _set_defaults(spec.device)
         try:
             from vllm import AsyncEngineArgs
@@ -72,7 +73,6 @@ class VllmEngine:
             worker_extension_cls="rlray.engines.vllm_worker.WorkerExtension",
             **(_cpu_arguments(spec) if spec.device == "cpu" else {}),
         )
-        self._spec = spec
         self._llm = AsyncLLM.from_engine_args(arguments)
         self._request_ids = itertools.count()
 
@@ -86,7 +86,7 @@ class VllmEngine:
             seed=seed,
             logprobs=0,
             ignore_eos=True,  # Leaves our stop ids as the only ones.
-            stop_token_ids=list(self._spec.stop_ids),
+            stop_token_ids=list(self._stop_ids),
         )
         output = result.outputs[0]
         if output.finish_reason not in ("stop", "length"):
@@ -100,7 +100,7 @@ class VllmEngine:
         ]
         if len(versions) != len(token_ids):
             raise RuntimeError(f"vLLM gave versions for {len(versions)} of {len(token_ids)} tokens")
-        return Completion(token_ids, logprobs, versions, "stop" if token_ids[-1] in self._spec.stop_ids else "length")
+        return Completion(token_ids, logprobs, versions, "stop" if token_ids[-1] in self._stop_ids else "length")
 
     async def score(self, token_ids: list[int]) -> list[float]:
         result = await self._request(token_ids, max_tokens=1, prompt_logprobs=0)

@@ -42,6 +42,9 @@ class EnvProvider(Protocol):
     def open(self, task: Task) -> AbstractAsyncContextManager[Env]:
         """An Env for one episode. It may wait for a free place, under a deadline of its own."""
 
+    def others_are_playing(self) -> None:
+        """Another generator is in mid-episode, so having to wait for a place is no fault."""
+
     async def score(self, task: Task, group: Group, step: int) -> None:
         """Sets the rewards that are given to a finished group as a whole."""
 

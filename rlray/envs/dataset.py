@@ -118,6 +118,9 @@ class DatasetProvider:
     async def open(self, task: Task) -> AsyncIterator[Env]:
         yield PromptEnv(self._config)
 
+    def others_are_playing(self) -> None:
+        """There is a place for every episode."""
+
     async def score(self, task: Task, group: Group, step: int) -> None:
         columns = dict(task.payload)
         prompt = columns.pop(self._config.prompt_column)

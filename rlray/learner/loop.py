@@ -92,7 +92,7 @@ class LearnerLoop:
             )
 
         # An evaluation that was cut short is done again, on the weights that were kept for it.
-        earlier = {kept.step: kept.path / "model" for kept in folder.checkpoints.all() if kept.evaluated}
+        earlier = await self._do("verifying checkpoints", self._unevaluated, cut.step)
         for version, path in sorted((earlier if config.init_from else {0: spec.folder} | earlier).items()):
             if version < cut.step and version not in self._scores and self._evaluates:
                 model = await self._do("loading the model", PolicyModel, dataclasses.replace(spec, folder=path))
@@ -104,6 +104,17 @@ class LearnerLoop:
         await self._publish(self._learner.model, cut.step, due and cut.step not in self._scores, probed=True)
         await self._checkpoint(cut.step)  # A branch gets its own, and from then on does not need its source.
         return cut.step
+
+    def _unevaluated(self, step: int) -> dict[int, Path]:
+        """The model of each checkpoint before `step` whose evaluation was begun and not recorded."""
+        models = {}
+        for kept in self._folder.checkpoints.all():
+            if kept.step < step and kept.evaluated and kept.step not in self._scores:
+                if damage := kept.damage():
+                    logger.warning("Checkpoint %d is damaged (%s), so it is not evaluated.", kept.step, damage)
+                else:
+                    models[kept.step] = kept.path / "model"
+        return models
 
     async def _collect(self, step: int | None) -> Batch | None:
         """Waits for the batch of `step`, or else for all evaluations. `stop` releases it; the supervisor times it."""

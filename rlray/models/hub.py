@@ -28,7 +28,10 @@ def model_folder(model: str) -> Path:
 
 def _missing(folder: Path) -> str | None:
     index = folder / "model.safetensors.index.json"
-    weights = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
+    try:
+        weights = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    except (ValueError, KeyError):
+        return f"readable {index.name}"
     for name in ("config.json", "tokenizer_config.json", *sorted(weights)):
         if not (folder / name).is_file():
             return name

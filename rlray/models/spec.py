@@ -1,6 +1,8 @@
 """How a model is to be run, decided in one place for the learner and both engines."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -34,14 +36,13 @@ class ModelSpec:
     @cached_property
     def architecture(self) -> Any:
         """The Hugging Face config."""
-        try:
+        with self._reading("config.json"):
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise UserError(f"model: cannot read {self.folder}: {str(error).splitlines()[0]}") from None
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return AutoTokenizer.from_pretrained(self.folder, config=self.architecture, trust_remote_code=False)
+        with self._reading("the tokenizer"):
+            return AutoTokenizer.from_pretrained(self.folder, config=self.architecture, trust_remote_code=False)
 
     @cached_property
     def context(self) -> int:
@@ -60,7 +61,10 @@ class ModelSpec:
     def stop_ids(self) -> frozenset[int]:
         """The end-of-sequence ids of the tokenizer and of the generation config, or else the model config."""
         path = self.folder / "generation_config.json"
-        named = json.loads((path if path.is_file() else self.folder / "config.json").read_text()).get("eos_token_id")
+        with self._reading(path.name):
+            named = json.loads((path if path.is_file() else self.folder / "config.json").read_text()).get(
+                "eos_token_id"
+            )
         ids = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
         return frozenset(id for id in ids if id is not None and id < self.vocab_size)
 
@@ -70,9 +74,10 @@ class ModelSpec:
 
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         """The model on its device, with dropout off."""
-        model, report = AutoModelForCausalLM.from_pretrained(
-            self.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
+        with self._reading("the weights"):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
         if missing := sorted(report["missing_keys"]):  # Transformers would fill these with random numbers.
             raise UserError(f"model: {self.folder} lacks {len(missing)} tensors, such as {missing[0]}")
         return model.to(self.device).eval()
@@ -82,6 +87,16 @@ class ModelSpec:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(self.architecture)
         return {name: tuple(tensor.shape) for name, tensor in named_weights(model).items()}
+
+    @contextlib.contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, MemoryError, RuntimeError):  # Torch reports a lack of memory as the last.
+            raise
+        except Exception as error:  # noqa: BLE001 - The tokenizers library raises plain Exceptions.
+            cause = str(error).strip().partition("\n")[0]
+            raise UserError(f"model: cannot load {what} in {self.folder}: {cause}") from None
 
 
 def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """A run's progress on the terminal: a live bar there, plain lines anywhere else."""
 
+import contextlib
 import logging
 import re
 import time
@@ -80,4 +81,5 @@ class Progress(logging.Handler):
         if self._bar:
             self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
         else:
-            print(printable(text), file=self._stream, flush=True)
+            with contextlib.suppress(OSError):  # A closed pipe, as after Ctrl-C on `| tee`, must not end the run.
+                print(printable(text), file=self._stream, flush=True)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from rlray.data.history import History
@@ -26,7 +25,7 @@ class ChatFormat:
                     history.to_dicts(), tokenize=False, add_generation_prompt=True, strftime_now=now.strftime
                 )
             )
-        except TemplateError as error:
+        except Exception as error:  # noqa: BLE001 - A template is a program, and one odd message can break it in any way.
             roles = ", ".join(message.role for message in history)
             raise TaskError(f"the model's chat template refused the messages ({roles}): {error}") from None
 

@@ -60,8 +60,12 @@ class Generator:
 
     async def _check_in(self, tasks: asyncio.TaskGroup) -> int:
         room = 0 if self._leaving else self._config.generators.max_episodes - self.episodes
-        state = CheckIn(self._name, self.serving, self._loading, frozenset(self._playing), room)
+        state = CheckIn(
+            self._name, self.serving, self._loading, frozenset(self._playing), room, self._player.under_way > 0
+        )
         orders, revision = await self._buffer.check_in(state)
+        if orders.others_in_episode:
+            self._player.envs.others_are_playing()
         for revoked in orders.revoked & self._playing.keys():
             self._playing.pop(revoked)[1].cancel()
         for lease in orders.leases:

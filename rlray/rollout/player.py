@@ -32,7 +32,9 @@ class Player:
     def __init__(
         self, name: str, config: Config, sampler: Sampler, chat: ChatFormat, context: int, envs: EnvProvider
     ) -> None:
-        self._name, self._config, self._envs = name, config, envs
+        self._name, self._config, self.envs = name, config, envs
+        self.under_way = 0
+        """Episodes that have their place in the environment."""
         self._policy = partial(Policy, sampler, chat, context)
 
     async def play(self, lease: Lease) -> Group:
@@ -45,21 +47,24 @@ class Player:
                 plays = [tasks.create_task(self._persist(episode, "episode", retries)) for episode in episodes]
             group.trajectories = [play.result() for play in plays]
             steps_done = lease.step if lease.evaluation else lease.step - 1
-            await self._persist(partial(self._envs.score, lease.task, group, steps_done), "reward", retries)
+            await self._persist(partial(self.envs.score, lease.task, group, steps_done), "reward", retries)
         except* TaskError as errors:
-            group.trajectories, group.error = [], str(errors.exceptions[0])
+            group.trajectories, group.error = [], str(errors.exceptions[0]).encode(errors="replace").decode()
         group.retries, group.finished = dict(retries), time.time()
         return group
 
     async def _episode(self, lease: Lease, seed: int) -> Trajectory:
         policy = self._policy(self._config.eval_sampling if lease.evaluation else self._config.sampling, seed)
         timeout = self._config.env.episode_timeout
-        async with self._envs.open(lease.task) as env:
+        async with self.envs.open(lease.task) as env:
+            self.under_way += 1
             try:
                 async with asyncio.timeout(timeout):
-                    return await play_env(env, lease.task, policy, self._envs.max_turns)
+                    return await play_env(env, lease.task, policy, self.envs.max_turns)
             except TimeoutError:
                 raise EpisodeTimeoutError(f"an episode took more than {timeout:g} s (env.episode_timeout)") from None
+            finally:
+                self.under_way -= 1
 
     async def _persist(self, attempt: Callable[[], Awaitable[T]], what: str, retries: Counter[str]) -> T:
         failures: Counter[bool] = Counter()

@@ -8,8 +8,6 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from rlray.errors import RunError
 
 
@@ -17,8 +15,8 @@ from rlray.errors import RunError
 def reporting_full_disk(target: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
-        # safetensors, Arrow and shutil each wrap the error in their own way, but all keep its text.
+    except Exception as error:
+        # safetensors, tokenizers, Arrow and shutil each wrap the error in their own way, but all keep its text.
         if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
             raise
         raise RunError(

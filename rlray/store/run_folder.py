@@ -54,6 +54,10 @@ class RunFolder:
         self.create()
         with self.status.exclusive():
             newest = max((checkpoint.step for checkpoint in self.checkpoints.all()), default=0)
+            if self.model.exists() and not newest:
+                raise UserError(f"output: {self.path} is a finished run without checkpoints. Choose another folder.")
+            if config.init_from and not newest:
+                _check_branch(config)
             if newest or any(row["kind"] == "train" for row in self.metrics()):
                 self._check_continues(config, newest)
             else:
@@ -127,3 +131,12 @@ class RunFolder:
         with staged(target, self._scratch if target == self.model else target.parent) as path:
             shutil.copytree(checkpoint.path / "model", path)
         return checkpoint.step
+
+
+def _check_branch(config: Config) -> None:
+    """A branch takes its weights from the checkpoint, but its tokenizer and its engines from `model`."""
+    source = RunFolder(Path(str(config.init_from).rpartition("@")[0]))
+    if not source.is_run:
+        raise UserError(f"init_from: {source.path} is no rlray run")
+    if (model := source.saved_config()["model"]) != config.model:
+        raise UserError(f"init_from: {source.path} was trained from {model}, so model must be the same")

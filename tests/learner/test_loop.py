@@ -54,6 +54,13 @@ async def test_multi_turn_episodes_are_on_policy_without_staleness(configure, ga
         assert row["reward"] == pytest.approx(sum(reward for turn in row["turns"] for reward in turn["rewards"]))
 
 
+async def test_a_server_kept_full_by_another_generator_is_waited_for(configure, games):
+    env = {"url": games + "/single", "reset": {"delay": 4, "turns": 1}, "connect_timeout": 3}
+    await runs.train(config := configure(env=env, train={"steps": 1, "group_size": 2}, generators={"count": 2}))
+    runs.assert_accounted(config)
+    assert len({row["generator"] for row in episodes(config)}) == 2
+
+
 async def test_a_group_has_distinct_seeds_that_are_the_same_on_a_rerun_with_other_generators(configure, tmp_path):
     seeds = []
     for name, count, seed in (("a", 2, 0), ("b", 1, 0), ("c", 1, 1)):

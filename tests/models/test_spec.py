@@ -28,6 +28,14 @@ def test_a_model_with_a_tensor_missing_is_refused_and_not_filled_at_random(tiny,
         ModelSpec(folder).load(torch.float32)
 
 
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json", "model.safetensors"])
+def test_an_unreadable_file_is_the_users_error(tiny, tmp_path, name):
+    spec = ModelSpec(shutil.copytree(tiny, tmp_path / "model"))
+    (spec.folder / name).write_text("version https://git-lfs")
+    with pytest.raises(UserError, match="model: cannot load"):
+        _ = spec.stop_ids, spec.load(torch.float32)
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [("./nowhere", "does not exist"), ("a/b/c", "neither a folder nor a hub name"), (".", "has no config.json")],

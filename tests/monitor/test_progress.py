@@ -29,6 +29,14 @@ def test_without_a_terminal_there_are_plain_lines():
     ]
 
 
+def test_a_closed_pipe_does_not_end_the_run():
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    assert shown(Closed()) == ""
+
+
 def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown(Terminal()))

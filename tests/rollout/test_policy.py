@@ -37,7 +37,7 @@ def said(text):
 
 
 def assert_sampled_contexts(policy, script, replies):
-    """Each turn stands in its segment after exactly the prompt that it was sampled from, and nothing else is trained."""
+    """Each turn stands in its segment after the very prompt that it was sampled from. Nothing else is trained."""
     for turn, prompt, reply in zip(policy.turns, script.prompts, replies, strict=True):
         ids = policy.segments[turn.segment].token_ids
         assert (ids[: turn.start], ids[turn.start : turn.end]) == (prompt, reply)
@@ -126,3 +126,5 @@ async def test_a_missing_or_refusing_template_is_explained():
         ChatFormat(make_tokenizer(None))
     with pytest.raises(TaskError, match=r"refused the messages \(user\): No users"):
         await converse(make_tokenizer("{{ raise_exception('No users') }}"), [said("a")])
+    with pytest.raises(TaskError, match="Can only get item pairs"):
+        await converse(make_tokenizer("{{ messages[0].content | items | list }}"), [said("a")])

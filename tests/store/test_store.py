@@ -68,6 +68,24 @@ def test_a_folder_that_holds_something_else_is_left_as_it_is(configure, name):
     assert [(path.name, path.read_text()) for path in config.output.iterdir()] == [(name, "mine")]
 
 
+def test_a_finished_run_without_its_checkpoints_is_not_trained_over(configure):
+    folder = RunFolder(configure().output)
+    with folder.driving(configure()):
+        folder.model.mkdir()
+    with pytest.raises(UserError, match="without checkpoints"), folder.driving(configure()):
+        pass
+
+
+def test_a_branch_needs_a_run_of_the_same_model(configure, tmp_path):
+    branch = configure(output=tmp_path / "branch", model="another/model", init_from=f"{configure().output}@1")
+    with pytest.raises(UserError, match="is no rlray run"), RunFolder(branch.output).driving(branch):
+        pass
+    with RunFolder(configure().output).driving(configure()):
+        pass
+    with pytest.raises(UserError, match="model must be the same"), RunFolder(branch.output).driving(branch):
+        pass
+
+
 def test_a_live_run_is_not_entered(configure):
     config = configure()
     with RunFolder(config.output).driving(config):

@@ -29,8 +29,8 @@ def _is_loopback(url: str) -> bool:
 
 def fetch_action_schema(url: str, timeout: float = 10) -> dict[str, Any]:
     """Raises ConnectionError unless `url` answers as an OpenEnv server."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if _is_loopback(url) else None))
     try:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if _is_loopback(url) else None))
         with opener.open(url.rstrip("/") + "/schema", timeout=timeout) as response:
             return dict(json.load(response)["action"])
     except (OSError, http.client.HTTPException, ValueError, KeyError, TypeError) as error:
@@ -89,7 +89,8 @@ class Session:
 
 def _parse(text: str | bytes) -> Observation:
     try:
-        message = json.loads(text)
+        # JSON can spell half of a surrogate pair, which neither a tokenizer nor Parquet takes.
+        message = json.loads(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"))
         data = message["data"]
         if message["type"] == "error":
             raise ServerError(data)
@@ -108,8 +109,6 @@ class _Replica:
     capacity: float = math.inf
     """Learned from the server's first refusal."""
     used: int = 0
-    served: float = -math.inf
-    """When a session last ended."""
     down_until: float = 0
 
 
@@ -122,6 +121,11 @@ class SessionPool:
         self._queue = asyncio.Lock()  # Fair, so earlier steps get their places first.
         self._freed = asyncio.Event()
         self._live = 0
+        self._last_use = -math.inf
+
+    def note_use(self) -> None:
+        """Some episode of this run had a session just now, so the wait for a place starts over."""
+        self._last_use = time.monotonic()
 
     async def action_schema(self) -> dict[str, Any]:
         deadline = time.monotonic() + self._config.connect_timeout
@@ -159,9 +163,9 @@ class SessionPool:
                         await session.close()
                     finally:
                         self._live -= 1
-                        replica.served = time.monotonic()
+                        self.note_use()
                     return
-            waited = time.monotonic() - max(began, *(replica.served for replica in self._replicas))
+            waited = time.monotonic() - max(began, self._last_use)
             if not self._live and waited > self._config.connect_timeout:
                 raise RunError(f"After {waited:.0f} s (env.connect_timeout), the server at {replica.url} still {cause}")
 

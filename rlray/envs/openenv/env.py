@@ -68,6 +68,9 @@ class OpenEnvProvider:
         async with self._pool.session(self._config.reset | {"seed": task.seed}) as (session, first):
             yield OpenEnv(session, first, self._actions, self._config.system_prompt)
 
+    def others_are_playing(self) -> None:
+        self._pool.note_use()
+
     async def score(self, task: Task, group: Group, step: int) -> None:
         """The steps have given all the reward there is."""
 

@@ -1,0 +1,32 @@
+import pytest
+
+from rlray.cluster.local import private_ray
+from tests.system.drivers import Command, Threaded
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """One real Ray for all tests of a file."""
+    with private_ray(tmp_path_factory.mktemp("ray"), include_dashboard=False):
+        yield
+
+
+@pytest.fixture
+def start(cluster):
+    """Starts `rlray.train` in a thread, on the shared Ray."""
+    return Threaded
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Starts the `rlray train` command, which brings up its own Ray."""
+    started = []
+
+    def start(config, **options):
+        started.append(Command(config, tmp_path / f"command-{len(started)}", **options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.process.kill()
+        each.process.wait()

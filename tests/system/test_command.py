@@ -1,0 +1,146 @@
+"""The `rlray` command in a process of its own, with the Ray that it starts."""
+
+import asyncio
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rlray.cli import main
+from tests import runs
+from tests.marks import needs_linux, needs_vllm
+from tests.runs import GAMES, metrics, wait_for
+
+UNSHARE = ["unshare", "--map-root-user"] if os.geteuid() else ["unshare"]
+
+
+@needs_linux
+@needs_vllm
+def test_a_whole_run_attempts_no_connection_beyond_loopback_and_writes_nothing_at_home(
+    command, configure, games, tiny, tmp_path
+):
+    """With vLLM, a launched server, and a hub name that is cached. The namespace has nothing but loopback."""
+    cached = tmp_path / "hub/models--example--tiny"
+    shutil.copytree(tiny, cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40)
+    (home := tmp_path / "home").mkdir()
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "VLLM_", "RAY_"))}
+    trace = tmp_path / "trace.txt"
+    prefix = [*UNSHARE, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", "strace", "-f", "--seccomp-bpf"]
+    prefix += ["-qq", "-e", "trace=connect,bind,sendto,sendmsg,sendmmsg", "-e", "signal=none", "-s", "0", "-o", trace]
+    config = configure(
+        model="example/tiny", env={"server": str(GAMES)}, generators={"engine": "vllm"}, eval={"tasks": 2}
+    )
+
+    run = command(config, prefix=prefix, env=inherited | {"HOME": str(home), "HF_HUB_CACHE": str(tmp_path / "hub")})
+    run.finish()
+
+    runs.assert_accounted(config)
+    assert re.search(r"^step 4/4  reward [\d.]+  log-prob gap \S+  time left", run.output, re.MULTILINE)
+    assert len(run.output.splitlines()) == 9 and "\x1b" not in run.output, run.output
+    calls = [line for line in trace.read_text().splitlines() if "sa_family=AF_INET" in line and " bind(" not in line]
+    assert len(calls) > 50
+    for line in calls:
+        address = ipaddress.ip_address(
+            re.search(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', line)[1].removeprefix("::ffff:")
+        )
+        assert address.is_loopback and "htons(53)" not in line, line
+    assert list(home.iterdir()) == []
+
+
+def test_after_sigkill_and_sigterm_and_ctrl_c_the_same_command_ends_as_an_unbroken_run(
+    command, configure, dataset, tmp_path
+):
+    (gate := tmp_path / "gate").touch()
+    env = dataset([{"prompt": f"question {i}", "gate": str(gate)} for i in range(5)])
+    settings = {"env": env, "train": {"steps": 16, "max_staleness": 0}, "checkpoint": {"every": 3}}
+    config = configure(**settings)
+
+    run = command(config)
+    run.advance(4)
+    url, token = re.search(r"Ray dashboard: (\S+) \(its token is in (\S+)\)", run.output).groups()
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.urlopen(f"{url}/api/jobs/")
+    authorized = urllib.request.Request(
+        f"{url}/api/jobs/", headers={"Authorization": f"Bearer {Path(token).read_text()}"}
+    )
+    assert json.load(urllib.request.urlopen(authorized))[0]["status"] == "RUNNING"
+    listening = [c.laddr.ip for p in run.survivors() for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+    run.process.kill()
+    run.process.wait()
+    wait_for(lambda: not run.survivors(), 30)
+    assert run.status()["state"] == "interrupted"
+    shutil.rmtree(Path(token).parent)  # What SIGKILL left of its Ray.
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        run = command(config)
+        run.advance(1)
+        os.killpg(run.process.pid, number)
+        run.finish(status=1)
+        assert "Run the same command to resume" in run.output and "Traceback" not in run.output
+        assert (run.status()["state"], run.folder.checkpoints.all()[-1].step) == ("stopped", len(metrics(config)))
+
+    gate.unlink()
+    command(config).finish()
+    runs.assert_accounted(config, rows=5)
+    unbroken = configure(output=tmp_path / "unbroken", **settings)
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(runs.train(unbroken))
+    assert runs.weight_distance(config.output / "model", unbroken.output / "model") < 1e-4
+    assert runs.weight_distance(config.output / "model", config.model) > 1e-3
+
+
+@needs_linux
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(command, configure, tmp_path):
+    """The disk is a small tmpfs in a mount namespace. It has room for one checkpoint and a half."""
+    (disk := tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=4m tmpfs "$0" && "$@"; status=$?; cp -r "$0/run" "$0/../saved"; exit $status'
+    config = configure(output=disk / "run", checkpoint={"every": 2, "keep": 1})
+    run = command(config, prefix=[*UNSHARE, "--mount", "sh", "-c", script, disk])
+    run.finish(status=1)
+    assert "The disk is full" in run.output and "Traceback" not in run.output
+    assert os.listdir(tmp_path / "saved/checkpoints") == ["step-000002"]
+    assert main(["export", str(tmp_path / "saved"), str(tmp_path / "exported")]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train quickstart train.step=1", "Did you mean train.steps?"),
+        ("train quickstart sampling.top_p=0.75", "cannot be used for training"),
+        ("train quickstart model=./nowhere", "does not exist"),
+        ("train quickstart env.server=null env.url=http://127.0.0.1:1", "No OpenEnv server answers"),
+        ("train quickstart output=file/run", "cannot write"),
+        ("train quickstart output=.", "is no rlray run but holds file"),
+        ("eval quickstart env={path: rows.jsonl, reward: a:b}", "there is no file rows.jsonl"),
+        ("eval quickstart env={path: file, reward: 'a.py:b'}", "a.py is neither"),
+        ("status .", "is no rlray run"),
+        ("scale . 2", "is no rlray run"),
+        ("export . file", "already holds something"),
+    ],
+)
+def test_wrong_input_gives_status_2_and_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    assert main(re.split(r"(?<![:,]) ", arguments)) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_the_command_and_the_driver_import_no_torch():
+    check = (
+        "import sys, rlray.cli; assert 'ray' not in sys.modules; import rlray.run; assert 'torch' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -1,0 +1,132 @@
+"""Runs on real Ray whose parts are killed and frozen."""
+
+import signal
+
+import psutil
+import pytest
+
+from rlray import RunError
+from rlray.cli import main
+from tests import runs
+from tests.marks import needs_vllm
+from tests.runs import GAMES, episodes, running, wait_for
+
+
+@pytest.fixture
+def gated(dataset, tmp_path):
+    """Seven rows whose rewards are slow until the returned function is called, so a run outlasts its faults."""
+    (gate := tmp_path / "gate").touch()
+    return dataset([{"prompt": f"question {i}", "gate": str(gate)} for i in range(7)]), gate.unlink
+
+
+def test_a_run_survives_a_killed_and_a_frozen_generator_a_killed_learner_and_a_killed_buffer(start, configure, gated):
+    env, speed_up = gated
+    config = configure(
+        env=env,
+        train={"steps": 40},
+        checkpoint={"every": 3, "snapshot_every": 1},
+        recovery={"heartbeat_timeout": 15, "max_restarts": 1},  # Progress in between earns the restart back.
+    )
+    run = start(config)
+    run.advance(1)
+    for role, number in [
+        ("learner", signal.SIGKILL),  # Before the first checkpoint.
+        ("generator", signal.SIGKILL),
+        ("generator", signal.SIGSTOP),
+        ("buffer", signal.SIGKILL),
+        ("learner", signal.SIGKILL),
+    ]:
+        (warm,) = run.actors("generator")
+        family = run.signal(role, number)
+        run.advance(4)
+        wait_for(lambda family=family: not any(map(running, family)), 30)
+        assert (run.actors("generator")[0]["pid"] == warm["pid"]) == (role != "generator")
+    speed_up()
+    run.finish()
+    assert run.status()["restarts"] == 5
+    runs.assert_accounted(config, rows=7)
+    runs.assert_exact(config)
+
+
+def engine_core(run):
+    children = psutil.Process(run.actors("generator")[0]["pid"]).children()
+    (core,) = (child for child in children if "EngineCor" in child.name())
+    return core
+
+
+@needs_vllm
+def test_a_killed_vllm_generator_leaves_no_child_and_a_frozen_engine_is_replaced(start, configure, gated):
+    env, speed_up = gated
+    config = configure(
+        env=env,
+        train={"steps": 20},
+        generators={"engine": "vllm"},
+        checkpoint={"snapshot_every": 1},
+        recovery={"engine_timeout": 15},
+    )
+    run = start(config)
+    run.advance(2)
+    first = engine_core(run)
+    family = run.signal("generator", signal.SIGKILL)
+    assert first in family
+    wait_for(lambda: not any(map(running, family)), 30)
+    run.advance(4)
+    core = engine_core(run)
+    core.suspend()
+    run.advance(4)
+    speed_up()
+    run.finish()
+    assert not running(core) and run.status()["restarts"] == 2
+    runs.assert_accounted(config, rows=7)
+    runs.assert_exact(config)
+
+
+def test_a_killed_environment_server_is_started_again(start, configure):
+    config = configure(env={"server": str(GAMES), "reset": {"delay": 0.3}}, train={"steps": 15})
+    others = set(psutil.Process().children())
+    run = start(config)
+    run.advance(2)
+    (server,) = (child for child in set(psutil.Process().children()) - others if "uvicorn" in child.cmdline())
+    server.kill()
+    run.finish()
+    runs.assert_accounted(config)
+    assert sum(row["connections_lost"] for row in runs.metrics(config)) > 0
+    assert all(row["reward"] == pytest.approx(sum(t["rewards"][0] for t in row["turns"])) for row in episodes(config))
+    assert not [child for child in set(psutil.Process().children()) - others if running(child)]
+
+
+def test_going_from_one_generator_to_three_and_back_loses_nothing(start, configure, gated, capsys):
+    env, speed_up = gated
+    config = configure(env=env, train={"steps": 70})
+    run = start(config)
+    run.advance(1)
+    assert main(["scale", str(config.output), "3"]) == 0
+    run.until(lambda: len({row["generator"] for row in episodes(config)}) == 3)
+    assert main(["status", str(config.output)]) == 0 and "generator-2" in capsys.readouterr().out
+    assert all(actor["node"] == "127.0.0.1" and actor["version"] > 0 for actor in run.actors("generator"))
+    assert main(["scale", str(config.output), "1"]) == 0
+    run.until(lambda: [actor["name"] for actor in run.actors("generator")] == ["generator-0"])
+    speed_up()
+    run.finish()
+    runs.assert_accounted(config, rows=7)
+    assert run.status()["restarts"] == 0
+
+
+def test_when_every_generator_raises_the_run_ends_with_the_first_traceback(start, configure):
+    run = start(configure(recovery={"max_restarts": 1, "engine_timeout": 1e-9}))
+    with pytest.raises(RunError, match=r"(?s)no restart left.*first cause: Traceback.*recovery.engine_timeout"):
+        run.finish()
+    assert run.status().items() >= {"state": "failed", "restarts": 1}.items()
+
+
+@pytest.mark.parametrize(
+    ("recovery", "message"),
+    [
+        ({"start_timeout": 0.5}, r"is still .* after 0.5 s \(recovery.start_timeout\)"),
+        ({"step_timeout": 5}, r"waiting for the batch of step 1 \(task \d+ on generator-0.* \(recovery.step_timeout\)"),
+    ],
+)
+def test_a_wait_that_passes_its_deadline_says_what_was_awaited(start, configure, games, recovery, message):
+    config = configure(env={"url": games, "reset": {"delay": 20}}, recovery=recovery | {"max_restarts": 0})
+    with pytest.raises(RunError, match=message):
+        start(config).finish()

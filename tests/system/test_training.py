@@ -1,0 +1,71 @@
+"""Whole runs on real Ray, with real engines and a real OpenEnv server."""
+
+import json
+
+import pytest
+
+import rlray
+from rlray.cli import main
+from tests import runs
+from tests.marks import needs_vllm
+from tests.runs import episodes, metrics, versions
+
+
+@pytest.mark.parametrize(
+    ("engine", "count", "staleness"),
+    [("transformers", 2, 0), ("transformers", 2, 2), pytest.param("vllm", 1, 2, marks=needs_vllm)],
+)
+def test_a_run_trains_on_exactly_what_was_sampled_within_the_bound(start, configure, games, engine, count, staleness):
+    config = configure(
+        env={"url": games, "reset": {"turns": 3, "delay": 0.1}},
+        train={"steps": 16, "max_staleness": staleness},
+        generators={"count": count, "engine": engine, "max_episodes": 16},
+        eval={"tasks": 4, "every": 6},
+        checkpoint={"snapshot_every": 1},
+        weights={"bucket_mb": 0.2},
+    )
+    assert start(config).finish() == config.output / "model"
+    runs.assert_accounted(config)
+    runs.assert_exact(config)
+    played, steps = episodes(config), metrics(config)
+    assert len({row["generator"] for row in played}) == count
+    assert sorted(row["step"] for row in metrics(config, "eval")) == [0, 6, 12, 16]
+    assert max(row["staleness_max"] for row in steps) == staleness
+    overlapped = [
+        step
+        for step in steps
+        if any(
+            row["started"] < step["started"] < step["started"] + step["train_seconds"] < row["finished"]
+            for row in played
+        )
+    ]
+    if staleness:
+        assert overlapped and any(len(versions(row)) > 1 for row in played)
+    else:
+        assert not overlapped and max(row["logprob_gap"] for row in steps) < 1e-4
+
+
+def test_a_finished_run_is_shown_exported_and_evaluated_again(start, configure, dataset, tmp_path, capsys):
+    config = configure(env=dataset(12, holdout=0.34), eval={"tasks": 64}, checkpoint={"every": 2})
+    start(config).finish()
+    runs.assert_accounted(config)
+    capsys.readouterr()
+    assert main(["status", str(config.output), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out).items() >= {"state": "done", "step": 4, "actors": []}.items()
+
+    assert main(["export", str(config.output), str(tmp_path / "second"), "--step", "2"]) == 0
+    assert main(["export", str(config.output), str(tmp_path / "last")]) == 0
+    assert runs.weight_distance(tmp_path / "last", config.output / "model") == 0
+    assert runs.weight_distance(tmp_path / "second", config.output / "model") > 0
+
+    before = metrics(config, "eval")
+    result = rlray.evaluate(config.model_copy(update={"model": str(tmp_path / "last")}))
+    assert (result["tasks"], result["reward"]) == (4, pytest.approx(before[-1]["reward"]))
+    assert metrics(config, "eval") == before
+
+
+def test_a_bad_row_is_the_users_error_and_not_a_restart(start, configure, dataset):
+    run = start(configure(env=dataset([{"prompt": "a"}, {"question": "b"}])))
+    with pytest.raises(rlray.UserError, match="line 2 has no column 'prompt'"):
+        run.finish()
+    assert (run.status()["state"], run.status()["restarts"]) == ("failed", 0)
