@@ -23,7 +23,17 @@ from tests import runs
 from tests.system.drivers import Command
 from tests.tiny import make_model
 
-FAULTS = ["kill generator", "freeze generator", "kill learner", "kill buffer", "kill server", "kill driver"]
+# Each kind of fault, with how often it is drawn.
+FAULTS = {
+    "kill generator": 3,
+    "kill learner": 2,
+    "kill buffer": 2,
+    "kill server": 2,
+    "kill driver": 1,
+    "freeze generator": 1,
+    "freeze learner": 1,
+    "freeze buffer": 1,
+}
 
 
 def harm(run: Command, fault: str, draw: random.Random) -> psutil.Process:
@@ -71,7 +81,8 @@ def main() -> None:
         commands = [Command(config, scratch / "0")]
         try:
             recover(commands[-1], 0, None)
-            for number, fault in enumerate(["none"] * 5 + draw.choices(FAULTS, k=arguments.faults), 1):
+            faults = draw.choices(list(FAULTS), list(FAULTS.values()), k=arguments.faults)
+            for number, fault in enumerate(["none"] * 5 + faults, 1):
                 time.sleep(draw.random())
                 run, began = commands[-1], time.monotonic()
                 furthest = run.status()["step"]

@@ -1,6 +1,6 @@
 """Runs the quickstart, and measures its time, its memory and its gain.
 
-    python -m benchmarks.quickstart [--engines transformers vllm] [--seeds 0 1 2]
+    python -m benchmarks.quickstart [--engines auto vllm] [--seeds 0 1 2]
 
 The saved model is then played again with nothing but `transformers.generate`, beside the untrained one.
 """
@@ -82,7 +82,7 @@ async def plain_reward(folder: Path, config: Config, url: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--engines", nargs="+", default=["transformers", "vllm"])
+    parser.add_argument("--engines", nargs="+", default=["auto", "vllm"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     arguments, config = parser.parse_args(), load_config("quickstart")
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:

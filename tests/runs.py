@@ -46,6 +46,13 @@ def crash_after(step, kind="train"):
     return report
 
 
+async def _until_crash(generator):
+    try:
+        await generator.run()
+    except* Crash:
+        pass
+
+
 async def train(config, report=lambda row: None, started=lambda loop: None, transport=None):
     incarnation, transport = next(_incarnations), transport or SameProcess()
     buffer = BufferService(Buffer(config, make_tasks(config), incarnation))
@@ -58,7 +65,7 @@ async def train(config, report=lambda row: None, started=lambda loop: None, tran
                 for i in range(config.generators.count)
             ]
             async with asyncio.TaskGroup() as tasks:
-                playing = [tasks.create_task(generator.run()) for generator in generators]
+                playing = [tasks.create_task(_until_crash(generator)) for generator in generators]
                 started(loop)
                 complete = await loop.run()
                 for task in playing:

@@ -231,7 +231,7 @@ class WeightsConfig(Section):
     probe_every: Count = 1
     """Versions between probes. The first after a start or a restore is always probed."""
     probe_tolerance: float | None = Field(None, gt=0)
-    """The largest mean log-prob gap on the probe. By default 0.001 in float32 and 0.2 in bfloat16."""
+    """The largest median log-prob gap on the probe. By default 0.001 in float32 and 0.2 in bfloat16."""
 
 
 class RecoveryConfig(Section):

@@ -65,8 +65,8 @@ class ProvenEngine:
 
     async def _check_probe(self, probe: Probe, version: int) -> None:
         gap = probe.gap(await self.engine.score(probe.token_ids))
-        if not gap <= probe.tolerance:  # Also true for NaN.
+        if gap > probe.tolerance:
             raise WeightsError(
                 f"Weight version {version} does not score as it does on the learner: the probe's log-probs differ "
-                f"by {gap:.3g} on average, and weights.probe_tolerance is {probe.tolerance:g}"
+                f"by a median of {gap:.3g}, and weights.probe_tolerance is {probe.tolerance:g}"
             )

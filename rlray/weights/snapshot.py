@@ -1,5 +1,7 @@
 """A weight version as it is announced to generators."""
 
+import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -24,7 +26,9 @@ class Probe:
     tolerance: float
 
     def gap(self, logprobs: Sequence[float]) -> float:
-        return sum(abs(a - b) for a, b in zip(self.logprobs, logprobs, strict=True)) / len(logprobs)
+        """The median difference. Wrong weights move nearly every token; rounding alone can move a single one far."""
+        gaps = [abs(a - b) for a, b in zip(self.logprobs, logprobs, strict=True)]
+        return statistics.median(gaps) if all(map(math.isfinite, gaps)) else math.inf
 
 
 @dataclass(frozen=True)

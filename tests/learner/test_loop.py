@@ -11,6 +11,8 @@ from rlray.store.run_folder import RunFolder
 from tests import runs
 from tests.runs import Crash, crash_after, episodes, metrics, versions
 
+BUCKETS = 20  # The tiny model's tensors, when each travels alone.
+
 
 def kept(config):
     return [checkpoint.step for checkpoint in RunFolder(config.output).checkpoints.all()]
@@ -125,6 +127,34 @@ async def test_the_probe_comes_as_often_as_asked_and_a_corrupted_transfer_fails_
     config = configure(weights={"probe_every": 3}, train={"max_staleness": 0})
     with pytest.raises(Exception, match="Weight version 3 does not score"):
         await runs.train(config, transport=Corrupting())
+
+
+async def test_when_a_receiver_dies_during_a_weight_transfer_the_others_go_on(configure):
+    class Fatal(runs.SameProcess):  # An injected fault: one generator dies between two buckets of a later version.
+        fetched = 0
+
+        async def get(self, handle):
+            self.fetched += 1
+            if self.fetched == 4 * BUCKETS + 2:
+                raise Crash
+            return handle
+
+    config = configure(
+        train={"steps": 8, "max_staleness": 1},
+        generators={"count": 2},
+        weights={"bucket_mb": 1e-6},
+        recovery={"heartbeat_timeout": 2},
+    )
+    await runs.train(config, transport=(transport := Fatal()))
+    runs.assert_accounted(config, rows=8)
+    assert transport.fetched > 5 * BUCKETS
+    assert len({row["generator"] for row in episodes(config) if row["step"] == 8}) == 1
+
+
+async def test_a_generator_plays_no_more_episodes_at_once_than_it_may(configure):
+    await runs.train(config := configure(generators={"max_episodes": 4}))
+    times = [time for pair in sorted({(row["started"], row["finished"]) for row in episodes(config)}) for time in pair]
+    assert len(times) == 16 and times == sorted(times)
 
 
 async def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(configure, tmp_path):

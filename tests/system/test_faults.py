@@ -112,6 +112,24 @@ def test_going_from_one_generator_to_three_and_back_loses_nothing(start, configu
     assert run.status()["restarts"] == 0
 
 
+def test_a_leaving_generator_hands_back_what_it_cannot_finish_in_time(start, configure, games):
+    config = configure(
+        env={"url": games, "reset": {"delay": 8, "turns": 1}},
+        train={"steps": 2, "max_staleness": 0},
+        generators={"count": 2},
+        recovery={"stop_timeout": 0.5},
+    )
+    run = start(config)
+    run.advance(1)
+    run.until(
+        lambda: [(a["version"], a["activity"]) for a in run.actors("generator")] == [(1, "playing 4 episodes")] * 2
+    )
+    assert main(["scale", str(config.output), "1"]) == 0
+    run.finish()
+    runs.assert_accounted(config)
+    assert {row["generator"] for row in episodes(config) if row["step"] == 2} == {"generator-0"}
+
+
 def test_when_every_generator_raises_the_run_ends_with_the_first_traceback(start, configure):
     run = start(configure(recovery={"max_restarts": 1, "engine_timeout": 1e-9}))
     with pytest.raises(RunError, match=r"(?s)no restart left.*first cause: Traceback.*recovery.engine_timeout"):
