@@ -14,6 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import psutil
+import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from rlray import Config
@@ -38,7 +39,7 @@ def main() -> None:
             eval={"tasks": 4},
             generators={"count": 2},
         )
-        run, state = Threaded(config), get_state_from_address()
+        run, state = Threaded(config), get_state_from_address(ray.get_runtime_context().gcs_address)
         while not run.ended():
             time.sleep(1)
             status = run.status()
