@@ -1,10 +1,12 @@
 # SmolLM2-135M learns to answer sums, against a small OpenEnv server that rlray launches.
+# Expect the held-out reward to rise from 0 to between 0.6 and 0.8.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/quickstart
 seed: 0
 env:
   type: openenv
   server: sums
+  # Long enough for a prompt to fill one 32-token block, the least that vLLM caches on CPU.
   system_prompt: Reply with a number only. Do not use any words.
   max_turns: 2
 sampling: {temperature: 1.0, max_tokens: 4}
