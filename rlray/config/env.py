@@ -57,7 +57,7 @@ OneEnv = (
 
 
 class MixConfig(Section):
-    """[Several environments](agents.md#mixes) in one run."""
+    """[Several environments](environments.md#mixes) in one run."""
 
     type: Literal["mix"] = "mix"
     """May be left out when `mix` is given."""

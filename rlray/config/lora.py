@@ -8,7 +8,7 @@ from rlray.config.section import Count, Section
 
 
 class LoraConfig(Section):
-    """Trains an adapter on a frozen model. See [LoRA](lora.md)."""
+    """Trains an adapter on a frozen model. See [LoRA](algorithms.md#lora)."""
 
     rank: int = Field(0, ge=0)
     """The adapter's rank. 0 trains all of the model's weights, without an adapter."""

@@ -10,7 +10,7 @@ from rlray.config.section import Count, Seconds
 
 
 class CodeSection(RowSettings, EnvSection):
-    """[Your own code](agents.md): an Env class, a Gymnasium-style environment or an agent loop."""
+    """[Your own code](environments.md#your-own-code): an Env class, a Gymnasium-style environment or an agent loop."""
 
     type: Literal["python", "gym", "agent"]
     """`python`, `gym` or `agent`."""

@@ -36,7 +36,7 @@ class RewardFunction(Section):
 
 class RewardSettings(Section):
     reward: str | list[RewardFunction] | None = None
-    """`gsm8k`, `ifeval`, `math`, `file.py:function` or `module:function`; or a [list](rewards.md) with weights."""
+    """`gsm8k`, `ifeval`, `math`, `file.py:function` or `module:function`; or a [list](data.md#rewards) with weights."""
     reward_timeout: Seconds = 60
     """Seconds that one call of a reward function may take."""
     reward_workers: Count = 2

@@ -94,7 +94,7 @@ def _tool(item: Any) -> ToolConfig:
 
 class ToolSettings(Section):
     tools: list[ToolConfig] = []
-    """[Tools](tools.md) for the model: `python`, `file.py:function`, or an MCP server's `{command}` or `{url}`."""
+    """[Tools](environments.md#tools): `python`, `file.py:function`, or an MCP server's `{command}` or `{url}`."""
     max_tool_turns: Count = 8
     """Replies with tool calls in one episode. One more ends it as truncated."""
     tool_timeout: Seconds = 30

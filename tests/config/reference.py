@@ -14,19 +14,28 @@ from rlray.config.rows import RowSettings
 from rlray.config.schema import Config
 from rlray.config.tools import FunctionTool, InterpreterTool, McpTool
 
-INTRODUCTION = """\
-# Configuration
+INTRODUCTION = r"""# Configuration
 
-A config is a YAML file, or the name of a shipped recipe. Any key can be overridden on the command line as
-`section.key=value`, where the value is YAML. An unknown or repeated key is an error. Input files are looked for
-beside the config and in the working folder; `output` is relative to the working folder. In Python the same keys are
-the arguments of `rlray.Config`, with dicts for sections.
+[Top level](#top-level) · [`env`](#env-of-any-type-but-a-mix) · [`chat`](#chat) · [`sampling`](#sampling) ·
+[`train`](#train) · [`loss`](#loss) · [`lora`](#lora) · [`eval`](#eval) · [`checkpoint`](#checkpoint) ·
+[`generators`](#generators) · [`learner`](#learner) · [`precision`](#precision) · [`weights`](#weights) ·
+[`cluster`](#cluster) · [`recovery`](#recovery) · [`monitor`](#monitor)
 
-rlray reads two environment variables of its own accord. `RAY_ADDRESS` names a cluster to use in place of a private
-one. `RLRAY_CACHE` names the folder for servers' virtual environments and vLLM's cache, by default `var/rlray` inside
-the Python environment.
+A config is a YAML file, in UTF-8 or in UTF-16 with a BOM, or the name of a shipped recipe. An unknown or repeated key
+is an error. Input files are looked for beside the config and in the working folder; `output` is relative to the
+working folder. In Python the same keys are the arguments of `rlray.Config`, with dicts for sections.
 
-This page is generated from `rlray/config/schema.py` by `make format`.
+`1e-5` is a number; `010`, `1:30` and `2025-01-31` are text, unless the setting takes a number. Write LaTeX in single
+quotes or a `|-` block, since double quotes make `\b` and `\f` escapes.
+
+Any key can be overridden on the command line as `section.key=value`, where the value is YAML. But a setting that takes
+text gets it as typed, `#` and `: ` included. `null` unsets it, and a value in quotes is read as YAML, which allows
+`\n`.
+
+The environment variable `RAY_ADDRESS` names a cluster to use in place of a private one. `RLRAY_CACHE` names the folder
+for servers' virtual environments and vLLM's cache, by default `var/rlray` inside the Python environment.
+
+This page is generated from the types in `rlray/config/` by `make format`.
 """
 # A key of `env` is listed once, under the first of these that has it.
 ENV_TITLES = {

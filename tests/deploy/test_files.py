@@ -149,8 +149,9 @@ def test_the_job_trains_against_the_service_and_fits_its_cluster():
     assert str(config.output).startswith("/runs/")
 
 
-def test_every_command_in_the_manual_parses_and_its_config_loads():
-    text = (ROOT / "docs/deploy.md").read_text().replace("\\\n", "")
+def test_the_manuals_deployment_commands_can_train_on_several_nodes():
+    page = (ROOT / "docs/clusters.md").read_text().replace("\\\n", "")
+    text = page.partition("\n## Deployment\n")[2].partition("\n## ")[0]
     commands = re.findall(r"^(?:sbatch .*?)?(rlray (?:train|submit|check) .*)", text, re.M)
     assert len(commands) >= 3
     for config in map(config_of, commands):
