@@ -1,5 +1,5 @@
 # One GPU of 24 GB or more, shared: the learner gets 65% of its memory and vLLM the rest.
-# Not yet run on a GPU: try it with `rlray check 1gpu --smoke` first.
+# No result has been measured. Not yet run on a GPU: try it with `rlray check 1gpu --smoke` first.
 model: Qwen/Qwen2.5-0.5B-Instruct
 output: runs/1gpu
 env:

@@ -1,13 +1,25 @@
-"""The dataset recipes, on local files, with a tiny model."""
+"""The shipped recipes. Those for datasets also train, on local files and with a tiny model."""
+
+import re
+from pathlib import Path
 
 import pytest
 
 from rlray.cluster.plan import Node, make_plan, needs_of
 from rlray.config import load_config
+from rlray.config.rules import check_trainable
 from tests import runs, tiny
 from tests.marks import DATA, needs_data
 
 FILES = {"gsm8k": "gsm8k/train.jsonl", "ifeval": "ifeval/input_data.jsonl", "math": "math500/first_250.jsonl"}
+RECIPES = sorted(Path(__file__).parents[1].glob("configs/*.yaml"))
+
+
+@pytest.mark.parametrize("file", RECIPES, ids=lambda file: file.stem)
+def test_a_recipe_is_valid_for_training_and_says_what_to_expect(file):
+    check_trainable(load_config(file.stem))
+    head = re.match(r"(#.*\n)*", file.read_text())[0]
+    assert re.search(r"Expect .*\d|No result has been measured", head)
 
 
 @needs_data
