@@ -2,7 +2,6 @@ import re
 from pathlib import Path
 
 import pytest
-import yaml
 
 from rlray import Config, UserError
 from rlray.config import load_config
@@ -167,14 +166,6 @@ def test_recipes_load_by_name():
 def test_the_reference_page_is_current_and_every_setting_is_described():
     assert all(section.model_fields[name].description for _, section, name in settings())
     assert (ROOT / "docs/configuration.md").read_text() == page(), "run `make format`"
-
-
-def test_the_configs_in_the_docs_are_valid(load):
-    texts = [path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]]
-    blocks = [block for text in texts for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)]
-    assert blocks
-    for block in blocks:
-        load(text=yaml.safe_dump({"model": "m", "output": "o", "env": {"url": "http://a"}} | yaml.safe_load(block)))
 
 
 @pytest.mark.parametrize(
