@@ -37,7 +37,7 @@ class Buffer:
         self._latest: Snapshot | None = None
         self._evaluations: dict[int, Evaluation] = {}
         self._generators: OrderedDict[str, _Generator] = OrderedDict()
-        """The longest silent comes first. With the three below, a training group costs no walk over them all."""
+        """The longest silent comes first. With the three below, a check-in need not look at every lease."""
         self._holders: dict[LeaseId, _Generator] = {}
         self._askers: set[str] = set()
         self._in_episode: set[str] = set()
@@ -173,9 +173,17 @@ class Buffer:
         return self._latest
 
     def _share(self, generator: _Generator, outstanding: int, evaluation: bool) -> int:
-        """How many more leases it may take, so that the quickest to ask does not leave the others idle."""
+        """How many more leases it may take, so that the quickest to ask does not leave the others idle.
+
+        Work for later steps is rounded up only once all have their even part. Otherwise the last to ask would get
+        none of one step and twice as much of the next, which would then wait for them.
+        """
         held = sum(lease.evaluation == evaluation for lease in generator.leases.values())
-        return math.ceil(outstanding / max(len(self._askers), 1)) - held
+        even, remainder = divmod(outstanding, max(len(self._askers), 1))
+        if remainder and not evaluation and outstanding > self._config.train.groups_per_step:
+            others = (self._generators[name] for name in self._askers - {generator.state.generator})
+            remainder = all(len(other.leases) >= even for other in others)
+        return even + bool(remainder) - held
 
     def _lease_evaluation(self, generator: _Generator, version: int, room: int) -> list[Lease]:
         if (evaluation := self._evaluations.get(version)) is None:

@@ -57,6 +57,22 @@ def test_the_quickest_generator_leaves_the_others_their_share():
     assert [len(ask(buffer, name).leases) for name in "abc"] == [2, 2, 2]
 
 
+@pytest.mark.parametrize(
+    ("settings", "first", "second"),
+    [
+        ({"groups_per_step": 5}, [3, 3, 3, 4], [1, 1, 0, 0]),
+        ({"groups_per_step": 6, "max_staleness": 0}, [2, 2, 2, 0], [0] * 4),
+    ],
+)
+def test_a_remainder_waits_until_all_have_their_part_unless_the_next_step_needs_it(settings, first, second):
+    buffer = start(**settings)
+    for name in "abcd":
+        ask(buffer, name, version=None)
+    held = {name: ask(buffer, name).leases for name in "abcd"}
+    assert list(map(len, held.values())) == first
+    assert [len(ask(buffer, name, held=held[name]).leases) for name in "abcd"] == second
+
+
 def test_a_step_waits_for_its_slowest_task_and_says_so():
     buffer = start()
     slow, *others = ask(buffer).leases
