@@ -30,11 +30,13 @@ class Ledger:
         self._replay = Replay(config.train, config.seed)
         self._replay.advance(cut.step, (result for result in cut.results if result.steps))
         self._taken = cut.step
-        self._cursor = self._first_draw = cut.cursor
+        self._cursor = cut.cursor
         self._failures = 0
         self._steps: defaultdict[int, _Step] = defaultdict(_Step)
         self._backlog = sorted(draw for draw, step in cut.steps.items() if step is None)
         results = {result.draw: result for result in cut.results}
+        self._settled = cut.cursor - len(cut.steps.keys() - results.keys())
+        """How many draws an earlier start has finished."""
         for draw, step in cut.steps.items():
             if step is not None and draw in results:
                 self._file(step, results[draw])
@@ -110,7 +112,7 @@ class Ledger:
 
     def _stop_if_most_fail(self, step: int, problem: str) -> None:
         # Failures tend to return first, so draws still in play count as good.
-        drawn = self._cursor - self._first_draw
+        drawn = self._cursor - self._settled - len(self._backlog)
         here = sum(result.problem is not None for result in self._steps[step].rejected)
         if self._failures > max(TOLERATED_FAILURES, drawn / 2):
             raise RunError(f"Most tasks fail: {self._failures} of {drawn} so far. The last one: {problem}")

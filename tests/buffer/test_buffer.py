@@ -164,6 +164,12 @@ def test_a_majority_does_from_the_start_or_later(fails):
         play(start(), fails)
 
 
+def test_the_open_draws_of_a_checkpoint_count_among_those_that_may_fail():
+    buffer = start(Cut(0, 300, None, dict.fromkeys(range(300))), groups_per_step=100)
+    leases = ask(buffer, room=9999).leases
+    assert len(leases) == 300 and all(hand_in(buffer, lease, problem="too long") for lease in leases[::15])
+
+
 def test_replaced_flat_groups_are_no_failures():
     buffer = start(loss={"type": "dapo", "max_flat": 200})
     batches = play(buffer, fails=lambda draw: draw % 25 == 24, flat=lambda draw: draw % 25)
