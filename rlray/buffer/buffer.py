@@ -49,7 +49,7 @@ class Buffer:
     def depth(self) -> int:
         return self._ledger.depth if self._ledger else 0
 
-    def restore(self, cut: Cut, branch: bool = False) -> None:
+    def restore(self, cut: Cut, branch: bool) -> None:
         """Opens training. A branch plays its open draws anew, since its reward and batch size may differ."""
         if cut.fingerprint not in (None, self._tasks.fingerprint):
             if not branch:
@@ -76,7 +76,7 @@ class Buffer:
     def collect(self, step: int | None) -> Delivery:
         batch = None if step is None else self._open_ledger().take(step)
         finished = [version for version, evaluation in self._evaluations.items() if not evaluation.outstanding]
-        evaluations = [self._evaluations.pop(version).summary() for version in finished]
+        evaluations = [self._evaluations.pop(version).metrics() for version in finished]
         return Delivery(batch, evaluations, self._awaited(None if batch else step))
 
     def cut(self) -> Cut:

@@ -1,8 +1,17 @@
 """The account of one evaluation."""
 
-from rlray.buffer.messages import Evaluated, Result
+import logging
+import statistics
+from typing import Any
+
+from rlray.buffer.messages import Result
+from rlray.config.evaluation import HELD_OUT
+from rlray.data.trajectory import mean_by_name
 from rlray.errors import RunError
 from rlray.weights.snapshot import Snapshot
+
+logger = logging.getLogger(__name__)
+PROBLEMS_SHOWN = 3
 
 
 class Evaluation:
@@ -31,12 +40,29 @@ class Evaluation:
         self._results.append(result)
         name = self._sets[result.draw]
         if result.problem is not None:
-            failed = sum(other.problem is not None for other in self.summary().sets[name])
-            if 2 * failed > self._sets.count(name):
+            failed = [self._sets[other.draw] for other in self._results if other.problem is not None]
+            if 2 * failed.count(name) > self._sets.count(name):
                 raise RunError(f"Most evaluation tasks fail. The last one: {result.problem}")
+            if len(failed) <= PROBLEMS_SHOWN:
+                logger.warning("Left out of the evaluation: %s", result.problem)
 
-    def summary(self) -> Evaluated:
+    def metrics(self) -> dict[str, Any]:
+        """The first set's figures have plain names. Those of a named set also stand under `eval/NAME/`."""
         sets: dict[str, list[Result]] = {}
         for result in sorted(self._results, key=lambda result: result.draw):
             sets.setdefault(self._sets[result.draw], []).append(result)
-        return Evaluated(self.snapshot.stamp.version, sets)
+        figures = {name: set_figures(results) for name, results in sets.items()}
+        named = {f"eval/{name}/{k}": v for name in figures if name != HELD_OUT for k, v in figures[name].items()}
+        return {"kind": "eval", "step": self.snapshot.stamp.version} | next(iter(figures.values())) | named
+
+
+def set_figures(results: list[Result]) -> dict[str, Any]:
+    rewards = [result.reward for result in results if result.reward is not None]
+    return {
+        "reward": statistics.fmean(rewards),
+        "reward_stderr": statistics.stdev(rewards) / len(rewards) ** 0.5 if rewards[1:] else None,
+        "tasks": len(rewards),
+        "failed": len(results) - len(rewards),
+        **mean_by_name(result.passes for result in results),
+        **{f"reward/{name}": mean for name, mean in mean_by_name(result.parts for result in results).items()},
+    }

@@ -1,12 +1,9 @@
 """What generators and the learner say to the buffer, and what it answers."""
 
-import statistics
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from rlray.config.evaluation import HELD_OUT
 from rlray.data.task import Specimen, Task
-from rlray.data.trajectory import mean_by_name
 from rlray.weights.snapshot import Snapshot, Stamp
 
 
@@ -66,7 +63,8 @@ class Result:
     versions: tuple[int, int] | None
     """The oldest and the newest version among its tokens."""
     reward: float | None = None
-    group: Any = None
+    group: bytes = b""
+    """For training: the pickled TensorDict."""
     parts: dict[str, float] = field(default_factory=dict)
     """For an evaluation, the means of the reward's parts."""
     passes: dict[str, float] = field(default_factory=dict)
@@ -86,37 +84,10 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Evaluated:
-    version: int
-    sets: dict[str, list[Result]]
-
-    @property
-    def problems(self) -> list[str]:
-        return [result.problem for results in self.sets.values() for result in results if result.problem is not None]
-
-    def metrics(self) -> dict[str, Any]:
-        """The first set's figures have plain names. Those of a named set also stand under `eval/NAME/`."""
-        figures = {name: _figures(results) for name, results in self.sets.items()}
-        named = {f"eval/{name}/{k}": v for name in figures if name != HELD_OUT for k, v in figures[name].items()}
-        return {"kind": "eval", "step": self.version} | next(iter(figures.values())) | named
-
-
-def _figures(results: list[Result]) -> dict[str, Any]:
-    rewards = [result.reward for result in results if result.reward is not None]
-    return {
-        "reward": statistics.fmean(rewards),
-        "reward_stderr": statistics.stdev(rewards) / len(rewards) ** 0.5 if rewards[1:] else None,
-        "tasks": len(rewards),
-        "failed": len(results) - len(rewards),
-        **mean_by_name(result.passes for result in results),
-        **{f"reward/{name}": mean for name, mean in mean_by_name(result.parts for result in results).items()},
-    }
-
-
-@dataclass(frozen=True)
 class Delivery:
     batch: Batch | None
-    evaluations: list[Evaluated]
+    evaluations: list[dict[str, Any]]
+    """The metrics row of each that has ended."""
     awaited: str
     """What is still outstanding, in words."""
 

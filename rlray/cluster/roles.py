@@ -79,7 +79,7 @@ class EvaluatingBufferActor(BufferActor):
         self._service = service
         while not (delivery := await service.collect(None)).evaluations:
             self._awaited = delivery.awaited
-        self._events.append(delivery.evaluations[0].metrics())
+        self._events.append(delivery.evaluations[0])
         return True
 
     def _state(self) -> State:

@@ -142,11 +142,9 @@ class LearnerLoop:
             delivery = await self._buffer.collect(step)
             self.activity = f"waiting for {delivery.awaited}"
             for evaluated in delivery.evaluations:
-                for problem in evaluated.problems[:3]:
-                    logger.warning("Left out of the evaluation: %s", problem)
-                row = await self._write("recording an evaluation", self._record, evaluated.metrics())
-                self._scores[evaluated.version] = row["reward"]
-                self._evaluating.remove(evaluated.version)
+                await self._write("recording an evaluation", self._record, evaluated)
+                self._scores[evaluated["step"]] = evaluated["reward"]
+                self._evaluating.remove(evaluated["step"])
                 await self._do("removing old checkpoints", self._prune)
             if self._sender.missed_someone():
                 await self._publish(self._learner, self._version, evaluate=False, probed=True, lasting=True)
@@ -216,10 +214,8 @@ class LearnerLoop:
         with folder.draft() as draft:
             self._learner.save_model(draft)
 
-    def _record(self, row: dict[str, Any]) -> dict[str, Any]:
-        row = self._folder.append_metrics(row | {"elapsed": time.monotonic() - self._clock})
-        self._report(row)
-        return row
+    def _record(self, row: dict[str, Any]) -> None:
+        self._report(self._folder.append_metrics(row | {"elapsed": time.monotonic() - self._clock}))
 
     async def _checkpoint(self, step: int) -> None:
         """Generators play on meanwhile: the cut is taken first, and the weights stand still until the next step."""

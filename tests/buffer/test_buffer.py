@@ -4,7 +4,8 @@ import pytest
 
 from rlray import Config, RunError
 from rlray.buffer.buffer import Buffer
-from rlray.buffer.messages import CheckIn, Cut, Evaluated, Result
+from rlray.buffer.evaluation import set_figures
+from rlray.buffer.messages import CheckIn, Cut, Result
 from rlray.buffer.results import evaluation_result
 from rlray.envs.openenv.tasks import SeededTasks
 from rlray.weights.snapshot import Snapshot, Stamp
@@ -18,7 +19,7 @@ def start(cut=None, incarnation=1, evaluate=False, loss=(), **train):
     )
     tasks = SeededTasks(0)
     buffer, cut = Buffer(config, tasks, {"": tasks.held_out(config.eval.tasks)}, incarnation), cut or Cut()
-    buffer.restore(cut)
+    buffer.restore(cut, branch=False)
     buffer.publish(Snapshot(Stamp(incarnation, cut.step), []), evaluate)
     return buffer
 
@@ -135,8 +136,16 @@ def test_an_evaluation_pins_its_generator_and_a_replacement_continues_on_the_sam
     assert ask(buffer, "b", version=None).snapshot.stamp.version == 0
     (rest,) = ask(buffer, "b", room=1).leases
     hand_in(buffer, rest)
-    assert buffer.collect(None).evaluations[0].metrics().items() >= {"reward": 1, "tasks": 2}.items()
+    assert buffer.collect(None).evaluations[0].items() >= {"reward": 1, "tasks": 2}.items()
     assert ask(buffer, "b").snapshot.stamp.version == 1
+
+
+def test_an_evaluation_says_why_a_task_was_left_out(caplog):
+    buffer = start(evaluate=True)
+    first, second, *_ = ask(buffer).leases
+    hand_in(buffer, first)
+    buffer.submit(second.id, Result(second.draw, "task 2: too long", None))
+    assert buffer.collect(None).evaluations[0]["failed"] == 1 and "task 2: too long" in caplog.text
 
 
 def play(buffer, fails=lambda draw: False, flat=lambda draw: False):
@@ -196,6 +205,6 @@ def test_pass_at_k_is_unbiased_and_follows_the_correct_part_where_there_is_one()
     groups = [make_group(0, [1, 0.9, 0, 0, 0, 0]), make_group(1, [0.5, 1.5, None, None, None, None])]
     for play, correct in zip(groups[1].trajectories, [1.0, 1.0], strict=False):
         play.parts = {"gsm8k/correct": correct}
-    row = Evaluated(0, {"": list(map(evaluation_result, groups))}).metrics()
+    row = set_figures(list(map(evaluation_result, groups)))
     expected = {"pass@1": (1 / 6 + 1) / 2, "pass@2": (2 / 6 + 1) / 2, "pass@4": 4 / 6, "pass@6": 1}
     assert {key: value for key, value in row.items() if "@" in key} == pytest.approx(expected)

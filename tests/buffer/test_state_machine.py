@@ -66,7 +66,7 @@ class Run(RuleBasedStateMachine):
         self.steps, self.accepted = dict(self.saved.steps), {result.draw for result in self.saved.results}
         tasks = RunTasks(self.config)
         self.buffer = Buffer(self.config, tasks.training, tasks.evaluation, self.incarnation)
-        self.buffer.restore(self.saved)
+        self.buffer.restore(self.saved, branch=False)
         for version in range(step + 1):
             if version == step or self.due(version):
                 self.publish(version)
@@ -150,8 +150,8 @@ class Run(RuleBasedStateMachine):
         step = len(self.batches) + 1
         delivery = self.buffer.collect(step if step <= STEPS else None)
         for evaluation in delivery.evaluations:
-            assert evaluation.metrics()["tasks"] == HELD_OUT and evaluation.version not in self.evaluated
-            self.evaluated.add(evaluation.version)
+            assert evaluation["tasks"] == HELD_OUT and evaluation["step"] not in self.evaluated
+            self.evaluated.add(evaluation["step"])
         if delivery.batch:
             self.batches.append(delivery.batch)
             self.weights.append(Stamp(self.incarnation, step))

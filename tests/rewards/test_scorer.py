@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from rlray import RunError, UserError
-from rlray.buffer.messages import Evaluated
+from rlray.buffer.evaluation import set_figures
 from rlray.buffer.results import evaluation_result
 from rlray.config.rewards import RewardSettings
 from rlray.data.history import History, assistant, user
@@ -84,7 +84,7 @@ async def test_weighted_functions_are_summed_and_their_parts_logged_apart():
     assert rewards(group) == [0, -2] == [play.turns[0].rewards[0] for play in group.trajectories]
     assert group.trajectories[0].parts == {"gsm8k": 1, "gsm8k/correct": 1, "gsm8k/format": 0, "style": 0.5}
     result = evaluation_result(group)
-    for row in batch_metrics(1, [group], []), Evaluated(0, {"": [result]}).metrics():
+    for row in batch_metrics(1, [group], []), set_figures([result]):
         assert {name: value for name, value in row.items() if name.startswith("reward/")} == {
             "reward/gsm8k": 0.5,
             "reward/gsm8k/correct": 0.5,
