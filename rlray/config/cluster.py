@@ -17,6 +17,7 @@ OWN_VLLM_ARGUMENTS = frozenset(
         "max_model_len",
         "model",
         "override_generation_config",
+        "scheduling_policy",
         "skip_tokenizer_init",
         "trust_remote_code",
         "worker_extension_cls",

@@ -23,38 +23,36 @@ class ProvenEngine:
         self._shapes = shapes
         self._settled = asyncio.Event()
         self._settled.set()
-        self._whole = True
-        self._failures: list[str] = []
+        self._failure: str | None = None
         self.held_seconds = 0.0
         """For how long updates have held replies back, in all."""
 
     async def generate(self, prompt: list[int], sampling: SamplingConfig, seed: int) -> Completion:
-        await self._settled.wait()
-        failures = len(self._failures)
-        if self._whole:
-            completion = await self.engine.generate(prompt, sampling, seed)
-            await self._settled.wait()
-            if len(self._failures) == failures:
-                return completion
-        raise WeightsError(self._failures[-1])
+        await self._proven()
+        completion = await self.engine.generate(prompt, sampling, seed)
+        await self._proven()
+        return completion
 
     async def update(self, buckets: Sequence[Bucket], version: int, probe: Probe | None) -> None:
-        """Loads and proves a version. If that fails, nothing is served until a later update succeeds."""
+        """Loads and proves a version. If that fails, nothing more is served, and the generator is replaced."""
         self._settled.clear()
-        self._whole, began = False, time.monotonic()
+        began = time.monotonic()
         try:
             self._check_tensors(buckets, version)
             await self.engine.load(buckets, version)
             if probe is not None:
                 await self._check_probe(probe, version)
         except BaseException as error:
-            self._failures.append(str(error) or f"Loading weight version {version} was interrupted")
+            self._failure = str(error) or f"Loading weight version {version} was interrupted"
             raise
-        else:
-            self._whole = True
         finally:
             self.held_seconds += time.monotonic() - began
             self._settled.set()
+
+    async def _proven(self) -> None:
+        await self._settled.wait()
+        if self._failure is not None:
+            raise WeightsError(self._failure)
 
     def _check_tensors(self, buckets: Sequence[Bucket], version: int) -> None:
         shapes = {entry.name: entry.shape for bucket in buckets for entry in bucket.entries}

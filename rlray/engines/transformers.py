@@ -145,6 +145,7 @@ class TransformersEngine:
         except Exception as error:  # noqa: BLE001 - Whatever a model raises, only the request that caused it may fail.
             self._decoder.clear()
             if len(requests) == 1:
+                self._score([0, 0])  # If this fails too, the engine is broken: `ping` raises it, and no task is blamed.
                 return [TaskError(f"The engine failed on a request: {error!r}")]
         return [self._step([request])[0] for request in requests]
 

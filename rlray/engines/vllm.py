@@ -26,6 +26,9 @@ from rlray.weights.buckets import Bucket, Weights
 GPU_MEMORY = 0.9
 BASE_BUCKET_BYTES = 2**30
 CONTEXT_BYTES = 2**29  # An estimate.
+PROMPT_LOGPROBS_CHUNK = 1024  # Tokens, as vLLM has it.
+# An update makes every request prefill again. Outside its own server and `LLM`, vLLM would take 2,048 tokens a pass.
+GPU_PASS_TOKENS = 8192
 
 
 def _set_defaults(device: str) -> None:
@@ -37,6 +40,9 @@ def _set_defaults(device: str) -> None:
         "VLLM_CACHE_ROOT": str(cache_folder() / "vllm"),
         "VLLM_CONFIG_ROOT": str(cache_folder() / "vllm"),
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "TRITON_HOME": str(cache_folder()),
+        "FLASHINFER_WORKSPACE_BASE": str(cache_folder()),
+        "TRITON_F32_DEFAULT": "ieee",  # Or attention in fp32 would use TF32, where the learner does not.
     }
     if device == "cpu":
         defaults |= {
@@ -62,9 +68,11 @@ def _cpu_arguments(spec: ModelSpec) -> dict[str, Any]:
 
 def engine_arguments(spec: ModelSpec, config: GeneratorsConfig, gpus: float, spare_bytes: int) -> dict[str, Any]:
     memory = GPU_MEMORY * min(gpus or 1, 1)
-    if spare_bytes and spec.device == "cuda":
-        # Every worker opens every bucket, and so gets a CUDA context on each of the GPUs.
-        spare = spare_bytes / max(gpus, 1) + max(gpus, 1) * CONTEXT_BYTES
+    if spec.device == "cuda":
+        # A pass with the probe in it holds two chunks of fp32 logits, which vLLM's memory profile leaves out.
+        spare: float = 2 * PROMPT_LOGPROBS_CHUNK * spec.vocab_size * 4
+        if spare_bytes:  # Every worker opens every bucket, and so gets a CUDA context on each of the GPUs.
+            spare += spare_bytes / max(gpus, 1) + max(gpus, 1) * CONTEXT_BYTES
         memory -= spare / torch.cuda.get_device_properties(0).total_memory
     arguments: dict[str, Any] = {
         "model": str(spec.folder),
@@ -75,12 +83,13 @@ def engine_arguments(spec: ModelSpec, config: GeneratorsConfig, gpus: float, spa
         "tensor_parallel_size": max(int(gpus), 1),
         "gpu_memory_utilization": memory,
         "enable_prefix_caching": True,
+        "scheduling_policy": "priority",  # For the probe: replies are held until it is scored.
         "skip_tokenizer_init": True,
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
         "disable_log_stats": True,
         "worker_extension_cls": "rlray.engines.vllm_worker.WorkerExtension",
-        **(_cpu_arguments(spec) if spec.device == "cpu" else {}),
+        **(_cpu_arguments(spec) if spec.device == "cpu" else {"max_num_batched_tokens": GPU_PASS_TOKENS}),
         **config.vllm,
     }
     if spec.head_dtype != spec.dtype:
@@ -164,17 +173,19 @@ class VllmEngine:
         return Completion(token_ids, logprobs, versions, "stop" if token_ids[-1] in self._stop_ids else "length")
 
     async def score(self, token_ids: list[int]) -> list[float]:
-        result = await self._request(token_ids, max_tokens=1, prompt_logprobs=0)
+        result = await self._request(token_ids, priority=-1, max_tokens=1, prompt_logprobs=0)
         return [c[token].logprob for token, c in zip(token_ids[1:], result.prompt_logprobs[1:], strict=True)]
 
-    async def _request(self, prompt: list[int], **options: Any) -> Any:
+    async def _request(self, prompt: list[int], priority: int = 0, **options: Any) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
         from vllm.v1.engine.exceptions import EngineGenerateError
 
         check_prompt(prompt, self._spec)
         parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **options)
         # Cancelling this iteration aborts the request in vLLM.
-        outputs = self._llm.generate({"prompt_token_ids": prompt}, parameters, str(next(self._request_ids)))
+        outputs = self._llm.generate(
+            {"prompt_token_ids": prompt}, parameters, str(next(self._request_ids)), priority=priority
+        )
         try:
             return [output async for output in outputs][-1]
         except EngineGenerateError as error:

@@ -263,6 +263,15 @@ async def test_a_short_request_under_load_returns_before_the_long_ones(rig):
     assert len((await long[0]).token_ids) == 500
 
 
+async def test_a_probe_does_not_queue_behind_the_requests_that_wait(rig):
+    await rig.serve(t.bigram(rig.folder, {None: {5: 0}}))
+    requests = [asyncio.create_task(rig.engine.generate([9], SamplingConfig(max_tokens=50), 0)) for _ in range(64)]
+    await asyncio.wait(requests, return_when=asyncio.FIRST_COMPLETED)
+    await rig.engine.score(PROMPT[:16])
+    assert sum(request.done() for request in requests) < 48
+    await asyncio.gather(*requests)
+
+
 @pytest.mark.parametrize("prompt", [[], [t.VOCAB], [-1], [9] * t.CONTEXT])
 async def test_a_bad_request_fails_alone(rig, prompt):
     await rig.serve()
@@ -273,7 +282,8 @@ async def test_a_bad_request_fails_alone(rig, prompt):
 
 
 @pytest.mark.parametrize("fault", ["missing", "unknown", "misshapen", "does not score"])
-async def test_after_a_bad_update_nothing_is_served_until_a_whole_one(rig, fault):
+async def test_after_a_bad_update_nothing_is_served(rig, fault):
+    proven = ProvenEngine(rig.engine, rig.spec.shapes())
     await rig.serve(t.bigram(rig.folder, {None: {5: 0}}))
     version = next(_versions)
     rig.models[version] = model = t.perturbed(rig.folder, version)
@@ -286,11 +296,11 @@ async def test_after_a_bad_update_nothing_is_served_until_a_whole_one(rig, fault
         "misshapen": [Bucket([entry._replace(shape=(2, 2)), *others], first.data), *rest],
         "does not score": t.buckets_of(t.perturbed(rig.folder, 999)),
     }[fault]
-    in_flight = asyncio.create_task(rig.proven.generate([9], SamplingConfig(max_tokens=200), 0))
-    await rig.proven.generate([9], ONE, 0)
+    in_flight = asyncio.create_task(proven.generate([9], SamplingConfig(max_tokens=200), 0))
+    await proven.generate([9], ONE, 0)
     with pytest.raises(WeightsError, match=fault):
-        await rig.proven.update(bad, version, probe)
-    for request in (rig.proven.generate([9], ONE, 0), in_flight):
+        await proven.update(bad, version, probe)
+    for request in (proven.generate([9], ONE, 0), in_flight):
         with pytest.raises(WeightsError, match=fault):
             await request
     await rig.proven.update([first, *rest], version, probe)

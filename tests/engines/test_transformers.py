@@ -83,6 +83,18 @@ async def test_a_request_that_breaks_the_forward_pass_fails_alone(untied, fault)
         assert t.worst_gap([t.load_plain(untied)], prompt + good.token_ids, good.logprobs, good.versions, 0.7) < 1e-3
 
 
+async def test_a_broken_engine_fails_its_health_check_and_blames_no_request(untied):
+    engine, _ = start(untied)
+    engine._model.get_input_embeddings().register_forward_hook(lambda *_: 1 / 0)  # An injected fault.
+    request = asyncio.create_task(engine.generate(PROMPT, FEW, 1))
+    with pytest.raises(ZeroDivisionError):
+        async with asyncio.timeout(60):
+            while not request.done():
+                await asyncio.sleep(0.01)
+                await engine.ping()
+    assert request.cancel()
+
+
 async def test_sequences_that_come_and_go_keep_their_own_caches(tiny):
     engine, _ = start(tiny, max_size=12)
     prompts = [PROMPT[: 1 + (i * 7) % 50] + [100 + i % 5] * (i % 3) * 30 for i in range(60)]
