@@ -38,6 +38,6 @@ async def test_a_recipe_trains_on_a_local_file(tmp_path, recipe, part, staleness
 
 @pytest.mark.parametrize(("recipe", "gpus"), [("1gpu", [1]), ("8gpus", [8]), ("2nodes", [8, 8])])
 def test_a_hardware_recipe_fills_its_hardware(recipe, gpus):
-    config, nodes = load_config(recipe), [Node(str(index), "", 8, count) for index, count in enumerate(gpus)]
+    config, nodes = load_config(recipe), [Node(str(index), 8, count) for index, count in enumerate(gpus)]
     plan = make_plan(needs_of(config, nodes, True), nodes, config.generators.count)
     assert len(plan.room) == config.generators.count and len(set(plan.ranks)) == 1

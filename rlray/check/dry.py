@@ -60,7 +60,7 @@ def _resources(config: Config, scratch: Path) -> tuple[Needs, int]:
         with ray_session(config, scratch):
             placement = Placement(config, training=True)
         return placement.needs, placement.automatic_count if count == "auto" else count
-    nodes = [Node("", "127.0.0.1", os.cpu_count() or 1, torch.cuda.device_count())]
+    nodes = [Node("", os.cpu_count() or 1, torch.cuda.device_count())]
     needs, engine = needs_of(config, nodes, training=True), config.generators.engine
     if (engine == "vllm" or (engine == "auto" and needs.generator.gpus)) and not importlib.util.find_spec("vllm"):
         raise UserError("vLLM is not installed. Install rlray's `vllm` extra, or set generators.engine=transformers.")

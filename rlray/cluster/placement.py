@@ -92,7 +92,7 @@ class Placement:
         for node in (node for node in ray.nodes() if node["Alive"]):
             taken = self._others.get(node["NodeID"], {})
             cpus, gpus = (node["Resources"].get(name, 0) - taken.get(name, 0) for name in ("CPU", "GPU"))
-            nodes.append(Node(node["NodeID"], node["NodeManagerAddress"], cpus, gpus, node["Labels"]))
+            nodes.append(Node(node["NodeID"], cpus, gpus, node["Labels"]))
         return nodes
 
     def review(self) -> None:

@@ -1,5 +1,6 @@
 """What each actor needs, and whether the cluster's nodes can hold them all. Plain arithmetic, without Ray."""
 
+import logging
 import math
 import re
 from collections import Counter
@@ -9,6 +10,7 @@ from rlray.config import Config
 from rlray.config.cluster import Resources
 from rlray.errors import UserError
 
+logger = logging.getLogger(__name__)
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 # An actor reserves this much of a CPU unless told otherwise: a laptop can run more actors than it has cores, and a
 # head node that offers no CPUs gets none of them.
@@ -24,7 +26,6 @@ class NoRoomError(UserError):
 @dataclass(frozen=True)
 class Node:
     id: str
-    address: str
     cpus: float
     gpus: float
     """What other jobs leave of them."""
@@ -90,6 +91,16 @@ def needs_of(config: Config, nodes: list[Node], training: bool) -> Needs:
     lone = gpus == ranks == 1 and generators.count in (1, "auto") and learner.gpus is generators.gpus is None
     defaults = SHARED_GPU if lone and not config.cluster.wait else (1, 1) if gpus else (0, 0)
     return Needs(ranks, _need(learner, defaults[0]), _need(generators, defaults[1]))
+
+
+def fitted(config: Config, needs: Needs) -> Config:
+    """Without the settings that the learner and the generators could not agree on with these GPUs."""
+    if needs.ranks and config.weights.transport == "collective" and not needs.can_broadcast:
+        logger.warning("A broadcast needs a whole GPU for each actor, so weights go through the object store.")
+        config = config.model_copy(update={"weights": config.weights.model_copy(update={"transport": "object_store"})})
+    if needs.ranks and config.precision.dtype == "auto" and bool(needs.rank.gpus) != bool(needs.generator.gpus):
+        config = config.model_copy(update={"precision": config.precision.model_copy(update={"dtype": "float32"})})
+    return config
 
 
 def make_plan(needs: Needs, nodes: list[Node], generators: int) -> Plan:

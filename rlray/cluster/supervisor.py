@@ -11,6 +11,7 @@ from rlray.cluster.budget import RestartBudget
 from rlray.cluster.member import Member
 from rlray.cluster.metrics import RunMetrics
 from rlray.cluster.placement import Placement, Seats, beside_the_driver
+from rlray.cluster.plan import fitted
 from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, FollowerActor, GeneratorActor, LearnerActor
 from rlray.config import Config
 from rlray.envs.openenv.server import Server
@@ -29,13 +30,10 @@ class Supervisor:
     def __init__(
         self, config: Config, mode: Mode, claim: str, servers: list[Server], report: Callable[[dict[str, Any]], None]
     ) -> None:
-        self._config, self._mode, self._claim, self._report = config, mode, claim, report
+        self._mode, self._claim, self._report = mode, claim, report
         self._servers = {f"environment's server at {server.url}": server for server in servers}
         self._placement = Placement(config, training=mode != "eval")
-        if mode != "eval" and not self._placement.needs.can_broadcast and config.weights.transport == "collective":
-            logger.warning("A broadcast needs a whole GPU for each actor, so weights go through the object store.")
-            weights = config.weights.model_copy(update={"transport": "object_store"})
-            self._config = config.model_copy(update={"weights": weights})
+        self._config = fitted(config, self._placement.needs)
         self._budget = RestartBudget(config.recovery.max_restarts)
         # An evaluation may have the folder of a run that is training, and would pass for it.
         self._metrics = RunMetrics(config) if mode == "train" else None

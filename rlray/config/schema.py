@@ -34,7 +34,7 @@ class PrecisionConfig(Section):
     """The arithmetic of the learner and the engines. Master weights are always fp32."""
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is float32 on CPU and bfloat16 on GPU."""
+    """`auto` is bfloat16 where the learner and the generators have GPUs that support it, and otherwise float32."""
     fp32_head: bool = True
     """Compute logits in fp32 under bfloat16, which narrows the log-prob gap."""
 

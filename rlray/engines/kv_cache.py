@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from rlray.models.attention import common_prefix, hidden_states, repeated_on_cuda
+from rlray.models.attention import common_prefix, grouped_attention, hidden_states
 
 
 class Decoder(Protocol):
@@ -179,11 +179,7 @@ class _CachedAttention:
                 cache[:, row, :, :start] = donor[layer, :, :, :start]
             chunk = slice(at, at + end - start)
             cache[:, row, :, start:end] = new[:, :, chunk]
-            keys, values = repeated_on_cuda(query, *cache[:, row : row + 1, :, :end])
-            outputs.append(
-                scaled_dot_product_attention(
-                    query[:, :, chunk], keys, values, mask, scale=scale, enable_gqa=not query.is_cuda
-                )
-            )
+            keys, values = cache[:, row : row + 1, :, :end]
+            outputs.append(grouped_attention(query[:, :, chunk], keys, values, mask, scale))
             at = chunk.stop
         return torch.cat(outputs, dim=2)

@@ -2,14 +2,13 @@
 
 from typing import Any, NoReturn
 
-import torch
-
 from rlray.config import Config
 from rlray.data.advantage import Advantages
 from rlray.data.trajectory import Group
 from rlray.learner.learner import follow
 from rlray.learner.loop import LearnerLoop
 from rlray.learner.team import Team
+from rlray.models.device import keep_to_share, own_device
 from rlray.models.spec import ModelSpec
 from rlray.weights.collective import Audience, BroadcastSender
 from rlray.weights.meeting import Address, Meeting
@@ -18,8 +17,7 @@ from rlray.weights.stored import ObjectStore, StoreSender
 
 
 def form_team(config: Config, rank: int, host: str, meeting: Meeting | Address | None, gpus: float) -> Team:
-    if 0 < gpus < 1 and torch.cuda.is_available():  # Or its cache would grow into the generator's share.
-        torch.cuda.set_per_process_memory_fraction(float(gpus))
+    keep_to_share(gpus)
     if meeting is None:
         return Team()
     # The supervisor holds the deadlines. A rank waits for rank 0 for as long as that may wait for anything else.
@@ -30,8 +28,9 @@ def form_team(config: Config, rank: int, host: str, meeting: Meeting | Address |
 def make_sender(config: Config, store: ObjectStore, audience: Audience, host: str) -> Sender:
     if config.weights.transport == "object_store":
         return StoreSender(store, config.weights.deltas)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return BroadcastSender(audience, StoreSender(store, deltas=False), host, device, config.weights.broadcast_timeout)
+    return BroadcastSender(
+        audience, StoreSender(store, deltas=False), host, own_device(), config.weights.broadcast_timeout
+    )
 
 
 def make_loop(*arguments: Any, smoke: bool) -> LearnerLoop:

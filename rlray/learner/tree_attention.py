@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from rlray.learner.packing import Tree
-from rlray.models.attention import Attend, causal_attention, repeated_on_cuda
+from rlray.models.attention import Attend, causal_attention, grouped_attention
 
 # Smaller blocks skip more masked pairs, but each keeps its own copy of its ancestors' keys for the backward pass.
 MIN_BLOCK, MAX_BLOCKS = 128, 8
@@ -27,10 +26,8 @@ def tree_attention(tree: Tree, device: torch.device) -> Attend:
     gathered, sizes = torch.cat(seen), [len(keys) for keys in seen]
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        keys, values = (part.index_select(2, gathered).split(sizes, 2) for part in repeated_on_cuda(query, key, value))
+        keys, values = (part.index_select(2, gathered).split(sizes, 2) for part in (key, value))
         parts = zip(query.split(len(blocks[0]), 2), keys, values, masks, strict=True)
-        return torch.cat(
-            [scaled_dot_product_attention(*p, scale=scale, enable_gqa=not query.is_cuda) for p in parts], 2
-        )
+        return torch.cat([grouped_attention(*part, scale) for part in parts], 2)
 
     return attend

@@ -35,19 +35,20 @@ def _attention(
 
 
 AttentionInterface.register(_NAME, _attention)
-torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a plan for each new shape, and nearly every pass has one.
 
 
-def repeated_on_cuda(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """CUDA's memory-efficient kernel takes masks and fp32, which flash attention does not, but no grouped heads."""
-    repeats = query.shape[1] // key.shape[1] if query.is_cuda else 1
-    return (key, value) if repeats == 1 else (key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1))
+def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Causal, if there is no mask."""
+    if query.is_cuda:  # Its memory-efficient kernel takes masks and fp32, unlike flash attention, but no grouped heads.
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
+    )
 
 
 def causal_attention(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """The `Attend` of a single sequence."""
-    key, value = repeated_on_cuda(query, key, value)
-    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=not query.is_cuda)
+    return grouped_attention(query, key, value, None, scale)
 
 
 def hidden_states(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -65,6 +66,7 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
 
 def adopt_custom_attention(model: PreTrainedModel, spec: ModelSpec, run: Callable[[], Tensor], plain: Tensor) -> bool:
     """Switches the model to custom attention if `run` then gives the log-probs `plain`. Says whether it did."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a plan for each new shape, and nearly every pass has one.
     original = model.config._attn_implementation
     reason = _local_attention(spec)
     if reason is None:

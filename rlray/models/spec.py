@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from rlray.config import Config
 from rlray.config.lora import LoraConfig
 from rlray.errors import UserError
+from rlray.models.device import automatic_dtype, own_device
 from rlray.models.hub import model_folder
 from rlray.models.lora import adapter_shapes
 from rlray.models.template import end_of_turn, set_template
@@ -37,13 +38,11 @@ class ModelSpec:
     @classmethod
     def from_config(cls, config: Config, weights: bool = True) -> Self:
         """Without `weights`, a hub model's are not downloaded, and cannot be loaded."""
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        automatic = torch.bfloat16 if device == "cuda" else torch.float32
-        dtype = {"auto": automatic, "float32": torch.float32, "bfloat16": torch.bfloat16}[config.precision.dtype]
+        dtypes = {"auto": automatic_dtype(), "float32": torch.float32, "bfloat16": torch.bfloat16}
         return cls(
             model_folder(config.model, config.trust_remote_code, weights),
-            device,
-            dtype,
+            own_device(),
+            dtypes[config.precision.dtype],
             config.precision.fp32_head,
             config.generators.max_context,
             config.trust_remote_code,
@@ -107,10 +106,7 @@ class ModelSpec:
             )
         if missing := sorted(report["missing_keys"]):  # Transformers would fill these with random numbers.
             raise UserError(f"model: {self.folder} lacks {len(missing)} tensors, such as {missing[0]}")
-        if "logits_to_keep" not in inspect.signature(model.forward).parameters:
-            # Code that comes with a model may not know this option. Callers also accept the logits of every token.
-            model.register_forward_pre_hook(_without_logits_to_keep, with_kwargs=True)
-        return model.to(self.device).eval()
+        return _ready(model.to(self.device))
 
     def base(self, dtype: torch.dtype) -> PreTrainedModel:
         """What an adapter is merged into, in host memory."""
@@ -125,7 +121,7 @@ class ModelSpec:
         """The model on the meta device, where it takes no memory."""
         with self._reading("the model"), torch.device("meta"):
             options = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self.architecture), **options).eval()
+            return _ready(AutoModelForCausalLM.from_config(copy.deepcopy(self.architecture), **options))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that make a whole weight version: with LoRA, the adapter's."""
@@ -147,6 +143,13 @@ class ModelSpec:
                 ) from None
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"model: cannot load {what} in {self.folder}: {cause}") from None
+
+
+def _ready(model: PreTrainedModel) -> PreTrainedModel:
+    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
+        # Code that comes with a model may not know this option. Callers also accept the logits of every token.
+        model.register_forward_pre_hook(_without_logits_to_keep, with_kwargs=True)
+    return model.eval()
 
 
 def _without_logits_to_keep(model: torch.nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -5,8 +5,6 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-import torch
-
 from rlray.buffer.messages import BufferClient
 from rlray.config import Config
 from rlray.engines.base import Engine
@@ -14,6 +12,7 @@ from rlray.engines.proven import ProvenEngine
 from rlray.engines.transformers import TransformersEngine
 from rlray.engines.vllm import VllmEngine
 from rlray.models.cores import idle_cores
+from rlray.models.device import keep_to_share, own_device
 from rlray.models.spec import ModelSpec
 from rlray.rollout.chat import ChatFormat
 from rlray.rollout.checks import check_tasks
@@ -36,8 +35,7 @@ class _Endless(ModelSpec):
 def make_receiver(name: str, config: Config, store: ObjectStore, host: str) -> Receiver:
     if config.weights.transport == "object_store":
         return StoreReceiver(store, config.weights.deltas)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return BroadcastReceiver(name, StoreReceiver(store, deltas=False), host, device)
+    return BroadcastReceiver(name, StoreReceiver(store, deltas=False), host, own_device())
 
 
 @contextlib.asynccontextmanager
@@ -68,6 +66,7 @@ async def open_generator(
 
 
 def _start_engine(config: Config, spec: ModelSpec, gpus: float, stats: Callable[[], type] | None) -> Engine:
+    keep_to_share(gpus)
     choice = config.generators.engine
     if choice == "vllm" or (choice == "auto" and spec.device == "cuda"):
         # A broadcast waits on the GPUs, beside the weights that it will replace.

@@ -5,13 +5,12 @@ from collections import Counter
 import pytest
 
 from rlray.cluster.actor import Assignment
-from rlray.cluster.plan import Node, NoRoomError, make_plan, needs_of
+from rlray.cluster.plan import Node, NoRoomError, fitted, make_plan, needs_of
 
 
 def nodes(*gpus, cpus=8, **labels):
     return [
-        Node("abc"[i], "", cpus, count, {key: values[i] for key, values in labels.items()})
-        for i, count in enumerate(gpus)
+        Node("abc"[i], cpus, count, {key: values[i] for key, values in labels.items()}) for i, count in enumerate(gpus)
     ]
 
 
@@ -74,3 +73,11 @@ def test_the_actors_of_a_node_divide_its_cores_unless_they_take_turns_or_reserve
         return Assignment("a", config, "train", 1, "", 0, cpus, found.busiest(1, in_turns)).threads()
 
     assert (threads(), threads(in_turns=True), threads(cpus=3)) == (4, 8, 3)
+
+
+@pytest.mark.parametrize(("gpus", "dtype", "transport"), [(1, "auto", "collective"), (0, "float32", "object_store")])
+def test_a_learner_on_the_cpu_shares_a_precision_and_a_transport_with_generators_on_gpus(gpus, dtype, transport):
+    settings = {"learner": {"gpus": gpus}, "weights": {"transport": "collective"}}
+    config = Config(model="m", output="o", env={"url": "http://127.0.0.1"}, **settings)
+    config = fitted(config, needs_of(config, [Node("a", 8, 2)], training=True))
+    assert (config.precision.dtype, config.weights.transport) == (dtype, transport)
