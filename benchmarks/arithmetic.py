@@ -71,7 +71,7 @@ def main() -> None:
     times, peak = [], 0.0
     for step in range(args.steps + 1):
         groups = [random_group(step * args.groups + index, spec.vocab_size, *shape) for index in range(args.groups)]
-        times.append(seconds_of(partial(learner.step, groups, advantages_of(groups))))
+        times.append(seconds_of(partial(learner.step, groups, advantages_of(groups), 1)))
         peak = max(peak, best_product_rate(spec))
     assert learner.updates == len(times), "an update was skipped"
     flop, seconds = args.groups * useful_flop(spec, *shape), statistics.median(times[1:])

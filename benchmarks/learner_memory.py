@@ -29,11 +29,11 @@ def measure(model: str, budget: int, count: int, shape: tuple[int, int, int]) ->
     config = config_of(model, learner={"micro_batch_tokens": budget})
     learner = Learner(config, spec := ModelSpec.from_config(config))
     small = [random_group(0, spec.vocab_size, 2, 4, 4)]
-    learner.step(small, advantages_of(small))
+    learner.step(small, advantages_of(small), 1)
     groups = [random_group(index, spec.vocab_size, *shape) for index in range(count)]
     on_gpu = spec.device == "cuda"
     held = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
-    figures = learner.step(groups, advantages_of(groups))
+    figures = learner.step(groups, advantages_of(groups), 1)
     peak = torch.cuda.max_memory_allocated() if on_gpu else peak_memory()["host"]
     return {
         "budget": budget,

@@ -53,7 +53,7 @@ class Endless(ModelSpec):
 
 def trained_version(config: Config, spec: ModelSpec) -> tuple[list[Bucket], Probe]:
     learner, groups = Learner(config, spec), [random_group(0, spec.vocab_size, 2, 8, 8)]
-    learner.step(groups, advantages_of(groups))
+    learner.step(groups, advantages_of(groups), 1)
     return list(learner.weights().buckets()), make_probe(learner, 1, config.weights)
 
 

@@ -84,7 +84,7 @@ def measure(learner: Learner, routes: list[Route], receivers: Any, steps: int) -
     runs = defaultdict(list)
     for step in range(steps + 1):
         groups = [random_group(step, learner.model.spec.vocab_size, 4, 32, 32)]
-        learner.step(groups, advantages_of(groups))
+        learner.step(groups, advantages_of(groups), 1)
         for route in routes:
             stamp, began = Stamp(0, step), time.perf_counter()
             sent = route.sender.send(stamp, route.weights, lasting=False)

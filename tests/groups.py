@@ -7,6 +7,7 @@ import torch
 from rlray.data.history import History, assistant, user
 from rlray.data.trajectory import Group, Segment, Trajectory, Turn
 from rlray.learner.advantages import make_estimator
+from rlray.learner.learner import _figures
 from rlray.learner.sharding import whole
 from tests.tiny import VOCAB, plain_logprobs
 
@@ -49,6 +50,11 @@ def chain(token_ids, logprobs, finish="stop"):
 
 def advantages_of(groups, config):
     return list(map(make_estimator(config.loss), groups))
+
+
+def backward(learner, groups, advantages):
+    """A step without its update: gives the figures, and leaves the gradient in the parameters."""
+    return _figures(learner._gradient(groups, advantages), 1)
 
 
 def gradient_of(module):

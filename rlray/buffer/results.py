@@ -17,7 +17,7 @@ def training_result(group: Group) -> Result:
         problem,
         group.version_range(),
         group=pickle.dumps(to_tensordict(group)),
-        flat=len(set(group.rewards)) == 1,
+        flat=group.equal_rewards,
     )
 
 

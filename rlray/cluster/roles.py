@@ -125,8 +125,10 @@ class LearnerActor(_Rank):
     async def _work(self) -> bool:
         build = await self._join(0, self._meeting)
         sender = build.make_sender(self._config, RayObjects(), self._generators, self._node)
-        arguments = (self._config, self._assignment.incarnation, self._link, sender, self._events.append, self._team)
-        loop: LearnerLoop = build.make_loop(*arguments, smoke=self._assignment.mode == "smoke")
+        module, job, report = await _import("rlray.learner.loop"), self._assignment, self._events.append
+        loop: LearnerLoop = module.LearnerLoop(
+            job.config, job.incarnation, self._link, sender, report, self._team, smoke=job.mode == "smoke"
+        )
         self._loop = loop
         return await loop.run()
 
@@ -148,7 +150,7 @@ class FollowerActor(_Rank):
     async def _work(self) -> bool:
         build = await self._join(self._rank, self._address)
         self._following = True
-        return bool(await asyncio.to_thread(build.follow_rank_0, self._config, self._team))
+        return bool(await asyncio.to_thread(build.follow, self._config, self._team))
 
     def _state(self) -> State:
         return State("following rank 0", ready=True) if self._following else State(self._activity)
@@ -183,10 +185,17 @@ class GeneratorActor(Actor):
         self._tether = Tether(os.getpid())
         build, job = await _import("rlray.rollout.build"), self._assignment
         self._receiver = build.make_receiver(job.name, job.config, RayObjects(), self._node)
-        arguments = (job.name, job.config, self._link, self._receiver, job.gpus)
         stats = partial(stat_logger, run=run_label(job.config), generator=job.name) if job.mode == "train" else None
         async with build.open_generator(
-            *arguments, checks=job.checks, before_loading=self._before_loading, smoke=job.mode == "smoke", stats=stats
+            job.name,
+            job.config,
+            self._link,
+            self._receiver,
+            job.gpus,
+            checks=job.checks,
+            before_loading=self._before_loading,
+            smoke=job.mode == "smoke",
+            stats=stats,
         ) as generator:
             self._generator = generator
             await generator.run()
@@ -204,4 +213,11 @@ class GeneratorActor(Actor):
                 checked=self._checked,
             )
         version, episodes = generator.serving and generator.serving.version, generator.episodes
-        return State(f"playing {episodes} episodes", True, version, True, generator.update_seconds, episodes)
+        return State(
+            f"playing {episodes} episodes",
+            ready=True,
+            version=version,
+            checked=True,
+            update_seconds=generator.update_seconds,
+            episodes=episodes,
+        )

@@ -62,18 +62,6 @@ class Turn:
     """One for each action that the environment rewarded. The last turn also has what the functions added."""
 
 
-def field_at(observation: Any, path: str) -> Any:
-    """The value at a path such as `info.hints.0`, or None."""
-    if isinstance(observation, list):
-        observation = {str(index): observation[index] for index in range(-len(observation), len(observation))}
-    if not isinstance(observation, dict):
-        return None
-    if path in observation:
-        return observation[path]
-    starts = [name for name in observation if path.startswith(f"{name}.")]  # A name may hold dots of its own.
-    return field_at(observation[starts[0]], path[len(str(starts[0])) + 1 :]) if starts else None
-
-
 class EnvStep(NamedTuple):
     """What the environment answered to one action, before it was put into words."""
 
@@ -133,6 +121,10 @@ class Group:
     @property
     def rewards(self) -> list[float]:
         return [trajectory.reward for trajectory in self.trajectories if trajectory.reward is not None]
+
+    @property
+    def equal_rewards(self) -> bool:
+        return len(set(self.rewards)) == 1
 
     @property
     def problem(self) -> str | None:

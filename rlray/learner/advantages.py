@@ -24,6 +24,11 @@ def make_estimator(config: LossConfig) -> Estimator:
     return lambda group: _checked(function(group), group, config.advantage)
 
 
+def alternating(group: Group) -> Advantages:
+    """For a smoke run, in which flat groups must not spare the learner its work."""
+    return [(-1.0) ** index for index in range(len(group.trajectories))]
+
+
 def rewards_to_go(play: Trajectory, discount: float) -> list[float]:
     """For each turn of a scored episode. The last turn gets what the others leave of the episode's reward."""
     assert play.reward is not None

@@ -1,12 +1,10 @@
 """Assembles a learner's rank from a config."""
 
-from typing import Any, NoReturn
+import gc
+from typing import NoReturn
 
 from rlray.config import Config
-from rlray.data.advantage import Advantages
-from rlray.data.trajectory import Group
-from rlray.learner.learner import follow
-from rlray.learner.loop import LearnerLoop
+from rlray.learner.learner import Learner
 from rlray.learner.team import Team
 from rlray.models.device import keep_to_share, own_device
 from rlray.models.spec import ModelSpec
@@ -33,14 +31,14 @@ def make_sender(config: Config, store: ObjectStore, audience: Audience, host: st
     )
 
 
-def make_loop(*arguments: Any, smoke: bool) -> LearnerLoop:
-    return LearnerLoop(*arguments, estimator=_alternating if smoke else None)  # type: ignore[misc]
-
-
-def _alternating(group: Group) -> Advantages:
-    """For a smoke run, in which flat groups must not spare the learner its work."""
-    return [(-1.0) ** index for index in range(len(group.trajectories))]
-
-
-def follow_rank_0(config: Config, team: Team) -> NoReturn:
-    follow(config, ModelSpec.from_config(config), team)
+def follow(config: Config, team: Team) -> NoReturn:
+    """The life of a rank above 0. It ends with its process, or with a RuntimeError when another rank is gone."""
+    spec, learner = ModelSpec.from_config(config), None
+    while True:
+        name, args, options = team.share()
+        if name == "__init__":
+            del learner
+            gc.collect()  # FSDP's hooks keep the old shards in a cycle.
+            learner = Learner(config, spec, team=team)
+        else:
+            getattr(learner, name)(*args, **options)

@@ -1,7 +1,6 @@
 """One training step, and the state that the next one needs."""
 
 import dataclasses
-import gc
 import json
 import logging
 import math
@@ -9,7 +8,6 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -41,7 +39,7 @@ TOKEN_COUNTS = ("sampled_tokens", "trained_tokens", "computed_tokens", "busiest_
 
 
 class Learner:
-    """Used on rank 0 as if it were alone. On the other ranks, `follow` makes and drives it."""
+    """Used on rank 0 as if it were alone. On the other ranks, `build.follow` makes and drives it."""
 
     def __init__(
         self, config: Config, spec: ModelSpec, checkpoint: Path | None = None, team: Team | None = None
@@ -80,7 +78,7 @@ class Learner:
         bonuses = {turn: self._config.loss.kl * value for turn, value in sums.items()}
         return with_bonuses(groups, bonuses), {"kl": -math.fsum(sums.values()) / tokens}
 
-    def step(self, groups: Sequence[Group], advantages: Sequence[Advantages], step: int = 1) -> Figures:
+    def step(self, groups: Sequence[Group], advantages: Sequence[Advantages], step: int) -> Figures:
         parts, rate = self._config.train.updates_per_step, learning_rate(self._config.train, step)
         sums: Counter[str] = Counter()
         norms = []
@@ -92,12 +90,9 @@ class Learner:
         return _figures(sums, parts) | {
             "lr": rate,
             "grad_norm": statistics.fmean(norms) if norms else None,
+            "updates": self.updates,
             "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
         }
-
-    def backward(self, groups: Sequence[Group], advantages: Sequence[Advantages]) -> Figures:
-        """Leaves the gradient of the groups' loss in the parameters."""
-        return _figures(self._gradient(groups, advantages), 1)
 
     def _count_update(self, finite: bool) -> None:
         self.updates += finite
@@ -262,16 +257,3 @@ class Learner:
 
 def _figures(sums: Counter[str], updates: int) -> Figures:
     return {"loss": sums["loss"] / updates} | summarise(sums) | {name: sums[name] for name in TOKEN_COUNTS}
-
-
-def follow(config: Config, spec: ModelSpec, team: Team) -> NoReturn:
-    """The life of a rank above 0. It ends with its process, or with a RuntimeError when another rank is gone."""
-    learner = None
-    while True:
-        name, args, options = team.share()
-        if name == "__init__":
-            del learner
-            gc.collect()  # FSDP's hooks keep the old shards in a cycle.
-            learner = Learner(config, spec, team=team)
-        else:
-            getattr(learner, name)(*args, **options)

@@ -15,7 +15,7 @@ from rlray.data.advantage import Advantages
 from rlray.data.arrow import group_rows, to_table
 from rlray.data.trajectory import Group
 from rlray.errors import UserError
-from rlray.learner.advantages import Estimator, make_estimator
+from rlray.learner.advantages import Estimator, alternating, make_estimator
 from rlray.learner.cuts import load_cut, save_cut
 from rlray.learner.learner import Figures, Learner
 from rlray.learner.metrics import batch_metrics, wait_metrics
@@ -33,6 +33,20 @@ T = TypeVar("T")
 
 
 class LearnerLoop:
+    # `_restore` sets these.
+    _learner: Learner
+    _estimate: Estimator
+    _evaluates: bool
+    """Whether the run has held-out tasks."""
+    _scores: dict[int, float]
+    """The reward of each evaluated version."""
+    _restored: int
+    """The step that this start began from."""
+    _version: int
+    """The last one published."""
+    _clock: float
+    """The monotonic time at which `elapsed` would have been 0."""
+
     def __init__(
         self,
         config: Config,
@@ -41,11 +55,11 @@ class LearnerLoop:
         sender: Sender,
         report: Callable[[dict[str, Any]], None],
         team: Team | None = None,
-        estimator: Estimator | None = None,
+        smoke: bool = False,
     ) -> None:
         self._config, self._incarnation = config, incarnation
         self._buffer, self._sender, self._report = buffer, sender, report
-        self._team, self._estimator = team, estimator
+        self._team, self._smoke = team, smoke
         self._folder = RunFolder(config.output)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="learner")
         self._evaluating: set[int] = set()
@@ -62,8 +76,11 @@ class LearnerLoop:
         """Says whether the run is complete."""
         with self._thread:
             step = self.step = self._restored = await self._restore()
-            while step < self._config.train.steps and (batch := await self._collect(step + 1)):
-                await self._train(batch)
+            while step < self._config.train.steps:
+                began = time.monotonic()
+                if (batch := await self._collect(step + 1)) is None:
+                    break
+                await self._train(batch, waited=time.monotonic() - began)
                 step = self.step = batch.step
                 every, last = self._config.checkpoint.every, self._config.train.steps
                 if step % every == 0 or step == last or step in self._evaluating:
@@ -87,7 +104,7 @@ class LearnerLoop:
     async def _restore(self) -> int:
         config, folder = self._config, self._folder
         estimator = await self._do("loading the advantage", make_estimator, config.loss)
-        self._estimate = self._estimator or estimator
+        self._estimate = alternating if self._smoke else estimator
         spec = await self._do("finding the model", ModelSpec.from_config, config)
         await self._do("taking over the run", folder.begin_writing)
         own = await self._do("verifying the checkpoint", folder.checkpoints.newest_whole)
@@ -137,7 +154,6 @@ class LearnerLoop:
 
     async def _collect(self, step: int | None) -> Batch | None:
         """Waits for the batch of `step`, or else for all evaluations. `stop` releases it; the supervisor times it."""
-        began = time.monotonic()
         while not self._stopping and (step is not None or self._evaluating):
             delivery = await self._buffer.collect(step)
             self.activity = f"waiting for {delivery.awaited}"
@@ -149,12 +165,11 @@ class LearnerLoop:
             if self._sender.missed_someone():
                 await self._publish(self._learner, self._version, evaluate=False, probed=True, lasting=True)
             if delivery.batch:
-                self._waited = time.monotonic() - began
                 return delivery.batch
         return None
 
-    async def _train(self, batch: Batch) -> None:
-        config, step, started, waited = self._config, batch.step, time.time(), self._waited
+    async def _train(self, batch: Batch, waited: float) -> None:
+        config, step, started = self._config, batch.step, time.time()
         groups, rejected = await self._do(
             "reading a batch",
             lambda: [[group_of(result) for result in part] for part in (batch.results, batch.rejected)],

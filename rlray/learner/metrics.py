@@ -28,7 +28,7 @@ def batch_metrics(
         "reward": statistics.fmean(reward for group in scored for reward in group.rewards),
         "staleness_max": max(staleness),
         "staleness_mean": statistics.fmean(staleness),
-        "flat_share": statistics.fmean(len(set(group.rewards)) == 1 for group in scored),
+        "flat_share": statistics.fmean(group.equal_rewards for group in scored),
         "truncated_share": statistics.fmean(play.truncated for play in plays),
         "unscored_share": statistics.fmean(play.reward is None for play in played),
         "turns": statistics.fmean(len(play.turns) for play in plays),

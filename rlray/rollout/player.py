@@ -105,6 +105,6 @@ def _file_under(env: str, group: Group) -> None:
     own = {
         "turns": statistics.fmean(len(play.turns) for play in plays),
         "truncated_share": statistics.fmean(play.truncated for play in plays),
-        "flat_share": float(len(set(group.rewards)) == 1),
+        "flat_share": float(group.equal_rewards),
     }
     group.metrics = {f"{env}/{name}": value for name, value in (own | group.metrics).items()}

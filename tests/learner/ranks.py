@@ -10,7 +10,7 @@ from rlray.learner import sharding
 from rlray.learner.learner import Learner
 from rlray.learner.team import Team, on_every_rank
 from rlray.store.run_folder import RunFolder
-from tests.groups import gradient_of
+from tests.groups import backward, gradient_of
 
 
 @on_every_rank
@@ -25,11 +25,11 @@ def lead(case, team):
     learner = Learner(case["config"], case["spec"], case.get("checkpoint"), team)
     results = {"shares": learner.model.shares_prefixes, "gradients": [], "steps": []}
     for batch in case.get("gradients", []):
-        results["gradients"].append((learner.backward(*batch), *learner.look()))
+        results["gradients"].append((backward(learner, *batch), *learner.look()))
     if "penalised" in case:
         results["penalised"] = learner.with_kl_in_rewards(case["penalised"])[1]
     for batch in case.get("steps", []):
-        results["steps"].append(learner.step(*batch))
+        results["steps"].append(learner.step(*batch, 1))
     results["weights"] = {name: t for bucket in learner.weights().buckets() for name, t in bucket.tensors()}
     results["probe"] = learner.score([5, 6, 7, 8])
     if "save" in case:

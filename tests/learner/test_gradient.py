@@ -16,7 +16,7 @@ from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 from tests import tiny as t
 from tests.architectures import ARCHITECTURES
-from tests.groups import advantages_of, chain, gradient_of, make_group
+from tests.groups import advantages_of, backward, chain, gradient_of, make_group
 
 REWARDS = [[1, 0, 0.5, 0.2, 1, 0], [0.3, 0.3, 0.3], [0, None, 1, 0.25, 0.5, 0.1], [2, 0]]
 
@@ -46,7 +46,7 @@ def compare(config, folder, prompt=30):
     groups = [make_group(id, rewards, plain, prompt=prompt) for id, rewards in enumerate(REWARDS)]
     loss, expected = padded_gradient(plain, groups)
     learner = Learner(config, t.spec_of(folder))
-    figures = learner.backward(groups, advantages_of(groups, config))
+    figures = backward(learner, groups, advantages_of(groups, config))
     gradient = gradient_of(learner.model.module)
     assert (gradient - expected).norm() / expected.norm() < 1e-4
     assert figures["loss"] == pytest.approx(loss, abs=1e-5)
@@ -68,7 +68,7 @@ def test_nor_under_any_preset(configure, tiny, name):
     for budget in (100_000, 64, 1):
         config = configure(loss={"type": name}, learner={"micro_batch_tokens": budget})
         learner = Learner(config, t.spec_of(tiny))
-        found.append((learner.backward(groups, advantages_of(groups, config)), gradient_of(learner.model.module)))
+        found.append((backward(learner, groups, advantages_of(groups, config)), gradient_of(learner.model.module)))
     (whole, expected), *others = found
     for figures, gradient in others:
         assert (gradient - expected).norm() / expected.norm() < 1e-5
@@ -129,7 +129,7 @@ def test_8192_tokens_take_far_less_memory_than_one_copy_of_their_logits(configur
     process = psutil.Process()
     before = peak = process.memory_info().rss
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(learner.backward, [group], [[1.0] * 16])
+        running = pool.submit(backward, learner, [group], [[1.0] * 16])
         while wait([running], 0.01).not_done:
             peak = max(peak, process.memory_info().rss)
     assert running.result()["trained_tokens"] == 8192 and peak - before < 8192 * vocab * 4 / 2

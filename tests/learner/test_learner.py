@@ -10,7 +10,7 @@ from rlray.learner.optimizer import learning_rate
 from rlray.learner.probe import make_probe
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
-from tests.groups import gradient_of, make_group
+from tests.groups import backward, gradient_of, make_group
 
 ADVANTAGES = [[1.0, -1.0]]
 
@@ -33,7 +33,7 @@ def test_sgd_takes_a_plain_step_for_each_part_of_the_batch_at_the_steps_rate(con
     split, plain = (Learner(configure(train=train | {"updates_per_step": n}), t.spec_of(tiny)) for n in (2, 1))
     groups = [make_group(id, [1, 0], t.load_plain(tiny)) for id in range(2)]
     for group in groups:
-        plain.backward([group], ADVANTAGES)
+        backward(plain, [group], ADVANTAGES)
         expected = weights(plain) - 0.01 * gradient_of(plain.model.module).to(t.DEVICE)
         plain.step([group], ADVANTAGES, 1)
         assert torch.allclose(weights(plain), expected, atol=1e-7)
@@ -45,14 +45,14 @@ def test_adamw_without_memory_moves_each_weight_by_the_rate(configure, tiny):
     learner = Learner(configure(train={"betas": (0, 0)}), t.spec_of(tiny))
     for id in range(2):
         before = weights(learner)
-        learner.step([make_group(id, [1, 0], t.load_plain(tiny))], ADVANTAGES)
+        learner.step([make_group(id, [1, 0], t.load_plain(tiny))], ADVANTAGES, 1)
     assert (weights(learner) - before).abs().median().item() == pytest.approx(1e-3, rel=1e-3)
 
 
 def test_a_step_of_flat_groups_runs_nothing_and_logs_a_null_gap(configure, tiny):
     learner = Learner(configure(train={"weight_decay": 0.5}), t.spec_of(tiny))
     before = weights(learner)
-    figures = learner.step([make_group(0, [1, 1])], [[0.0, 0.0]])
+    figures = learner.step([make_group(0, [1, 1])], [[0.0, 0.0]], 1)
     assert (figures["logprob_gap"], figures["computed_tokens"], learner.updates) == (None, 0, 0)
     assert torch.equal(weights(learner), before)
 
@@ -61,7 +61,7 @@ def test_small_updates_add_up_under_bf16(configure, tiny):
     learner = Learner(configure(train={"lr": 1e-6}), t.spec_of(tiny, dtype=torch.bfloat16))
     group = make_group(0, [1, 0], t.load_plain(tiny), prompt=2)
     for _ in range(20):
-        learner.step([group], ADVANTAGES)
+        learner.step([group], ADVANTAGES, 1)
     moved = (learner.model.module.model.norm.weight - 1).abs()
     assert 1e-5 < moved.median() < 2.1e-5  # Up to 1e-6 a step. A bf16 weight of 1.0 would never move.
 
@@ -69,7 +69,7 @@ def test_small_updates_add_up_under_bf16(configure, tiny):
 def test_weight_decay_and_clipping_reach_the_optimizer(configure, tiny):
     learner = Learner(configure(train={"lr": 0.1, "weight_decay": 0.5, "max_grad_norm": 1e-14}), t.spec_of(tiny))
     before = weights(learner)
-    assert learner.step([make_group(0, [1, 0], t.load_plain(tiny))], ADVANTAGES)["grad_norm"] > 0.1
+    assert learner.step([make_group(0, [1, 0], t.load_plain(tiny))], ADVANTAGES, 1)["grad_norm"] > 0.1
     assert torch.allclose(weights(learner), before * 0.95, atol=1e-5)  # Adam's epsilon swamps the clipped gradient.
 
 
@@ -77,23 +77,23 @@ def test_a_nan_gradient_is_skipped_and_counted_and_then_stops_the_run(configure,
     learner, group = Learner(configure(), t.spec_of(tiny)), make_group(0, [1, 0])
     before = weights(learner)
     for _ in range(2):
-        assert learner.step([group], [[math.nan, 1.0]])["skipped_updates"] == 1
+        assert learner.step([group], [[math.nan, 1.0]], 1)["skipped_updates"] == 1
     with pytest.raises(RunError, match="NaN or infinite 3 times"):
-        learner.step([group], [[math.nan, 1.0]])
+        learner.step([group], [[math.nan, 1.0]], 1)
     assert torch.equal(weights(learner), before)
 
 
 def test_a_restored_learner_continues_bit_for_bit(configure, tiny, tmp_path):
     config, group = configure(), make_group(0, [1, 0], t.load_plain(tiny))
     learner = Learner(config, t.spec_of(tiny))
-    learner.step([group], ADVANTAGES)
+    learner.step([group], ADVANTAGES, 1)
     torch.rand(3)
     learner.save(RunFolder(tmp_path).root / "saved")
     expected = torch.rand(3)
     restored = Learner(config, t.spec_of(tiny), tmp_path / "saved")
     assert torch.equal(torch.rand(3), expected)
     for each in (learner, restored):
-        each.step([group], ADVANTAGES)
+        each.step([group], ADVANTAGES, 1)
     assert torch.equal(weights(learner), weights(restored)) and restored.updates == 2
 
 
@@ -115,6 +115,6 @@ def test_activation_checkpointing_keeps_less_and_gives_the_same_weights(configur
         learner = Learner(configure(learner={"activation_checkpointing": recompute}), t.spec_of(tiny))
         kept.append([])
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept[-1].append(x.numel()) or x, lambda x: x):
-            learner.step([group], ADVANTAGES)
+            learner.step([group], ADVANTAGES, 1)
         ends.append(weights(learner))
     assert sum(kept[1]) < sum(kept[0]) / 4 and torch.equal(*ends)

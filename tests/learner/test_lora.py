@@ -101,7 +101,7 @@ def test_the_kl_reference_is_the_base_and_is_not_loaded_again(configure, monkeyp
     monkeypatch.setattr(ModelSpec, "load", lambda *arguments: loads.append(1) or load(*arguments))  # It only counts.
     learner, base = Learner(config, ModelSpec.from_config(config)), t.load_plain(config.model)
     batch = [make_group(0, [0, 1], base, turns=1)], [[-1.0, 1.0]]
-    assert learner.step(*batch)["kl"] == pytest.approx(0, abs=1e-7) and len(loads) == 1
+    assert learner.step(*batch, 1)["kl"] == pytest.approx(0, abs=1e-7) and len(loads) == 1
 
     learner.save_model(RunFolder(config.output).root)
     policy, log_ratios = t.load_plain(config.output), []
@@ -109,7 +109,7 @@ def test_the_kl_reference_is_the_base_and_is_not_loaded_again(configure, monkeyp
         new, old = (torch.tensor(t.plain_logprobs(model, segment.token_ids, 0.7)) for model in (policy, base))
         log_ratios.append((old - new)[torch.tensor(segment.loss_mask)])
     expected = (torch.cat(log_ratios).expm1() - torch.cat(log_ratios)).mean().item()
-    assert learner.step(*batch)["kl"] == pytest.approx(expected, rel=1e-3) and expected > 0.01
+    assert learner.step(*batch, 1)["kl"] == pytest.approx(expected, rel=1e-3) and expected > 0.01
 
 
 async def test_a_resumed_run_and_a_branch_end_as_an_unbroken_run_does(configure, tmp_path):

@@ -14,7 +14,7 @@ from rlray.learner.learner import Learner
 from rlray.learner.loss import Loss
 from rlray.models.spec import ModelSpec
 from tests import tiny as t
-from tests.groups import advantages_of, gradient_of, make_group
+from tests.groups import advantages_of, backward, gradient_of, make_group
 
 # What trl calls the same thing. Its `grpo` is a mean over sequences, and its `epsilon_high` is CISPO's cap itself.
 MATCHING = {
@@ -66,7 +66,7 @@ def test_loss_and_gradient_match_trl(configure, tiny, tmp_path, batch, name):
     config = configure(loss={"kl": 0.1} | ours, sampling={"max_tokens": 40}, learner={"micro_batch_tokens": 64})
     learner, advantages = Learner(config, ModelSpec(tiny)), advantages_of(groups, config)
     learner.model.module.load_state_dict(weights)
-    figures = learner.backward(groups, advantages)
+    figures = backward(learner, groups, advantages)
 
     settings = {"beta": 0.1, "temperature": 0.7, "max_completion_length": 40, "use_bias_correction_kl": True} | theirs
     arguments = GRPOConfig(tmp_path, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[], **settings)

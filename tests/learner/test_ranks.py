@@ -17,7 +17,7 @@ from rlray.learner.packing import Sample, balance, pack
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
-from tests.groups import advantages_of, gradient_of, make_group
+from tests.groups import advantages_of, backward, gradient_of, make_group
 
 MODELS = ["tied", "recomputed", "experts", "soft-capped"]
 LORAS = {"lora": (torch.float32, None), "nf4": (torch.float32, "nf4"), "bf16 lora": (torch.bfloat16, None)}
@@ -54,7 +54,7 @@ def lora_cases(folder, model):
         config = settings({"kl": 0.1}, activation_checkpointing=name != "lora")
         spec = ModelSpec(model, dtype=dtype, lora=LoraConfig(rank=4, quantize=quantize))
         one = Learner(config, spec)
-        one.step(*both[0])
+        one.step(*both[0], 1)
         one.save(RunFolder(folder / name).root)
         cases[name] = {
             "config": config,
@@ -84,7 +84,7 @@ def two(tmp_path_factory, tiny, untied):
         cases[name] = {"config": config, "spec": ModelSpec(model), "gradients": both, "steps": both[:1]}
         cases[name]["save"] = folder / f"saved-{name}"
     one = Learner(settings(), ModelSpec(tiny))
-    one.step(*cases["tied"]["steps"][0])
+    one.step(*cases["tied"]["steps"][0], 1)
     one.save(RunFolder(folder / "alone").root)
     plain = {key: cases["tied"][key] for key in ("config", "spec", "steps")}
     cases["from one"] = plain | {"checkpoint": folder / "alone"}
@@ -119,7 +119,7 @@ def two(tmp_path_factory, tiny, untied):
 
 def alone(case, batch):
     learner = Learner(case["config"], case["spec"], case.get("checkpoint"))
-    figures = learner.backward(*batch)
+    figures = backward(learner, *batch)
     return learner, figures, gradient_of(learner.model.module)
 
 
@@ -154,7 +154,7 @@ def test_two_ranks_take_the_same_kl_from_the_reward_and_the_same_sgd_step(two):
     case = two["reward"]
     learner = Learner(case["config"], case["spec"])
     assert case["found"]["penalised"] == pytest.approx(learner.with_kl_in_rewards(case["penalised"])[1], abs=1e-5)
-    learner.step(*case["steps"][0])
+    learner.step(*case["steps"][0], 1)
     assert torch.allclose(flat(named_weights(learner.model.module)), flat(case["found"]["weights"]), atol=1e-7, rtol=0)
 
 
@@ -181,7 +181,7 @@ def test_an_adapter_goes_from_one_rank_to_two_and_back_and_is_merged(two, name):
     assert case["found"]["probe"] == pytest.approx(t.plain_logprobs(merged, [5, 6, 7, 8])[1:], abs=1e-4)
     unbroken, resumed = Learner(case["config"], case["spec"]), Learner(case["config"], case["spec"], case["save"])
     for learner in (unbroken, unbroken, unbroken, resumed):
-        learner.step(*batch)
+        learner.step(*batch, 1)
     assert (published(unbroken) - published(resumed)).abs().mean() < 1e-6 and resumed.updates == 3
 
 
@@ -194,9 +194,9 @@ def test_a_two_rank_checkpoint_is_a_model_folder_and_resumes_on_one(two, name):
     assert case["found"]["probe"] == pytest.approx(t.plain_logprobs(saved, [5, 6, 7, 8])[1:], abs=1e-4)
 
     unbroken, resumed = Learner(case["config"], case["spec"]), Learner(case["config"], case["spec"], case["save"])
-    assert unbroken.step(*batch)["grad_norm"] == pytest.approx(case["found"]["steps"][0]["grad_norm"], rel=1e-4)
+    assert unbroken.step(*batch, 1)["grad_norm"] == pytest.approx(case["found"]["steps"][0]["grad_norm"], rel=1e-4)
     for learner in (unbroken, resumed):
-        learner.step(*batch)
+        learner.step(*batch, 1)
     ends = [flat(named_weights(learner.model.module)) for learner in (unbroken, resumed)]
     assert (ends[0] - ends[1]).abs().mean() < 1e-6 and resumed.updates == 2
 
@@ -206,7 +206,7 @@ def test_two_ranks_resume_from_any_checkpoint(two, name):
     case, (batch,) = two[name], two[name]["steps"]
     unbroken = Learner(case["config"], case["spec"])
     for _ in range(2):
-        unbroken.step(*batch)
+        unbroken.step(*batch, 1)
     assert (flat(named_weights(unbroken.model.module)) - flat(case["found"]["weights"])).abs().mean() < 1e-6
 
 

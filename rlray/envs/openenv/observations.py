@@ -6,7 +6,7 @@ from typing import Any
 
 from rlray.config.openenv import OpenEnvConfig
 from rlray.config.rows import PLACEHOLDER
-from rlray.data.trajectory import field_at
+from rlray.data.fields import field_at
 
 _HIDDEN = re.compile(r"^(metadata|done)$|(^|_)rewards?(_|$)")
 _RECORD = re.compile("history|transcript|messages|conversation|logs?$")
