@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import rlray
-from rlray.cluster.inside_job import in_package, lasting_folder, take_secrets
+from rlray.cluster.paths import in_package, lasting_folder
+from rlray.cluster.secrets import take_secrets
 from rlray.config import load_config
 from rlray.config.schema import place
 from rlray.errors import RunError, UserError

@@ -3,12 +3,11 @@
 import contextlib
 import logging
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
-from rlray.cluster.inside_job import settle
 from rlray.cluster.launch import launch, stop_requests
+from rlray.cluster.paths import with_lasting_paths
 from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config
 from rlray.config.rules import check_trainable
@@ -19,11 +18,10 @@ from rlray.monitor.watch import sum_up, watching
 from rlray.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
-TICK = 0.25
 
 
 def train(config: Config) -> Path | str:
-    config = settle(config)
+    config = with_lasting_paths(config)
     check_trainable(config)
     folder, afterwards = RunFolder(config.output), contextlib.ExitStack()
     with Progress(config.train.steps, sys.stdout) as progress, afterwards, folder.driving(config) as status:
@@ -34,8 +32,8 @@ def train(config: Config) -> Path | str:
             launch(config, folder, "train", show) as supervisor,
             stop_requests() as stop,
         ):
+            supervisor.step = max(folder.checkpoints.steps(), default=0)  # Until the learner has restored it.
             while supervisor.outcome is None:
-                time.sleep(TICK)
                 if stop.is_set():
                     supervisor.stop()
                 supervisor.tick()
@@ -49,13 +47,12 @@ def train(config: Config) -> Path | str:
 
 
 def evaluate(config: Config) -> dict[str, Any]:
-    config = settle(config)
+    config = with_lasting_paths(config)
     folder = RunFolder(config.output)
     folder.create()
     rows: list[dict[str, Any]] = []
     with Progress(0, sys.stderr), launch(config, folder, "eval", rows.append) as supervisor:
         while supervisor.outcome is None:
-            time.sleep(TICK)
             supervisor.tick()
     return folder.append_metrics(rows[0] | {"model": config.model}, "evals.jsonl")
 

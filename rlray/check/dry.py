@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 
 from rlray.check.prompts import try_envs
-from rlray.cluster.inside_job import secret_values, settle
+from rlray.cluster.paths import with_lasting_paths
 from rlray.cluster.placement import Placement
 from rlray.cluster.plan import Needs, Node, describe_needs, make_plan, needs_of
+from rlray.cluster.secrets import secret_values
 from rlray.cluster.session import on_a_cluster, ray_session
 from rlray.config import Config
 from rlray.config.rules import check_trainable
@@ -35,7 +36,7 @@ from rlray.store.run_folder import RunFolder
 
 def check(config: Config, say: Callable[[str], None]) -> None:
     """Raises a UserError for what would stop `train`. It leaves nothing in `output`."""
-    config = settle(config)
+    config = with_lasting_paths(config)
     check_trainable(config)
     secret_values(config)
     check_trackers(config)

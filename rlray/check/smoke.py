@@ -2,16 +2,14 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
-from rlray.cluster.inside_job import settle
 from rlray.cluster.launch import launch
+from rlray.cluster.paths import with_lasting_paths
 from rlray.config import Config
 from rlray.config.rules import check_trainable
 from rlray.monitor.progress import Progress
-from rlray.run import TICK
 from rlray.store.run_folder import SMOKE, RunFolder
 
 STEPS = 2
@@ -30,7 +28,7 @@ def smoke_config(config: Config) -> Config:
 
 def smoke(config: Config) -> Iterator[str]:
     """The lines of the report. The run's own folder is left as it is."""
-    config = settle(config)
+    config = with_lasting_paths(config)
     check_trainable(config)
     (run := RunFolder(config.output)).create()
     config = smoke_config(config)
@@ -41,7 +39,6 @@ def smoke(config: Config) -> Iterator[str]:
         stack.enter_context(Progress(0, sys.stderr))
         supervisor = stack.enter_context(launch(config, folder, "smoke", rows.append))
         while supervisor.outcome is None:
-            time.sleep(TICK)
             supervisor.tick()
         memory = {member.name: member.memory() for member in supervisor.members if member.health}
         updates = [seconds for member in supervisor.members if (seconds := member.state.update_seconds)]

@@ -45,7 +45,7 @@ class Assignment:
 
     def threads(self) -> int:
         """Ray does not confine threads, and too many of them slow every actor on the node."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = len(os.sched_getaffinity(0))
         return max(1, min(cores, int(self.cpus or cores // self.neighbours)))
 
 
@@ -151,6 +151,7 @@ class Actor:
         self._link.attach(buffer)
 
     async def _work(self) -> bool:
+        """True if the run is complete, and False if it was stopped."""
         raise NotImplementedError
 
     def _state(self) -> State:

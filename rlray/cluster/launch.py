@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from rlray.cluster.actor import Mode
-from rlray.cluster.inside_job import secret_values
+from rlray.cluster.secrets import secret_values
 from rlray.cluster.session import on_a_cluster, ray_session, several_nodes
 from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config
@@ -25,7 +25,7 @@ def launch(
 ) -> Iterator[Supervisor]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_on_signal(_interrupt))
-        secret_values(config)
+        secret_values(config)  # Refuses one that is not set.
         logs = stack.enter_context(folder.logs())
         if not on_a_cluster():  # There, only the workers' view counts, and the actors check it as they start.
             check_env(config.env)

@@ -8,6 +8,7 @@ import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
 from rlray.buffer.messages import CheckIn, Cut, Delivery, LeaseId, Orders, Result
+from rlray.cluster.session import several_nodes
 from rlray.data.task import Specimen
 from rlray.errors import DisconnectedError
 from rlray.weights.snapshot import Snapshot
@@ -77,7 +78,7 @@ class RayObjects:
         return ray.get_runtime_context().get_node_id()
 
     def spans_nodes(self) -> bool:
-        return sum(node["Alive"] for node in ray.nodes()) > 1
+        return several_nodes()
 
     def put(self, value: Any) -> Any:
         return ray.put(value)

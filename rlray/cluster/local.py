@@ -22,6 +22,7 @@ from ray._private import ray_constants, services
 
 from rlray.errors import UserError
 from rlray.system import Tether, environment
+from rlray.weights.meeting import SCRATCH
 
 logger = logging.getLogger(__name__)
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -65,7 +66,7 @@ def private_ray(logs: Path, metrics_port: int | None = None, **options: Any) -> 
             with environment(HOME=str(home)), detached, own_sigterm():
                 context = ray.init(
                     address="local",
-                    runtime_env={"env_vars": {"HOME": real_home}},
+                    runtime_env={"env_vars": {"HOME": real_home, SCRATCH: str(home)}},
                     _node_ip_address="127.0.0.1",
                     _temp_dir=str(home / "ray"),
                     _metrics_export_port=metrics_port,

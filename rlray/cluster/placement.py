@@ -19,8 +19,8 @@ NODE_LABEL = "ray.io/node-id"
 SETTLING_SECONDS = 4
 
 
-class Seats:
-    """A placement group: all of its seats are reserved together, or none."""
+class Reservation:
+    """A placement group: all of its bundles are reserved together, or none."""
 
     def __init__(self, need: Need, count: int = 1, nodes: list[str] | None = None) -> None:
         self._need, self.nodes = need, nodes or []
@@ -59,6 +59,7 @@ class Placement:
         self._count = 1 if config.generators.count == "auto" else config.generators.count
         self.plan: Plan | None = None
         """None while the nodes cannot hold the learner and a generator."""
+        self._reviewed: list[Node] | None = None
         deadline = time.monotonic() + SETTLING_SECONDS
         while not self._survey(settled=time.monotonic() > deadline):
             time.sleep(0.5)
@@ -96,8 +97,12 @@ class Placement:
         return nodes
 
     def review(self) -> None:
+        """Plans anew if the nodes have changed. For many CPUs that is slow."""
+        if (nodes := self.nodes()) == self._reviewed:
+            return
+        self._reviewed = nodes
         try:
-            self.plan = make_plan(self.needs, self.nodes(), 1)
+            self.plan = make_plan(self.needs, nodes, 1)
         except NoRoomError:
             self.plan = None
 
@@ -118,12 +123,12 @@ class Placement:
             return self.needs.ranks + generators
         return self.plan.busiest(generators, in_turns=not self._config.train.max_staleness)
 
-    def learner_seats(self) -> Seats:
+    def reserve_for_the_learner(self) -> Reservation:
         """On the planned nodes, so that the planned generators fit; or wherever Ray finds room in the end."""
-        seats = Seats(self.needs.rank, self.needs.ranks, self.plan.ranks if self.plan else None)
+        room = Reservation(self.needs.rank, self.needs.ranks, self.plan.ranks if self.plan else None)
         if self.plan:
-            seats.wait(SETTLING_SECONDS)  # Before any generator can take its place.
-        return seats
+            room.wait(SETTLING_SECONDS)  # Before any generator can take its place.
+        return room
 
-    def lost(self, seats: Seats) -> bool:
-        return not set(seats.nodes) <= {node.id for node in self.nodes()}
+    def lost(self, room: Reservation) -> bool:
+        return not set(room.nodes) <= {node.id for node in self.nodes()}

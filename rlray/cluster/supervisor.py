@@ -10,7 +10,7 @@ from rlray.cluster.actor import Assignment, Mode
 from rlray.cluster.budget import RestartBudget
 from rlray.cluster.member import Member
 from rlray.cluster.metrics import RunMetrics
-from rlray.cluster.placement import Placement, Seats, beside_the_driver
+from rlray.cluster.placement import Placement, Reservation, beside_the_driver
 from rlray.cluster.plan import fitted
 from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, FollowerActor, GeneratorActor, LearnerActor
 from rlray.config import Config
@@ -19,7 +19,7 @@ from rlray.errors import RunError
 
 logger = logging.getLogger(__name__)
 CORE = "learner or the buffer"
-REVIEW_SECONDS = 2
+TICK_SECONDS, REVIEW_SECONDS = 0.25, 2
 # Seconds for which the learner waits for its place before another is made.
 PATIENCE = 10
 
@@ -45,11 +45,14 @@ class Supervisor:
         self._generators: dict[str, Member] = {}
         """By seat. A successor takes its predecessor's seat, and with it its restart count."""
         self._leaving: list[Member] = []
-        self._seats: dict[Member, Seats] = {}
-        self._learner_seats: Seats | None = None
+        self._rooms: dict[Member, Reservation] = {}
+        self._learner_room: Reservation | None = None
         self._checked = False
         self._said: set[str] = set()
-        self._reviewed = self._roomy = time.monotonic()
+        self._audience: list[Member] = []
+        """The generators that the learner knows of."""
+        self._reviewed = self._progressed = self._roomy = time.monotonic()
+        """When the nodes were last looked at, a step or an evaluation ended, and the run had the room that it needs."""
         self.outcome: str | None = None
         """`done` or `stopped`, once the run has ended."""
 
@@ -76,7 +79,8 @@ class Supervisor:
         }
 
     def tick(self) -> None:
-        """Looks after everything once. Raises if the run cannot go on."""
+        """Waits a moment, and looks after everything once. Raises if the run cannot go on."""
+        time.sleep(TICK_SECONDS)
         self._tend_room()
         for member in self.members:
             for event in member.poll():
@@ -109,7 +113,7 @@ class Supervisor:
 
     def stop(self) -> None:
         """Has the learner write a checkpoint and end."""
-        if self._mode == "eval" or not self._lead.ready:
+        if not self._lead.ready:
             self.outcome = "stopped"
         elif self._lead.stop_deadline is None:
             logger.info("Stopping after a checkpoint. A second Ctrl-C stops at once.")
@@ -118,8 +122,8 @@ class Supervisor:
     def close(self) -> None:
         for member in self.members:
             member.kill()
-        for seats in filter(None, [self._learner_seats, *self._seats.values()]):
-            seats.release()
+        for room in filter(None, [self._learner_room, *self._rooms.values()]):
+            room.release()
 
     def _assign(self, name: str, gpus: float = 0, cpus: float | None = None) -> Assignment:
         neighbours = self._placement.busiest(self._count)
@@ -131,16 +135,16 @@ class Supervisor:
         self._incarnation += 1
         self._said.clear()
         self._progressed = time.monotonic()
-        self._audience: list[Member] = []
+        self._audience = []
         kind = EvaluatingBufferActor if self._mode == "eval" else BufferActor
         self._core = [Member(kind, "buffer", self._assign("buffer"), beside_the_driver())]
         if ranks := self._placement.needs.ranks:
-            seats = self._learner_seats = self._learner_seats or self._placement.learner_seats()
+            room = self._learner_room = self._learner_room or self._placement.reserve_for_the_learner()
             share = (self._placement.needs.rank.gpus, self._config.learner.cpus)
-            self._core.append(lead := Member(LearnerActor, "learner", self._assign("learner", *share), seats.options()))
+            self._core.append(lead := Member(LearnerActor, "learner", self._assign("learner", *share), room.options()))
             for rank in range(1, ranks):
                 job, address = self._assign(f"learner-{rank}", *share), lead.handle.address.remote()
-                self._core.append(Member(FollowerActor, "learner", job, seats.options(rank), rank, address))
+                self._core.append(Member(FollowerActor, "learner", job, room.options(rank), rank, address))
 
     def _seat_names(self) -> list[str]:
         return [f"generator in seat {index}" for index in range(self._count)]
@@ -148,13 +152,13 @@ class Supervisor:
     def _fill_seats(self) -> None:
         needs, empty = self._placement.needs, [seat for seat in self._seat_names() if seat not in self._generators]
         # The learner chooses first, where there is a choice.
-        if not empty or (self._placement.plan and self._learner_seats and not self._learner_seats.reserved):
+        if not empty or (self._placement.plan and self._learner_room and not self._learner_room.reserved):
             return
         for seat in empty:
             job = self._assign(f"generator-{next(self._serials)}", needs.generator.gpus, self._config.generators.cpus)
-            seats = Seats(needs.generator)
-            self._generators[seat] = generator = Member(GeneratorActor, "generator", job, seats.options())
-            self._seats[generator] = seats
+            room = Reservation(needs.generator)
+            self._generators[seat] = generator = Member(GeneratorActor, "generator", job, room.options())
+            self._rooms[generator] = room
 
     def _progress(self, row: dict[str, Any]) -> None:
         self._report(row)
@@ -168,7 +172,7 @@ class Supervisor:
                 self._budget.forgive(part)
 
     def _tend_room(self) -> None:
-        """Actors may wait for a seat for ever, as long as the learner and one generator have theirs."""
+        """Actors may wait for room for ever, as long as the learner and one generator have theirs."""
         now = time.monotonic()
         if now - self._reviewed < REVIEW_SECONDS:
             return
@@ -176,18 +180,19 @@ class Supervisor:
         self._placement.review()
         if self._automatic:
             self._count = max(self._count, self._placement.automatic_count)
-        seats = self._learner_seats
-        waiting = [generator for generator, own in self._seats.items() if not (generator.health or own.reserved)]
-        learner_waits = seats is not None and not self._lead.ready and not seats.reserved
+        room = self._learner_room
+        waiting = [generator for generator, own in self._rooms.items() if not (generator.health or own.reserved)]
+        learner_waits = room is not None and not self._lead.ready and not room.reserved
         # The planned nodes may also have been taken by another job.
-        if seats and seats.nodes and (self._placement.lost(seats) or (learner_waits and now - self._roomy > PATIENCE)):
-            self._restart_core("the learner's node is gone", move=True)
+        if room and room.nodes and (self._placement.lost(room) or (learner_waits and now - self._roomy > PATIENCE)):
+            self._restart_core("the learner's node is gone or taken", move=True)
             return
         for member in waiting + (self._core[1:] if learner_waits else []):
             member.excuse()
-        if learner_waits and self._placement.plan and len(waiting) < len(self._seats):
+        if learner_waits and self._placement.plan and len(waiting) < len(self._rooms):
             self._make_room_for_the_learner(now)
-        if not learner_waits and not 0 < len(waiting) == len(self._seats):
+        all_generators_wait = bool(waiting) and len(waiting) == len(self._rooms)
+        if not (learner_waits or all_generators_wait):
             self._roomy = now
         key = "cluster.wait" if self._config.cluster.wait else "recovery.start_timeout"
         if now - self._roomy > (limit := self._config.cluster.wait or self._config.recovery.start_timeout):
@@ -224,9 +229,9 @@ class Supervisor:
             self._restarting(CORE, cause, "Going back to the last checkpoint")
         for member in self._core:
             member.kill()
-        if move and self._learner_seats:
-            self._learner_seats.release()
-            self._learner_seats = Seats(self._placement.needs.rank, self._placement.needs.ranks)
+        if move and self._learner_room:
+            self._learner_room.release()
+            self._learner_room = Reservation(self._placement.needs.rank, self._placement.needs.ranks)
         self._start_core()
 
     def _tend_generators(self) -> None:
@@ -278,7 +283,7 @@ class Supervisor:
 
     def _retire(self, generator: Member) -> None:
         generator.kill()
-        self._seats.pop(generator).release()
+        self._rooms.pop(generator).release()
         if (buffer := self._core[0]).ready:  # Its leases would expire anyway; this hands them out at once.
             buffer.handle.call.remote("dismiss", generator.name)
 

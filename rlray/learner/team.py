@@ -9,8 +9,8 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from rlray.weights.group import interface
 from rlray.weights.meeting import Address, Meeting, join
+from rlray.weights.process_group import interface
 
 T = TypeVar("T")
 P = ParamSpec("P")

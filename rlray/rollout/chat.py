@@ -17,12 +17,12 @@ from rlray.data.history import History, Message, ToolCall, assistant, system, to
 from rlray.errors import TaskError, UserError
 from rlray.models.template import MARK, PLAIN, PLAIN_WITH_BOS, apply_template, leading_ids
 from rlray.rollout.call_formats import FORMATS, HERMES, declared_formats
-from rlray.rollout.calls import CallReader, as_plain_messages, complete_schema, with_callers
 from rlray.rollout.thinking import CLOSE, OPEN, Notation, set_thinking_apart, wants_thinking_apart
+from rlray.rollout.tool_calls import CallReader, as_plain_messages, complete_schema, with_callers
 
 logger = logging.getLogger(__name__)
 
-Tools = Sequence[dict[str, Any]]
+Schemas = Sequence[dict[str, Any]]
 _RESULT = MARK[::-1]
 _PROBE = ToolCall("probe", {"count": 1, "text": "a b"}, "0" * 9)
 _PROBE_READ = dataclasses.replace(_PROBE, id=None)
@@ -40,7 +40,7 @@ class Prompt:
     """The part of the reply that the text already ends with."""
     mid_text: bool = False
     """Whether the model goes on with running text, so that a space at the start of its reply counts."""
-    tools: Tools = ()
+    tools: Schemas = ()
 
 
 class ChatFormat:
@@ -74,7 +74,7 @@ class ChatFormat:
     def prompt(self, history: History, now: datetime | None = None) -> Prompt:
         """The prompt for the next reply. A template that prints the date gets `now`."""
         messages, tools = list(history), [complete_schema(tool) for tool in history.tools]
-        offered: Tools = tools
+        offered: Schemas = tools
         if (tools and not self._native) or (any(m.tool_calls for m in messages) and self._call_text is None):
             messages, offered = as_plain_messages(messages, tools), ()
         elif tools:
@@ -85,7 +85,7 @@ class ChatFormat:
     def _prompt(self, history: History, now: datetime) -> Prompt:
         messages, tools = list(history), history.tools
         given = [index for index, message in enumerate(messages) if "token_ids" in message.extra]
-        if any(given):
+        if any(index > 0 for index in given):
             raise TaskError("a prompt of token ids is used as it is, so no system prompt or message can come before it")
         begun = history.unfinished_reply or ""
         if given or self._plain:
@@ -189,7 +189,7 @@ class ChatFormat:
         logger.info("The chat template has no known format for tool calls, so the system message explains one.")
         return None
 
-    def _render(self, messages: list[Message], tools: Tools, now: datetime, ask: bool) -> str:
+    def _render(self, messages: list[Message], tools: Schemas, now: datetime, ask: bool) -> str:
         """Changes the conversation only as far as the template needs."""
         if self._drops_later_system:
             messages = _system_as_user(messages, keep_first=True)
@@ -200,7 +200,7 @@ class ChatFormat:
                 return self._apply(_joined(_system_as_user(messages, keep_first=True)), tools, now, ask)
         return self._apply(_joined(_system_as_user(messages, keep_first=False)), tools, now, ask)
 
-    def _apply(self, messages: Sequence[Message], tools: Tools, now: datetime, ask: bool) -> str:
+    def _apply(self, messages: Sequence[Message], tools: Schemas, now: datetime, ask: bool) -> str:
         dicts = [message.to_dict() for message in messages]
         if self._thinking_apart:
             dicts = [set_thinking_apart(message, self._notation) for message in dicts]

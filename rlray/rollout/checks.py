@@ -3,15 +3,14 @@
 import asyncio
 import itertools
 import logging
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from rlray.config.env import DatasetConfig
 from rlray.data.history import History
 from rlray.data.task import Specimen
 from rlray.envs.dataset import conversation
 from rlray.errors import UserError
-from rlray.rollout.chat import ChatFormat, Tools
+from rlray.rollout.chat import ChatFormat, Schemas
 from rlray.rollout.lengths import unplayable
 from rlray.rollout.stage import Stages, naming_the_stage
 
@@ -44,13 +43,7 @@ async def check_tasks(specimens: Iterable[Specimen], stages: Stages, chat: ChatF
 
 
 def _unplayable(
-    specimens: Iterable[Specimen], env: DatasetConfig, tools: Tools, chat: ChatFormat, context: int
+    specimens: Iterable[Specimen], env: DatasetConfig, tools: Schemas, chat: ChatFormat, context: int
 ) -> list[str]:
-    current: deque[str] = deque(maxlen=1)
-
-    def prompts() -> Iterator[History]:
-        for specimen in specimens:
-            current.append(specimen.where)
-            yield History(conversation(specimen.task.prompt, env.system_prompt), tools)
-
-    return [f"{current[0]}: {reason}" for _, reason in unplayable(chat, context, prompts())]
+    prompts = ((each.where, History(conversation(each.task.prompt, env.system_prompt), tools)) for each in specimens)
+    return [f"{where}: {reason}" for where, reason in unplayable(chat, context, prompts)]

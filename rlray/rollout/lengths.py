@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from rlray.data.history import History, Message
 from rlray.errors import TaskError
 from rlray.models.template import MARK
 from rlray.rollout.chat import ChatFormat
 
+T = TypeVar("T")
 # Tokens allowed per message for the template's own text, which may split differently beside other words.
 _SLACK = 8
 
@@ -28,8 +30,8 @@ def safe_bytes(chat: ChatFormat, context: int, roles: tuple[str, ...] = ("user",
     return (context - 1 - overhead - _SLACK * len(outline)) // copies
 
 
-def unplayable(chat: ChatFormat, context: int, prompts: Iterable[History]) -> Iterator[tuple[int, str]]:
-    """The index of each prompt that is too long or that the template refuses, with the reason."""
+def unplayable(chat: ChatFormat, context: int, prompts: Iterable[tuple[T, History]]) -> Iterator[tuple[T, str]]:
+    """The label of each prompt that is too long or that the template refuses, with the reason."""
     room = functools.lru_cache(1024)(functools.partial(safe_bytes, chat, context))
 
     def surely_fits(messages: list[Message]) -> bool:
@@ -46,15 +48,15 @@ def unplayable(chat: ChatFormat, context: int, prompts: Iterable[History]) -> It
         shared = messages[0].content
         return size - len(shared.encode()) <= room(tuple(roles[1:]), shared)
 
-    for index, history in enumerate(prompts):
+    for label, history in prompts:
         if not history.tools and surely_fits(list(history)):
             continue
         try:
             count = len(chat.token_ids(history))
         except TaskError as error:
-            yield index, str(error)
+            yield label, str(error)
             continue
         if count >= context:
-            yield index, f"the prompt has {count} tokens, and the context holds {context}"
+            yield label, f"the prompt has {count} tokens, and the context holds {context}"
         elif count == 0:
-            yield index, "the prompt is empty"
+            yield label, "the prompt is empty"

@@ -41,8 +41,6 @@ class Policy:
         """
         sampling = self.sampling
         if max_tokens is not None:
-            if max_tokens < 1:
-                raise ValueError(f"max_tokens should be at least 1, not {max_tokens}")
             sampling = sampling.model_copy(update={"max_tokens": min(max_tokens, sampling.max_tokens)})
         history = History(history, history.tools)  # The caller may change its own meanwhile.
         prompt = self._chat.prompt(history, self._now)

@@ -7,15 +7,15 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
 from rlray.errors import DisconnectedError
 from rlray.weights.buckets import Bucket, Layout, Weights, empty_bucket
-from rlray.weights.group import BroadcastGroup
 from rlray.weights.meeting import Address, Meeting, join
+from rlray.weights.process_group import BroadcastGroup
 from rlray.weights.snapshot import Receiver, Sender, Sent, Snapshot, Stamp
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,9 @@ class BroadcastSender:
                 reached = self._broadcast(stamp, weights)
             except RuntimeError as error:
                 cause = str(error).strip().partition("\n")[0]
-                logger.warning("Version %d goes through the object store. Its broadcast failed: %s", stamp[1], cause)
+                logger.warning(
+                    "Version %d goes through the object store. Its broadcast failed: %s", stamp.version, cause
+                )
                 self._disband()
         self._reached = reached
         size = sum(layout.size for layout in weights.layouts)
@@ -110,12 +112,19 @@ class BroadcastSender:
         self._group = None
 
 
+class _Membership(NamedTuple):
+    name: str
+    channel: BroadcastGroup
+    store: dist.Store
+    """It has to outlive the channel."""
+
+
 class BroadcastReceiver:
     """Keeps the last broadcast on its devices, where the engine takes it from when the generator is told to load it."""
 
     def __init__(self, name: str, fallback: Receiver, host: str, device: str) -> None:
         self._name, self._fallback, self._host, self._device = name, fallback, host, device
-        self._group: tuple[str, BroadcastGroup, dist.Store] | None = None
+        self._group: _Membership | None = None
         self._staged: tuple[Stamp, list[Bucket]] | None = None
         self._turn = asyncio.Lock()  # So that the devices never hold two staged versions.
 
@@ -148,11 +157,11 @@ class BroadcastReceiver:
 
     def _take(self, ticket: Ticket) -> list[Bucket]:
         deadline = time.monotonic() + ticket.timeout
-        if self._group is None or self._group[0] != ticket.group:
+        if self._group is None or self._group.name != ticket.group:
             self._leave()
             store = join(ticket.address, ticket.timeout)
             rank, size = 1 + ticket.members.index(self._name), 1 + len(ticket.members)
-            self._group = (
+            self._group = _Membership(
                 ticket.group,
                 BroadcastGroup(store, self._host, rank, size, self._device, ticket.timeout),
                 store,
@@ -160,7 +169,7 @@ class BroadcastReceiver:
         buckets = []
         for index, layout in enumerate(ticket.layouts):
             bucket = empty_bucket(layout, self._device)
-            self._group[1].broadcast(bucket.flat, deadline)
+            self._group.channel.broadcast(bucket.flat, deadline)
             if self._device == "cuda":  # Spread over the generator's GPUs, as its engine's weights are.
                 bucket = Bucket(layout.entries, bucket.flat.to(f"cuda:{index % torch.cuda.device_count()}"))
             buckets.append(bucket)
@@ -168,5 +177,5 @@ class BroadcastReceiver:
 
     def _leave(self) -> None:
         if self._group:
-            self._group[1].close()
+            self._group.channel.close()
         self._group = None

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+# The variable that names a folder which goes with the run. Actors are killed, so they cannot tidy up.
+SCRATCH = "RLRAY_SCRATCH"
 # A file's path, or a host and a port.
 Address = str | tuple[str, int]
 
@@ -23,7 +25,7 @@ class Meeting:
     def __init__(self, host: str) -> None:
         self.address: Address
         if host.startswith("127."):
-            descriptor, self.address = tempfile.mkstemp(prefix="rlray-meeting-")
+            descriptor, self.address = tempfile.mkstemp(prefix="rlray-meeting-", dir=os.environ.get(SCRATCH))
             os.close(descriptor)
         else:  # Left to itself, the store would listen on every address of the machine.
             self._listener = socket.create_server((host, 0))

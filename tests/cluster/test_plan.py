@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from rlray import Config
 from rlray.cluster.actor import Assignment
 from rlray.cluster.plan import Node, NoRoomError, fitted, make_plan, needs_of
 

@@ -1,4 +1,4 @@
-"""What a driver has to know when Ray has started it as a job."""
+"""Where a run's paths lead, also when Ray has started the driver as a job."""
 
 import json
 import os
@@ -7,11 +7,10 @@ from pathlib import Path
 import psutil
 
 from rlray.config import Config
-from rlray.config.env import members
 from rlray.config.paths import map_inputs, resolve
 from rlray.errors import UserError
 
-SUBMITTED_FROM, SECRETS_KEY = "RLRAY_SUBMITTED_FROM", "RLRAY_SECRETS_KEY"
+SUBMITTED_FROM = "RLRAY_SUBMITTED_FROM"
 
 
 def in_package() -> bool:
@@ -19,7 +18,7 @@ def in_package() -> bool:
     return "working_dir" in json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
 
 
-def settle(config: Config) -> Config:
+def with_lasting_paths(config: Config) -> Config:
     """The config with paths that hold for this run on every node, and for the next start too."""
     if not in_package():
         return resolve(config)
@@ -40,20 +39,3 @@ def lasting_folder() -> Path:
         if parent.name() == "raylet" and os.access(folder := Path(parent.cwd()), os.W_OK):
             return folder
     raise UserError("output: a job's own folder does not last. Give an absolute path, or an s3:// or gs:// URI.")
-
-
-def take_secrets() -> None:
-    """Moves what `rlray submit` left in the head's memory into this process's environment."""
-    if key := os.environ.pop(SECRETS_KEY, None):
-        from ray._raylet import GcsClient  # type: ignore[attr-defined]
-
-        store, name = GcsClient(address=os.environ["RAY_ADDRESS"]), f"gcs://{key}".encode()
-        os.environ.update(json.loads(store.internal_kv_get(name, None, timeout=30) or "{}"))
-        store.internal_kv_del(name, False, None, timeout=30)
-
-
-def secret_values(config: Config) -> dict[str, str]:
-    names = [*config.cluster.secrets, *(name for env in members(config.env).values() for name in env.secrets)]
-    if unset := [name for name in names if name not in os.environ]:
-        raise UserError(f"The secret {unset[0]} is not set in the environment")
-    return {name: os.environ[name] for name in names}

@@ -213,4 +213,4 @@ async def test_concurrent_calls_with_tools_each_keep_their_context():
 
 def test_tools_count_towards_a_prompts_length():
     prompts = [History([user("a")]), History([user("a")], TOOLS)]
-    assert [index for index, _ in unplayable(ChatFormat(make_tokenizer()), 100, prompts)] == [1]
+    assert [index for index, _ in unplayable(ChatFormat(make_tokenizer()), 100, enumerate(prompts))] == [1]
