@@ -26,7 +26,7 @@ ENV PATH=$HOME/venv/bin:$PATH
 WORKDIR $HOME
 COPY --chown=1000:1000 . source
 RUN python3 -m venv venv \
- && venv/bin/pip install --no-cache-dir -c source/requirements/constraints.txt './source[vllm]'
+ && venv/bin/pip install --no-cache-dir -c source/requirements/constraints.txt './source[vllm,lora,math,ifeval]'
 
 # Without this file a head asks the cloud providers' metadata addresses where it is, even with usage statistics off.
 # The launcher mounts the token in .ray, which Docker would otherwise create for root.

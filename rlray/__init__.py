@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from rlray.config import Config
-from rlray.data.history import History, Message, assistant, tool_result, user
+from rlray.config import Config, load_config
+from rlray.data.history import History, Message, assistant, system, tool_result, user
 from rlray.data.task import Task
 from rlray.envs.base import Env, Outcome
-from rlray.errors import LimitError, RunError, UserError
+from rlray.errors import LimitError, RunError, TaskError, UserError
 from rlray.rollout.llm import LLM
 
 __all__ = [
@@ -20,9 +20,12 @@ __all__ = [
     "Outcome",
     "RunError",
     "Task",
+    "TaskError",
     "UserError",
     "assistant",
     "evaluate",
+    "load_config",
+    "system",
     "tool_result",
     "train",
     "user",

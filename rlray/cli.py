@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from rlray.config import load_config
 from rlray.config.schema import place
 from rlray.errors import RunError, UserError
 from rlray.monitor.diagnosis import Diagnosis
-from rlray.monitor.progress import printable
+from rlray.store.export import export
 from rlray.store.run_folder import RunFolder
+from rlray.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,11 +46,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="rlray", description="Train language models with GRPO on Ray.")
+    parser = argparse.ArgumentParser(
+        prog="rlray", description="Train language models with GRPO on Ray.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"rlray {metadata.version('rlray')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, command: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary)
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(command=command)
         return sub
 
@@ -104,14 +109,18 @@ def _eval(arguments: argparse.Namespace) -> None:
 
 # From here on, what is slow to import is imported on use, so that the other commands answer at once.
 def _check(arguments: argparse.Namespace) -> int | None:
+    if (arguments.include or arguments.runtime_env) and not arguments.address:
+        raise UserError("--include and --runtime-env are for a job, and need --address")
+    if arguments.tasks and arguments.address:
+        raise UserError("--tasks reads the rows on this machine, so it takes no --address")
+    if arguments.address:
+        return _as_job(["check", *["--smoke"] * arguments.smoke], arguments, wait=True)
     config = _with_secrets(arguments)
     if arguments.tasks:
         from rlray.check.rows import parsed_rows
 
         for row in parsed_rows(config):
             print(json.dumps(row))
-    elif arguments.address:
-        return _as_job(["check", *["--smoke"] * arguments.smoke], arguments, wait=True)
     elif arguments.smoke:
         from rlray.check.smoke import smoke
 
@@ -129,9 +138,9 @@ def _say(text: str) -> None:
 
 
 def _score(arguments: argparse.Namespace) -> None:
-    from rlray.check.rows import scored_rows
+    from rlray.check.score import score_file
 
-    for row in scored_rows(arguments.reward, arguments.file):
+    for row in score_file(arguments.reward, arguments.file):
         print(json.dumps(row))
 
 
@@ -218,5 +227,5 @@ def _export(arguments: argparse.Namespace) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} already holds something. Choose a new or empty folder.")
     with _run_folder(arguments.run) as folder:
-        step = folder.export(arguments.step, target, arguments.adapter)
+        step = export(folder, arguments.step, target, arguments.adapter)
     print(printable(f"Wrote step {step} to {target}"))

@@ -16,7 +16,8 @@ from rlray.config import Config
 from rlray.config.rules import check_trainable
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
-from rlray.monitor.progress import Progress, printable
+from rlray.monitor.progress import Progress
+from rlray.text import printable
 
 logger = logging.getLogger(__name__)
 CONFIG_NAME = "rlray-job.yaml"

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -11,9 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from rlray.errors import UserError
+from rlray.extras import require
 
-# What the built-in rewards need, by the name of its module.
-PACKAGES = {"langdetect": "langdetect", "math_verify": "math-verify"}
+BUILT_IN_EXTRAS = {f"rlray.rewards.builtin.{name}": name for name in ("ifeval", "math")}
 
 
 def find_callable(key: str, spec: str) -> Callable[..., Any]:
@@ -24,11 +25,13 @@ def find_callable(key: str, spec: str) -> Callable[..., Any]:
     path = Path(source).absolute() if source.endswith(".py") else None
     if path and not path.is_file():
         raise UserError(f"{key}: {source} is neither beside the config nor in the working folder")
+    if source in BUILT_IN_EXTRAS:
+        require(BUILT_IN_EXTRAS[source], f"The reward {BUILT_IN_EXTRAS[source]}")
+    if not path and os.getcwd() not in sys.path:  # Ray's actors have it, and the `rlray` command does not.
+        sys.path.append(os.getcwd())
     try:
         module = _import_file(path) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:  # noqa: BLE001 - The user's module may raise anything.
-        if isinstance(error, ModuleNotFoundError) and error.name in PACKAGES:
-            raise UserError(f"{key}: {spec} needs a package. Run: pip install {PACKAGES[error.name]}") from None
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f" at line {lines[-1]}" if lines else ""
         raise UserError(f"{key}: importing {source} failed{where}: {type(error).__name__}: {error}") from None

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import os
 import sys
 import tempfile
@@ -18,16 +17,16 @@ from rlray.cluster.plan import Needs, Node, describe_needs, make_plan, needs_of
 from rlray.cluster.secrets import secret_values
 from rlray.cluster.session import on_a_cluster, ray_session
 from rlray.config import Config
-from rlray.config.rules import check_trainable
+from rlray.config.rules import check_extras, check_trainable
 from rlray.envs.factory import RunTasks
 from rlray.envs.preflight import check_env
 from rlray.envs.servers import run_servers
-from rlray.errors import UserError
+from rlray.extras import require
 from rlray.learner.advantages import make_estimator
 from rlray.learner.loss import Loss
 from rlray.models.spec import ModelSpec
 from rlray.monitor.progress import Progress
-from rlray.monitor.trackers import check_trackers
+from rlray.monitor.trackers.feeds import check_trackers
 from rlray.rollout.chat import ChatFormat
 from rlray.rollout.checks import check_tasks
 from rlray.rollout.stage import open_stages
@@ -61,10 +60,11 @@ def _resources(config: Config, scratch: Path) -> tuple[Needs, int]:
         with ray_session(config, scratch):
             placement = Placement(config, training=True)
         return placement.needs, placement.automatic_count if count == "auto" else count
+    check_extras(config)
     nodes = [Node("", os.cpu_count() or 1, torch.cuda.device_count())]
-    needs, engine = needs_of(config, nodes, training=True), config.generators.engine
-    if (engine == "vllm" or (engine == "auto" and needs.generator.gpus)) and not importlib.util.find_spec("vllm"):
-        raise UserError("vLLM is not installed. Install rlray's `vllm` extra, or set generators.engine=transformers.")
+    needs = needs_of(config, nodes, training=True)
+    if config.generators.engine == "auto" and needs.generator.gpus:
+        require("vllm", "generators.engine=auto on a GPU")
     # This machine's labels are known only to a running Ray.
     plan = make_plan(needs.anywhere(), nodes, 1 if count == "auto" else count)
     return needs, (len(plan.room) if needs.generator.gpus else 1) if count == "auto" else count

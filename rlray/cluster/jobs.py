@@ -22,7 +22,7 @@ from rlray.cluster.package import Package
 from rlray.cluster.paths import SUBMITTED_FROM
 from rlray.cluster.secrets import SECRETS_KEY
 from rlray.errors import RunError, UserError
-from rlray.system import environment
+from rlray.host import environment
 
 logger = logging.getLogger(__name__)
 REQUEST_TIMEOUT = 300

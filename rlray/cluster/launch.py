@@ -12,6 +12,7 @@ from rlray.cluster.secrets import secret_values
 from rlray.cluster.session import on_a_cluster, ray_session, several_nodes
 from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config
+from rlray.config.rules import check_extras
 from rlray.envs.preflight import check_env
 from rlray.envs.servers import run_servers
 from rlray.errors import UserError
@@ -28,6 +29,7 @@ def launch(
         secret_values(config)  # Refuses one that is not set.
         logs = stack.enter_context(folder.logs())
         if not on_a_cluster():  # There, only the workers' view counts, and the actors check it as they start.
+            check_extras(config)
             check_env(config.env)
             model_folder(config.model, config.trust_remote_code)  # Downloads it once, before several actors would.
         config, servers = stack.enter_context(run_servers(config, logs))

@@ -21,7 +21,7 @@ import ray
 from ray._private import ray_constants, services
 
 from rlray.errors import UserError
-from rlray.system import Tether, environment
+from rlray.host import Tether, environment
 from rlray.weights.meeting import SCRATCH
 
 logger = logging.getLogger(__name__)

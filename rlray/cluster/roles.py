@@ -17,9 +17,9 @@ from rlray.cluster.links import GeneratorLinks, RayObjects
 from rlray.cluster.vllm_metrics import stat_logger
 from rlray.envs.factory import RunTasks
 from rlray.errors import UserError
+from rlray.host import Tether
 from rlray.monitor.gauges import run_label
 from rlray.store.run_folder import RunFolder
-from rlray.system import Tether
 from rlray.weights.meeting import Meeting
 from rlray.weights.snapshot import Snapshot, Stamp
 

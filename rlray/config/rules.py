@@ -7,6 +7,7 @@ from typing import Any
 from rlray.config.paths import map_inputs, unmixed_key
 from rlray.config.schema import Config
 from rlray.errors import UserError
+from rlray.extras import require
 
 # What is learned depends on these keys and sections. All others may change between starts.
 MEANING = ("model", "seed", "init_from", "env", "chat", "sampling", "train", "loss", "lora")
@@ -14,7 +15,7 @@ OPERATIONAL = {
     "train.steps",
     "loss.max_flat",
     "env.url",
-    "env.server",
+    "env.server",  # It may take the place of `url`, but not of another server.
     "env.replicas",
     "env.headers",
     "env.path",  # The checkpoint holds a fingerprint of the rows, so the file may move.
@@ -36,7 +37,7 @@ OPERATIONAL = {
 }
 OPERATIONAL_IN_TOOL = {"url", "headers", "variables", "max_sessions", "connect_timeout", "sandbox"}
 # Keys that the user names. A `type` that is new is that of an environment added to a mix.
-CHOSEN = re.compile(r"env\.(type$|(reset|options|weights|server_variables|observation_rewards)\.)")
+CHOSEN = re.compile(r"chat\.arguments\.|env\.(type$|(reset|options|weights|server_variables|observation_rewards)\.)")
 
 
 def check_trainable(config: Config) -> None:
@@ -50,6 +51,16 @@ def check_trainable(config: Config) -> None:
         )
 
 
+def check_extras(config: Config) -> None:
+    """For what would otherwise be missed only once a model has loaded."""
+    if config.generators.engine == "vllm":
+        require("vllm", "generators.engine=vllm")
+    if config.lora.quantize:
+        require("nf4", "lora.quantize")
+    if config.lora.rank:
+        require("lora", "lora.rank")
+
+
 def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     """One line for each setting that would make `config` another experiment than the saved one."""
     old, new = (_flatten(map_inputs(data, _wherever)) for data in (before, config.to_dict()))
@@ -61,7 +72,9 @@ def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     return [
         f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
         for key in sorted(keys)
-        if key.partition(".")[0] in MEANING and not _operational(key) and old.get(key) != new.get(key)
+        if key.partition(".")[0] in MEANING
+        and old.get(key) != new.get(key)
+        and (not _operational(key) or (unmixed_key(key) == "env.server" and old.get(key) and new.get(key)))
     ]
 
 

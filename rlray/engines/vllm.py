@@ -17,9 +17,10 @@ from rlray.config.cluster import GeneratorsConfig
 from rlray.config.sampling import SamplingConfig
 from rlray.engines.base import Completion, check_prompt
 from rlray.errors import TaskError, UserError
+from rlray.extras import require
+from rlray.host import cache_folder
 from rlray.models.lora import merge_settings
 from rlray.models.spec import ModelSpec, named_weights
-from rlray.system import cache_folder
 from rlray.weights.buckets import Bucket, Weights
 
 # The share of its GPUs, or of its fraction of one, that vLLM may fill.
@@ -114,13 +115,10 @@ class VllmEngine:
         """
         self._spec, self._stop_ids = spec, spec.stop_ids
         _set_defaults(spec.device)
-        try:
-            from vllm import AsyncEngineArgs
-            from vllm.v1.engine.async_llm import AsyncLLM
-        except ModuleNotFoundError as error:
-            raise UserError(
-                f"vLLM is not installed ({error}). Install rlray's `vllm` extra, or set generators.engine=transformers."
-            ) from None
+        require("vllm", f"generators.engine={config.engine}" + " on a GPU" * (config.engine == "auto"))
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
         arguments = engine_arguments(spec, config, gpus, spare_bytes)
         known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
         if unknown := sorted(arguments.keys() - set(known)):

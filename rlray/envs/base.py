@@ -24,7 +24,7 @@ class Outcome:
     invalid: bool = False
     """The action was refused, so the reply's further actions are not run."""
     steps: Sequence[EnvStep] = ()
-    """If the reply held several actions: the observation and reward of each that ran."""
+    """Set by rlray if the reply held several actions: the observation and reward of each that ran."""
 
     @property
     def each_step(self) -> Sequence[EnvStep]:

@@ -14,10 +14,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlray.errors import UserError
+from rlray.extras import require
 from rlray.models import lora
 from rlray.models.spec import ModelSpec, named_weights
 
-# PEFT is imported on use, which spares a run without LoRA a second.
+# PEFT is an extra, so it is imported on use.
 if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
 
@@ -27,6 +28,7 @@ _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
     """Freezes a model on the CPU or the meta device, and gives it a new adapter in fp32 that changes nothing yet."""
+    require("lora", "lora.rank")
     import peft
 
     linear, targets = list(lora.linear_layers(model)), lora.targets(model, spec.lora)

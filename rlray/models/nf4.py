@@ -4,13 +4,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlray.errors import UserError
+from rlray.extras import require
 from rlray.models.lora import linear_layers, matrix
 
-try:
-    import bitsandbytes as bnb
-except ModuleNotFoundError:
-    raise UserError("lora.quantize needs bitsandbytes. Install rlray's `nf4` extra.") from None
+require("nf4", "lora.quantize")
+import bitsandbytes as bnb  # noqa: E402
 
 BLOCK = 64
 

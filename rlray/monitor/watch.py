@@ -10,7 +10,7 @@ from rlray.monitor.diagnosis import Diagnosis
 from rlray.monitor.progress import Progress
 from rlray.monitor.report import write_report
 from rlray.monitor.symptoms import Symptoms
-from rlray.monitor.trackers import Trackers
+from rlray.monitor.trackers.feeds import Trackers
 from rlray.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from rlray.system import environment
+from rlray.host import environment
 
 
 def interface(host: str) -> dict[str, str]:

@@ -14,9 +14,9 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 from rlray import Config
 from rlray.errors import UserError
-from rlray.monitor import trackers
-from rlray.monitor.trackers import Trackers, check_trackers
+from rlray.monitor.trackers import feeds
 from rlray.monitor.trackers.events import EventFiles
+from rlray.monitor.trackers.feeds import Trackers, check_trackers
 from rlray.store.run_folder import RunFolder
 from tests.runs import wait_for
 
@@ -200,7 +200,7 @@ def test_a_failing_tracker_warns_once_and_catches_up(tmp_path, monkeypatch, capl
 
 
 def test_a_frozen_tracker_holds_up_neither_rows_nor_the_end(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr(feeds, "CLOSE_SECONDS", 0.1)
     with Trackers(settings(tmp_path, tensorboard=True), RunFolder(tmp_path)) as tracking:
         wait_for(workers)
         (worker,) = workers()

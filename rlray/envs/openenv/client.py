@@ -17,7 +17,7 @@ from rlray.config.openenv import OpenEnvConfig
 from rlray.envs.base import EnvLostError
 from rlray.envs.openenv.web import is_loopback, secret_headers, socket_url
 from rlray.errors import RunError, TaskError
-from rlray.system import without_secrets
+from rlray.text import without_secrets
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 

@@ -20,7 +20,7 @@ from rlray.config.openenv import OpenEnvConfig
 from rlray.config.paths import SAMPLES
 from rlray.envs.openenv.web import RefusedError, fetch, fetch_action_schema
 from rlray.errors import RunError, UserError
-from rlray.system import Tether, cache_folder
+from rlray.host import Tether, cache_folder
 
 logger = logging.getLogger(__name__)
 INSTALL_TIMEOUT = 1800

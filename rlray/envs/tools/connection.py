@@ -21,7 +21,7 @@ from mcp.types import CallToolResult, Tool
 from rlray.config.section import VARIABLE
 from rlray.config.tools import McpTool
 from rlray.envs.tools.source import CallError, too_slow
-from rlray.system import Tether
+from rlray.host import Tether
 
 CLOSE_TIMEOUT = 15
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rlray.config.tools import InterpreterTool
 from rlray.envs.tools import kernel
-from rlray.system import Tether
+from rlray.host import Tether
 
 NOBODY = 65534
 _CODE = ("bin", "sbin", "lib", "lib32", "lib64")

@@ -16,7 +16,7 @@ from rlray.envs.base import EnvLostError
 from rlray.envs.tools.connection import Connection, UnreachableError
 from rlray.envs.tools.source import Caller, CallError, tool_schema
 from rlray.errors import UserError
-from rlray.system import without_secrets
+from rlray.text import without_secrets
 
 
 class McpServer:

@@ -1,7 +1,6 @@
 """A run's tools, and one episode's use of them."""
 
 import contextlib
-import importlib.util
 import json
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from rlray.envs.tools.functions import Functions
 from rlray.envs.tools.interpreter import Interpreter
 from rlray.envs.tools.source import Caller, CallError, Source
 from rlray.errors import UserError
+from rlray.extras import require
 
 MAX_CALLS = 32
 
@@ -105,8 +105,7 @@ def _sources(settings: ToolSettings) -> Iterable[Source]:
         if isinstance(tool, InterpreterTool):
             yield Interpreter(tool, settings)
         elif isinstance(tool, McpTool):
-            if not importlib.util.find_spec("mcp"):
-                raise UserError("env.tools: an MCP server needs the SDK. Run: pip install 'rlray[mcp]'")
+            require("mcp", "An MCP server in env.tools")
             from rlray.envs.tools.servers import McpServer  # The SDK takes a second to import.
 
             yield McpServer(tool, settings.tool_timeout)

@@ -1,4 +1,4 @@
-"""The process that runs tool functions. Its first request names them, and each later one is a call."""
+"""The process that runs tool functions."""
 
 import asyncio
 import inspect
@@ -11,8 +11,8 @@ from pydantic_core import to_json
 
 from rlray.envs.tools.source import tool_schema
 from rlray.errors import TaskError, UserError
-from rlray.rewards.worker import Server
 from rlray.user_code import find_callable
+from rlray.workers import Service
 
 
 class Tool:
@@ -49,22 +49,15 @@ class Tool:
             return {"error": f"{type(error).__name__}: {error}"}
 
 
-class ToolServer(Server):
-    def run(self) -> None:
-        if (first := self._read()) is None:
-            return
-        try:
-            tools = [Tool(spec) for spec in first["functions"]]
-        except UserError as error:
-            self._reply(first, {"error": str(error)})
-            return
-        self._reply(first, {"schemas": [tool.schema for tool in tools]})
-        by_name = {tool.name: tool for tool in tools}
-        # One event loop for all calls, so that an async function may keep a client between them.
-        runner = asyncio.Runner()
-        while request := self._read():
-            self._reply(request, by_name[request["name"]].call(request["arguments"], runner))
+class ToolService(Service):
+    def load(self, functions: list[str]) -> list[dict[str, Any]]:
+        tools = [Tool(spec) for spec in functions]
+        self._tools = {tool.name: tool for tool in tools}
+        return [tool.schema for tool in tools]
+
+    def answer(self, request: dict[str, Any]) -> None:
+        self.reply(request, self._tools[request["name"]].call(request["arguments"], self.runner))
 
 
 if __name__ == "__main__":
-    ToolServer().run()
+    ToolService().run()

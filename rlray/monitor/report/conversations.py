@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from rlray.data.trajectory import UNSAMPLED
-from rlray.monitor.progress import printable
 from rlray.monitor.report.encoding import figure
+from rlray.text import printable
 
 # The page has a place for these columns. Any other is listed under its episode.
 _PLACED = {

@@ -1,4 +1,4 @@
-"""Child processes, environment variables and the cache folder."""
+"""What rlray asks of the operating system: children that end with it, variables, and a folder for its cache."""
 
 import contextlib
 import os
@@ -6,13 +6,10 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from rlray.errors import UserError
-
-# Hiding a shorter value, such as a display's number, would garble results.
-SHORTEST_SECRET = 8
 
 
 class Tether:
@@ -52,14 +49,6 @@ def environment(**values: str) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-def without_secrets(text: str, names: Iterable[str]) -> str:
-    """Puts `${NAME}` in place of each of these environment variables' values."""
-    for name in names:
-        if len(value := os.environ.get(name, "").strip()) >= SHORTEST_SECRET:
-            text = text.replace(value, f"${{{name}}}")
-    return text
 
 
 def cache_folder() -> Path:
