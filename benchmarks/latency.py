@@ -17,7 +17,7 @@ from benchmarks.common import make_parser, publish
 from benchmarks.steady import learner_seconds, rate, run_past, steady_settings, with_speedups
 from benchmarks.systems import Row, make_config, run_rlray, shown, use_device
 from rlray import Config
-from rlray.envs.openenv.server import server_python
+from rlray.envs.openenv.install import server_python
 from tests.tiny import SIZES, make_model
 
 SERVER = Path(__file__).with_name("slow_server")

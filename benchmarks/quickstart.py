@@ -22,7 +22,7 @@ from rlray.config import load_config
 from rlray.config.openenv import OpenEnvConfig
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.server import Server
-from rlray.envs.openenv.tasks import SeededTasks
+from rlray.envs.seeds import SeededTasks
 from rlray.models.hub import model_folder
 from rlray.store.run_folder import RunFolder
 
@@ -69,7 +69,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         server = Server("sums", Path(scratch, "server.log"))
         stack.callback(server.close)
-        server.wait_until_up(120)
+        server.wait_until_up()
         baseline = asyncio.run(plain_reward(model_folder(config.model), config, server.url))
         for engine in arguments.engines:
             for seed in arguments.seeds:

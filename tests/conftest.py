@@ -38,7 +38,7 @@ def games(tmp_path_factory):
     """The address of a real OpenEnv server."""
     server = Server(str(GAMES), tmp_path_factory.mktemp("games") / "server.log")
     try:
-        server.wait_until_up(120)
+        server.wait_until_up()
         yield server.url
     finally:
         server.close()

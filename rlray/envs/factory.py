@@ -12,8 +12,9 @@ from rlray.envs.base import EnvProvider
 from rlray.envs.dataset import Dataset, DatasetProvider, DatasetTasks
 from rlray.envs.mix import MixedTasks, naming_the_env
 from rlray.envs.openenv.env import OpenEnvProvider
-from rlray.envs.openenv.tasks import SeededTasks, openenv_tasks
+from rlray.envs.openenv.tasks import openenv_tasks
 from rlray.envs.own.python import GymProvider, PythonProvider
+from rlray.envs.seeds import SeededTasks
 from rlray.envs.tools import with_tools
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import shutil
 import tempfile
 import time
 import uuid
@@ -127,6 +126,9 @@ class RunFolder:
     def saved_config(self) -> dict[str, Any]:
         return dict(yaml.safe_load((self.root / "config.yaml").read() or b""))
 
+    def saved_lora(self) -> LoraConfig:
+        return LoraConfig(**self.saved_config().get("lora", {}))
+
     def check_shared(self, claim: str, node: str) -> None:
         """Proves that this node reads and writes the very folder that the driver has claimed."""
         deadline = time.monotonic() + SHARING_SECONDS
@@ -190,34 +192,6 @@ class RunFolder:
         pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
         (self.root / "trajectories" / f"{step_name(step)}.parquet").write(sink.getvalue().to_pybytes())
 
-    def export(self, step: int | None, target: Path, adapter: bool = False) -> int:
-        """Writes a checkpoint's model, or only its adapter, and gives its step. By default that is the newest."""
-        settings = self.saved_config()
-        lora = _lora(settings)
-        if adapter and not lora.rank:
-            raise UserError(f"--adapter: {self} was trained without LoRA")
-        checkpoint = self.checkpoints.whole(step)
-        with Disk(target, target.parent).draft() as draft, draft.receiving() as folder:
-            if lora.rank and not adapter:
-                _write_merged(folder, checkpoint.path / "adapter", settings)
-            else:
-                shutil.copytree(checkpoint.path / ("adapter" if adapter else "model"), folder, dirs_exist_ok=True)
-        return checkpoint.step
-
-
-def _lora(settings: dict[str, Any]) -> LoraConfig:
-    return LoraConfig(**settings.get("lora", {}))
-
-
-def _write_merged(target: Path, adapter: Path, settings: dict[str, Any]) -> None:
-    from rlray.models.adapter import write_merged  # These bring in torch.
-    from rlray.models.hub import model_folder
-    from rlray.models.spec import ModelSpec
-
-    trusted = settings["trust_remote_code"]
-    base = ModelSpec(model_folder(settings["model"], trusted), trust_remote_code=trusted, lora=_lora(settings))
-    write_merged(target, adapter, base)
-
 
 def _locate(place: Path | str) -> Location:
     if isinstance(place, Path):
@@ -234,7 +208,7 @@ def _check_branch(config: Config) -> None:
         raise UserError(f"init_from: {source} is no rlray run")
     if (model := source.saved_config()["model"]) != config.model:
         raise UserError(f"init_from: {source} was trained from {model}, so model must be the same")
-    if (lora := _lora(source.saved_config())) != config.lora:
+    if (lora := source.saved_lora()) != config.lora:
         raise UserError(
             f"init_from: {source} was trained with {lora.model_dump() if lora.rank else 'no LoRA'}, so lora must be "
             "the same. To change it, write the checkpoint out with `rlray export`, and name that folder as model."

@@ -7,7 +7,7 @@ from rlray.buffer.buffer import Buffer
 from rlray.buffer.evaluation import set_figures
 from rlray.buffer.messages import CheckIn, Cut, Result
 from rlray.buffer.results import evaluation_result
-from rlray.envs.openenv.tasks import SeededTasks
+from rlray.envs.seeds import SeededTasks
 from rlray.weights.snapshot import Snapshot, Stamp
 from tests.groups import make_group
 

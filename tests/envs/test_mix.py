@@ -17,7 +17,7 @@ from rlray.config import load_config
 from rlray.config.rules import changed_meaning
 from rlray.envs.factory import RunTasks
 from rlray.envs.mix import MixedTasks
-from rlray.envs.openenv.tasks import SeededTasks
+from rlray.envs.seeds import SeededTasks
 from tests.rollout.playing import own
 from tests.runs import GAMES, Crash, assert_accounted, crash_after, episodes, metrics, train
 

@@ -87,7 +87,7 @@ def samples(tmp_path_factory):
             for name in ("grid", "shop")
         }
         for _, (server,) in launched.values():
-            server.wait_until_up(120)
+            server.wait_until_up()
         yield {name: section for name, (section, _) in launched.items()}
 
 

@@ -8,9 +8,10 @@ import pytest
 from rlray import UserError
 from rlray.config.openenv import OpenEnvConfig
 from rlray.envs.openenv.client import SessionPool
-from rlray.envs.openenv.server import Server, launch_servers, server_folder, server_python
-from rlray.envs.openenv.tasks import SeededTasks
+from rlray.envs.openenv.install import server_python
+from rlray.envs.openenv.server import Server, launch_servers, server_folder
 from rlray.envs.openenv.web import fetch_action_schema
+from rlray.envs.seeds import SeededTasks
 from tests import runs
 from tests.runs import GAMES
 
@@ -25,7 +26,7 @@ async def test_the_sums_sample_hints_gives_a_second_try_and_holds_sums_out(tmp_p
             return tuple(terms), [await session.call("step", {"text": reply}) for reply in replies]
 
     try:
-        server.wait_until_up(120)
+        server.wait_until_up()
         for errors, total in [((0,), 1), ((1, 0), 0.6), ((None, 0), 0.6), ((1, 1), 0.3), ((None, None), 0)]:
             _, steps = await play(5, *errors)
             assert sum(step.reward for step in steps) == pytest.approx(total) and steps[-1].done
@@ -45,7 +46,7 @@ async def test_the_server_that_openenv_init_writes_is_launched_and_trained_on(co
     project.write_text(re.sub(r'"openenv[^"-]*"', '"openenv==0.10.0"', project.read_text()))
     server = Server(str(project.parent), tmp_path / "server.log")
     try:
-        server.wait_until_up(120)
+        server.wait_until_up()
         await runs.train(config := configure(env={"url": server.url, "max_turns": 2}, train={"steps": 2}))
     finally:
         server.close()
@@ -60,7 +61,7 @@ def test_a_server_that_cannot_start_is_explained(tmp_path):
     (folder / "games.py").write_text("import missing_module")
     server = Server(str(folder), tmp_path / "server.log")
     with pytest.raises(UserError, match="No module named 'missing_module'"):
-        server.wait_until_up(120)
+        server.wait_until_up()
     server.close()
 
 
@@ -71,13 +72,13 @@ def test_replicas_are_launched_with_their_variables_and_a_frozen_one_counts_as_f
     )
     config = OpenEnvConfig(server=folder, replicas=2, server_variables={"LEVEL": 3}, step_timeout=2)
     with launch_servers(config, tmp_path / "server.log") as (launched, (frozen, other)):
-        frozen.wait_until_up(120)
-        other.wait_until_up(120)
+        frozen.wait_until_up()
+        other.wait_until_up()
         assert [fetch_action_schema(url, {})["LEVEL"] for url in set(launched.url)] == ["3", "3"]
         frozen.process.send_signal(signal.SIGSTOP)
         assert runs.wait_for(frozen.failure, 60) == "it has not answered for 2 s"
         frozen.close()
         frozen.start()
-        frozen.wait_until_up(120)
+        frozen.wait_until_up()
         assert frozen.failure() is None
     assert None not in (frozen.process.poll(), other.process.poll()) and (tmp_path / "server-2.log").exists()

@@ -173,7 +173,7 @@ async def test_after_a_server_restart_the_episode_is_replayed_from_its_reset(pla
             await asyncio.sleep(3)
 
     try:
-        server.wait_until_up(120)
+        server.wait_until_up()
         group = await play(url=server.url, plays=1, before=before, attempts=1)
     finally:
         server.close()

@@ -1,29 +1,22 @@
 """Launches an OpenEnv server on loopback, in a virtual environment of its own."""
 
 import contextlib
-import hashlib
-import logging
-import os
 import socket
 import subprocess
-import sys
 import threading
 import time
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import yaml
-from filelock import FileLock, Timeout
 
 from rlray.config.openenv import OpenEnvConfig
 from rlray.config.paths import SAMPLES
+from rlray.envs.openenv.install import inherited_variables, server_python, tail
 from rlray.envs.openenv.web import RefusedError, fetch, fetch_action_schema
 from rlray.errors import RunError, UserError
-from rlray.host import Tether, cache_folder
+from rlray.host import Tether
 
-logger = logging.getLogger(__name__)
-INSTALL_TIMEOUT = 1800
 _ports_given: set[int] = set()
 
 
@@ -31,56 +24,10 @@ def server_folder(server: str) -> Path:
     samples = {path.parent.name: path.parent for path in sorted(SAMPLES.glob("*/openenv.yaml"))}
     folder = samples.get(server, Path(server))
     if not (folder / "openenv.yaml").is_file():
-        raise UserError(f"env.server: {server} is no folder with an openenv.yaml, nor a sample ({', '.join(samples)})")
+        problem = f"env.server: {server} is no folder with an openenv.yaml, nor a sample ({', '.join(samples)})"
+        clone = ". Run: git clone https://github.com/meta-pytorch/OpenEnv" if server.startswith("OpenEnv/") else ""
+        raise UserError(problem + clone)
     return folder
-
-
-def server_python(folder: Path) -> Path:
-    """The interpreter of a virtual environment with the server's requirements. It is made on first use."""
-    requirements = _requirements(folder)
-    key = hashlib.sha256(f"{sys.base_prefix}\n{sys.version}\n{requirements}".encode()).hexdigest()[:16]
-    venv = cache_folder() / "servers" / key
-    python, done = venv / "bin" / "python", venv / "installed"
-    venv.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(venv.with_suffix(".lock"), timeout=INSTALL_TIMEOUT):
-            if not done.exists():
-                logger.info("Installing the server's packages in %s (once)", venv)
-                _install([sys.executable, "-m", "venv", "--clear", venv], folder)
-                (venv / "requirements.txt").write_text(requirements)
-                _install([python, "-m", "pip", "install", "--no-cache-dir", "-r", venv / "requirements.txt"], folder)
-                done.touch()
-    except (Timeout, subprocess.TimeoutExpired):
-        raise RunError(f"Installing the server's packages in {venv} took more than {INSTALL_TIMEOUT} s") from None
-    return python
-
-
-def _requirements(folder: Path) -> str:
-    if (project := folder / "pyproject.toml").is_file():
-        try:
-            return "\n".join(tomllib.loads(project.read_text())["project"]["dependencies"])
-        except (tomllib.TOMLDecodeError, KeyError):
-            raise UserError(f"env.server: cannot read project.dependencies in {project}") from None
-    if (listed := folder / "requirements.txt").is_file():
-        return listed.read_text().strip()
-    raise UserError(f"env.server: {folder} has neither a pyproject.toml nor a requirements.txt")
-
-
-def _install(command: list[str | Path], folder: Path) -> None:
-    result = subprocess.run(
-        command, cwd=folder, env=_environment(), capture_output=True, text=True, timeout=INSTALL_TIMEOUT
-    )
-    if result.returncode:
-        raise UserError(f"env.server: installing its packages failed:\n{_tail(result.stdout + result.stderr, 5)}")
-
-
-def _environment() -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAY_AUTH_TOKEN")}
-    return inherited | {"GRADIO_ANALYTICS_ENABLED": "False", "PYTHONDONTWRITEBYTECODE": "1"}
-
-
-def _tail(text: str, lines: int) -> str:
-    return "\n".join(text.strip().splitlines()[-lines:])
 
 
 def _free_port() -> int:
@@ -141,7 +88,7 @@ class Server:
             self.process = subprocess.Popen(
                 [*self._command, "--host", "127.0.0.1", "--port", str(self._port)],
                 cwd=self._folder,
-                env=_environment() | self._variables,
+                env=inherited_variables() | self._variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -154,11 +101,11 @@ class Server:
         """How the process ended or froze, if it has."""
         if (status := self.process.poll()) is None:
             return f"it has not answered for {self._pulse.patience:g} s" if self._pulse.lost else None
-        last = _tail(self._log.read_text(errors="replace"), 1)
+        last = tail(self._log.read_text(errors="replace"), 1)
         return f"it ended with status {status}. The last line of {self._log}: {last or '(none)'}"
 
-    def wait_until_up(self, timeout: float | None = None) -> None:
-        timeout = timeout or self._patience[0]
+    def wait_until_up(self) -> None:
+        timeout = self._patience[0]
         deadline = time.monotonic() + timeout
         while not (failure := self.failure()):
             try:

@@ -13,11 +13,9 @@ from rlray.data.task import Task, TaskSource, derive_seed
 from rlray.envs.dataset import DatasetTasks
 from rlray.envs.dataset.order import shuffled
 from rlray.envs.openenv.web import RefusedError, fetch, from_any_replica
+from rlray.envs.seeds import FIRST_EVAL_SEED, SeededTasks
 from rlray.errors import UserError
 from rlray.rewards.function import RESERVED
-
-# Training seeds lie below this and evaluation seeds from it on. All fit the int32 that many environments need.
-FIRST_EVAL_SEED = 2**30
 
 
 def openenv_tasks(config: OpenEnvConfig, seed: int) -> TaskSource:
@@ -38,27 +36,6 @@ def reset_arguments(config: OpenEnvConfig, task: Task) -> dict[str, Any]:
     names = task.payload if config.reset_columns is None else config.reset_columns
     own = {name: task.payload[name] for name in names if task.payload.get(name) is not None}
     return config.reset | {"seed": task.seed % (2 * FIRST_EVAL_SEED)} | own
-
-
-class SeededTasks:
-    """A task is a reset seed."""
-
-    def __init__(self, seed: int) -> None:
-        self._first = derive_seed(seed, "reset")
-        self.fingerprint = f"seeds:{seed}"
-
-    def draw(self, index: int) -> Task:
-        seed = (self._first + index) % FIRST_EVAL_SEED
-        return Task(str(seed), seed)
-
-    def held_out(self, count: int) -> list[Task]:
-        return [Task(str(seed), seed) for seed in range(FIRST_EVAL_SEED, FIRST_EVAL_SEED + count)]
-
-    def specimens(self, longest: int | None) -> Iterator[tuple[str, Task]]:
-        yield f"reset seed {self.draw(0).seed}", self.draw(0)
-
-    def __str__(self) -> str:
-        return "a reset seed for each draw"
 
 
 class ServerTasks:

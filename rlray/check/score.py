@@ -3,18 +3,29 @@
 import asyncio
 import itertools
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from rlray.config.paths import anchor_paths
 from rlray.config.rewards import RewardSettings
+from rlray.config.yaml_text import parse_yaml
 from rlray.data.history import History, assistant, user
+from rlray.envs.dataset import read_rows
 from rlray.errors import TaskError, UserError
 from rlray.rewards.arguments import is_conversation
 from rlray.rewards.scorer import Scorer
 
 ROWS_AT_ONCE = 256
 ATTEMPTS = 3
+
+
+def score_file(reward: str, source: str) -> Iterator[dict[str, float | None]]:
+    """`reward` is as `env.reward`: a name, or YAML for a list or a mapping."""
+    spec = parse_yaml(reward, "--reward") if reward.startswith(("[", "{")) else reward
+    spec = anchor_paths({"env": {"reward": spec}}, Path.cwd())["env"]["reward"]
+    return score_rows(spec, ((row.where, row.values) for row in read_rows(source, "completion")))
 
 
 def score_rows(reward: Any, rows: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[dict[str, float | None]]:

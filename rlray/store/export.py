@@ -1,0 +1,35 @@
+"""Writes a checkpoint out as a Hugging Face folder."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from rlray.config.lora import LoraConfig
+from rlray.errors import UserError
+from rlray.store.disk import Disk
+from rlray.store.run_folder import RunFolder
+
+
+def export(run: RunFolder, step: int | None, target: Path, adapter: bool) -> int:
+    """Writes a checkpoint's model, or only its adapter, and gives its step. By default that is the newest."""
+    settings = run.saved_config()
+    lora = run.saved_lora()
+    if adapter and not lora.rank:
+        raise UserError(f"--adapter: {run} was trained without LoRA")
+    checkpoint = run.checkpoints.whole(step)
+    with Disk(target, target.parent).draft() as draft, draft.receiving() as folder:
+        if lora.rank and not adapter:
+            _write_merged(folder, checkpoint.path / "adapter", settings, lora)
+        else:
+            shutil.copytree(checkpoint.path / ("adapter" if adapter else "model"), folder, dirs_exist_ok=True)
+    return checkpoint.step
+
+
+def _write_merged(target: Path, adapter: Path, settings: dict[str, Any], lora: LoraConfig) -> None:
+    from rlray.models.adapter import write_merged  # These bring in torch.
+    from rlray.models.hub import model_folder
+    from rlray.models.spec import ModelSpec
+
+    trusted = settings["trust_remote_code"]
+    base = ModelSpec(model_folder(settings["model"], trusted), trust_remote_code=trusted, lora=lora)
+    write_merged(target, adapter, base)
