@@ -10,6 +10,7 @@ from rlray.envs.base import Env, Outcome
 from rlray.errors import LimitError, RunError, TaskError, UserError
 from rlray.rollout.llm import LLM
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Config",

@@ -6,7 +6,6 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rlray", description="Train language models with GRPO on Ray.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"rlray {metadata.version('rlray')}")
+    parser.add_argument("--version", action="version", version=f"rlray {rlray.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, command: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:

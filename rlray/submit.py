@@ -40,7 +40,7 @@ def submit(
         texts = {CONFIG_NAME: yaml.safe_dump(package.take(config).to_dict(), sort_keys=False)}
         job = jobs.submit([*command, CONFIG_NAME], package, texts, settings, secrets, config.recovery.stop_timeout + 30)
         logger.info("Submitted %s. To stop it: ray job stop %s --address %s", job, job, jobs.address)
-        if isinstance(config.output, Path) and not config.output.is_absolute() and not wait:
+        if isinstance(config.output, Path) and not config.output.expanduser().is_absolute() and not wait:
             logger.info(
                 "Run folder: %s, if the head has this working folder. Otherwise the job's log names it.",
                 os.path.abspath(config.output),

@@ -1,7 +1,5 @@
 """The `chat` section: how conversations become tokens."""
 
-from pathlib import Path
-
 from pydantic import Field, JsonValue, field_validator
 
 from rlray.config.section import Section
@@ -26,11 +24,6 @@ class ChatConfig(Section):
     """`model` for the model's own chat template, `plain` for text as it is (base models), or a Jinja file."""
     arguments: dict[str, JsonValue] = {}
     """Variables for the template, such as `enable_thinking`."""
-
-    @field_validator("template", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: object) -> object:
-        return str(value) if isinstance(value, Path) else value
 
     @field_validator("arguments")
     @classmethod

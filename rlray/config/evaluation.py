@@ -1,6 +1,5 @@
 """The `eval` section."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +39,6 @@ class EvalSetConfig(Section):
     @classmethod
     def _as_in_env(cls, value: Any) -> object:
         return RewardSettings(reward=value).reward
-
-    @field_validator("path", mode="before")
-    @classmethod
-    def _as_text(cls, value: object) -> object:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     def env(self, training: EnvConfig) -> EnvConfig:
         changes = self.model_dump(exclude_unset=True, exclude={"tasks", "samples", "sampling"})

@@ -1,6 +1,7 @@
 """Reads a config from YAML and `key=value` overrides, and explains what is wrong with it."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,8 @@ def _override(data: dict[str, Any], override: str) -> None:
 
 def _is_bare_text(key: str, text: str) -> bool:
     """A setting that takes text gets it as typed: YAML would cut it at a `#` and trip over `: `, `{{` or `*`."""
-    types = [section.model_fields[name].annotation for known, section, name in settings() if known == unmixed_key(key)]
+    key = re.sub(r"^eval\.sets\.[^.]+\.", "env.", unmixed_key(key))
+    types = [section.model_fields[name].annotation for known, section, name in settings() if known == key]
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     return any(each in (str, str | None, Path | str) for each in types) and text not in ("", "null") and not quoted
 

@@ -1,6 +1,5 @@
 """The `env` section for an OpenEnv server."""
 
-import os
 import re
 from typing import Annotated, Literal, Self
 
@@ -55,11 +54,6 @@ class OpenEnvConfig(RowSettings, SteppedSection):
     @classmethod
     def _listed(cls, value: object) -> object:
         return [] if value is None else [value] if isinstance(value, str) else value
-
-    @field_validator("server", mode="before")
-    @classmethod
-    def _folder_as_text(cls, value: object) -> object:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("action_errors")
     @classmethod

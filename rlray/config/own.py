@@ -46,6 +46,13 @@ class AgentConfig(CodeSection):
     type: Literal["agent"]
     """Your own `async def run(task, llm)`."""
 
+    @field_validator("invalid_reward")
+    @classmethod
+    def _nothing_is_invalid(cls, value: float) -> float:
+        if value:
+            raise ValueError("an agent judges its own actions, so it has to count this into its reward itself")
+        return value
+
     @field_validator("think_again_below")
     @classmethod
     def _not_for_agents(cls, value: float | None) -> None:

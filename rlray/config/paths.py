@@ -71,7 +71,9 @@ def anchor_paths(data: dict[str, Any], *folders: Path) -> dict[str, Any]:
         if key in CODE_KEYS and not value.endswith(".py"):  # A module's name.
             return value
         for folder in folders:
-            if os.path.exists(path := os.path.abspath(folder / os.path.expanduser(value))):
+            path = os.path.abspath(folder / os.path.expanduser(value))
+            # Any folder, such as a run's, may have the name of a sample.
+            if os.path.exists(os.path.join(path, "openenv.yaml") if key == "env.server" else path):
                 return path
             pattern = os.path.join(glob.escape(str(folder)), os.path.expanduser(value))
             if key.endswith("path") and "://" not in value and next(glob.iglob(pattern, recursive=True), None):

@@ -1,6 +1,5 @@
 """The keys of `env` that take tasks from a dataset's rows."""
 
-import os
 import re
 from typing import ClassVar, Self
 
@@ -31,11 +30,6 @@ class RowSettings(Section):
     """Evaluation tasks, in any form that `path` takes."""
     holdout: float = Field(0, ge=0, lt=1)
     """The share of `path` that is kept out of training, for evaluation."""
-
-    @field_validator("path", "eval_path", mode="before")
-    @classmethod
-    def _as_text(cls, value: object) -> object:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("prompt_template")
     @classmethod

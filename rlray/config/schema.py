@@ -77,17 +77,19 @@ class Config(Section):
     recovery: RecoveryConfig = RecoveryConfig()
     monitor: MonitorConfig = MonitorConfig()
 
-    @field_validator("model", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: object) -> object:
-        return str(value) if isinstance(value, Path) else value
-
     @field_validator("output", mode="before")
     @classmethod
     def _folder_or_uri(cls, value: object) -> Path | str:
         if not isinstance(value, str | Path) or not value:
             raise ValueError("should be a folder or a URI")
         return place(value)
+
+    @field_validator("init_from")
+    @classmethod
+    def _of_a_folder_or_uri(cls, value: str | None) -> str | None:
+        if value:
+            place(value.rpartition("@")[0])
+        return value
 
     @property
     def branch(self) -> tuple[Path | str, int]:

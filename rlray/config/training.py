@@ -55,7 +55,9 @@ class TrainConfig(Section):
     """Clips the gradient to this norm."""
 
     @model_validator(mode="after")
-    def _a_group_for_each_update(self) -> Self:
+    def _consistent(self) -> Self:
+        if self.optimizer == "sgd" and self.betas != TrainConfig.model_fields["betas"].default:
+            raise ValueError("betas has no effect with the optimizer sgd")
         if self.updates_per_step > self.groups_per_step:
             raise ValueError(f"updates_per_step can be at most groups_per_step, which is {self.groups_per_step}")
         return self
@@ -115,7 +117,9 @@ class LossConfig(Section):
         return value
 
     @model_validator(mode="after")
-    def _ties_stay_ties(self) -> Self:
+    def _suits_the_advantage(self) -> Self:
+        if self.best_k > 1 and self.advantage != "best":
+            raise ValueError("best_k has no effect unless the advantage is `best`")
         if self.advantage == "best" and self.kl and self.kl_in == "reward":
             raise ValueError("a KL in the reward would make one of equally bad episodes the `best`. Set kl_in=loss")
         return self

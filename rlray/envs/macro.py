@@ -44,7 +44,8 @@ def together(outcomes: Sequence[Outcome], messages: Sequence[Message]) -> Outcom
     """The outcome of a reply whose actions had these."""
     steps = [step for outcome in outcomes for step in outcome.each_step]
     rewards = [step.reward for step in steps if step.reward is not None]
-    return replace(outcomes[-1], messages=messages, reward=math.fsum(rewards) if rewards else None, steps=steps)
+    reward, invalid = math.fsum(rewards) if rewards else None, any(outcome.invalid for outcome in outcomes)
+    return replace(outcomes[-1], messages=messages, reward=reward, invalid=invalid, steps=steps)
 
 
 async def run_actions(actions: Sequence[T], act: Callable[[T], Awaitable[Outcome]], config: SteppedSection) -> Outcome:

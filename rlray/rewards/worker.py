@@ -1,4 +1,4 @@
-"""The process that runs reward functions: one call at a time, until a request makes it the one that async calls share."""
+"""The process that runs reward functions: one call at a time, until it becomes the one that async calls share."""
 
 import asyncio
 import inspect

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import uuid
@@ -88,11 +89,15 @@ class Disk:
             yield
 
     def is_locked(self) -> bool:
+        """Needs no leave to write, so that anyone may look at a run."""
         try:
-            with FileLock(self.path, timeout=0.1):
-                return False
-        except Timeout:
+            with self.path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
             return True
+        return False
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[Path]:

@@ -157,6 +157,39 @@ def test_only_changes_of_meaning_count(load):
     assert changed_meaning(before, load("train.lr=0.1", "seed=1")) == ["seed: 0 -> 1", "train.lr: 1e-05 -> 0.1"]
 
 
+def test_so_do_a_new_chat_argument_and_another_server():
+    before = load_config("quickstart").to_dict()
+    for override in ("chat.arguments.enable_thinking=false", "env.server=grid"):
+        (change,) = changed_meaning(before, load_config("quickstart", [override]))
+        assert change.startswith(override.partition("=")[0])
+    assert changed_meaning(before, load_config("quickstart", ["env.server=null", "env.url=http://a"])) == []
+
+
+def test_a_folder_does_not_hide_the_sample_of_its_name(tmp_path, monkeypatch):
+    (tmp_path / "grid").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert load_config("grid").env.server == "grid"
+
+
+def test_the_text_of_an_evaluation_set_is_taken_as_typed_too(load):
+    config = load("eval.sets.hard.path=hard.jsonl", "eval.sets.hard.system_prompt=End with #### 5")
+    assert config.eval.sets["hard"].system_prompt == "End with #### 5"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["init_from=hf://a@3"], "init_from: a URI should be"),
+        (["loss.best_k=2"], "best_k has no effect"),
+        (["train.optimizer=sgd", "train.betas=[0, 0]"], "betas has no effect"),
+        (["env={type: agent, code: 'a:run', invalid_reward: -1}"], "judges its own actions"),
+    ],
+)
+def test_a_setting_that_could_not_work_is_refused(load, overrides, message):
+    with pytest.raises(UserError, match=message):
+        load(*overrides)
+
+
 def test_recipes_load_by_name():
     assert load_config("quickstart").env.server == "sums"
     with pytest.raises(UserError, match=r"Recipes: .*quickstart"):

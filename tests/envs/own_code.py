@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
+
 from rlray import Env, History, LimitError, Outcome, user
 
 LOOPS = set()
@@ -168,3 +170,15 @@ async def using_tools(task, llm):
 def opening_and_answer(prompts, completions):
     """A reward function."""
     return [{"reward": len(c[-1]["content"]), "asked": len(p)} for p, c in zip(prompts, completions, strict=True)]
+
+
+class Reusing:
+    """A Gym environment that hands out the same dict at every step, with a NumPy number in it."""
+
+    def reset(self, seed):
+        self.info = {"score": np.float32(0)}
+        return "Go.", self.info
+
+    def step(self, action):
+        self.info["score"] += 1
+        return "On.", 0.0, self.info["score"] == 3, False, self.info

@@ -138,3 +138,8 @@ async def test_every_kind_takes_tools(configure, request, kind):
     (episode,) = (await play(config, [call, "5"], context=4096)).trajectories
     assert [(message.role, message.content) for message in episode.history][-2:] == [("tool", "5"), ("assistant", "5")]
     assert len(episode.segments) == 1 and episode.reward == {"gym": 0, "openenv": 1}.get(kind, 5)
+
+
+async def test_each_step_keeps_the_observation_that_it_had(configure):
+    group = await play(configure(env=own("gym", "Reusing", observation_rewards={"info.score": 1})), "a")
+    assert set(group.rewards) == {1 + 2 + 3}

@@ -28,6 +28,8 @@ def read_csv(path: Path, file: TextIO, column: str | None) -> Iterator[tuple[int
     records = _records(path, itertools.chain(head, file), separator, above)
     _, header = next(records)
     names = list(map(column_name, header))
+    if not any(names):
+        raise UserError(f"{path}, row {above + 1} should be the header, but it names no column")
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{path}, row {above + 1}: the column {repeated[0]!r} is repeated")
     width = max(index for index, name in enumerate(names, 1) if name)
@@ -56,7 +58,8 @@ def _find_header(path: Path, head: list[str], column: str | None) -> tuple[str, 
         for separator in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")
     }
     if column is None:
-        return max(tables, key=lambda separator: len(tables[separator][0])), 0
+        above = next(index for index, line in enumerate(head) if line.strip())
+        return max(tables, key=lambda separator: len(tables[separator][above])), above
     found = [(key, index) for key, rows in tables.items() for index, names in enumerate(rows) if column in names]
     if not found:
         widest = max((names for rows in tables.values() for names in rows[:5]), key=len)

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import copy
 import inspect
+import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from rlray.config.own import GymConfig, PythonConfig
 from rlray.data.history import History, Message
@@ -40,7 +43,20 @@ class _Checked:
         outcome = await self._run(self._env.step, reply)
         if not (isinstance(outcome, Outcome) and _are_messages(outcome.messages)):
             raise TaskError(f"step should return an Outcome with a list of Messages, not {outcome!r:.160}")
-        return replace(outcome, reward=finite(outcome.reward, "a step's reward"), done=bool(outcome.done))
+        reward, observation = finite(outcome.reward, "a step's reward"), _as_json(outcome.observation)
+        return replace(outcome, reward=reward, done=bool(outcome.done), observation=observation)
+
+
+def _as_json(observation: Any) -> Any:
+    """A copy, since an environment may change the same dict at its next step. NumPy's values become plain ones."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+
+    try:
+        return json.loads(json.dumps(observation, default=plain))
+    except (TypeError, ValueError) as error:
+        raise TaskError(f"an observation should be JSON: {error}") from None
 
 
 def _are_messages(items: Any) -> bool:

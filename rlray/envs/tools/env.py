@@ -37,7 +37,7 @@ class ToolEnv:
         self._tool_turns -= 1
         results = await self._toolbox.answer(replace(reply, tool_calls=ours))
         if not theirs:
-            return Outcome(results)
+            return Outcome(results, invalid=bool(reply.malformed_call))
         outcome = await self._pass_on(replace(reply, tool_calls=theirs))
         # Most templates match results with calls by their order alone.
         places = {call.id: place for place, call in enumerate(reply.tool_calls)}

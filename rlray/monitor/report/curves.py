@@ -45,7 +45,7 @@ Point = tuple[int, float, float, float]
 
 def curves(metrics: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     columns: dict[tuple[str, str], list[Point]] = defaultdict(list)
-    for row in metrics:
+    for row in sorted(metrics, key=lambda row: row["step"]):  # Evaluations may end out of order.
         for key, number in row.items():
             is_error_bar = key.endswith("_stderr") and key.removesuffix("_stderr") in row
             if key not in _CLOCKS and not is_error_bar and (value := figure(number)) is not None:
