@@ -16,6 +16,32 @@ from tests import runs
 from tests.runs import GAMES
 
 
+async def test_the_guess_sample_is_won_7_times_in_9_with_its_hints_and_3_times_without(tmp_path):
+    server = Server("guess", tmp_path / "server.log")
+
+    async def play(seed, heeding):
+        async with SessionPool(OpenEnvConfig(url=server.url)).session({"seed": seed}) as (session, seen):
+            first, last = map(int, re.findall(r"\d+", seen.fields["text"]))
+            low, high, reward = first, last, 0
+            while not seen.done:
+                seen = await session.call("step", {"text": str(guess := (low + high) // 2)})
+                low, high = (low, guess - 1) if heeding and seen.fields["text"] == "Lower." else (guess + 1, high)
+                reward += seen.reward
+            return first, seen.fields["solved"], reward
+
+    try:
+        server.wait_until_up()
+        tasks = SeededTasks(0)
+        heeding = [await play(task.seed, True) for task in tasks.held_out(108)]
+        blind = [await play(task.seed, False) for task in tasks.held_out(9)]
+        trained = {(await play(tasks.draw(index).seed, True))[0] for index in range(100)}
+    finally:
+        server.close()
+    assert (sum(won for _, won, _ in heeding), sum(won for _, won, _ in blind)) == (7 * 12, 3)
+    assert [reward for *_, reward in heeding] == pytest.approx([1] * 108) and min(reward for *_, reward in blind) < 0.5
+    assert len(held_out := {first for first, *_ in heeding}) == 12 and not held_out & trained
+
+
 async def test_the_sums_sample_hints_gives_a_second_try_and_holds_sums_out(tmp_path):
     server = Server("sums", tmp_path / "server.log")
 
