@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import requests
+import torch
 
 from rlray import Config
 from rlray.envs.openenv.server import Server
@@ -20,7 +21,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # For child processes: they are t
 
 def pytest_collection_modifyitems(items):
     """Files are dealt to the workers in this order, so the longest go first."""
-    items.sort(key=lambda item: {"system": 0, "engines": 1}.get(item.path.parent.name, 2))
+    items.sort(key=lambda item: {"system": 0, "gpu": 0, "engines": 1}.get(item.path.parent.name, 2))
+
+
+@pytest.fixture(autouse=True)
+def true_fp32():
+    """On CUDA, an fp32 head under bf16 turns TF32 on for the whole process."""
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture(scope="session")
@@ -74,6 +81,9 @@ def configure(tiny, dataset, tmp_path):
             "sampling": {"temperature": 0.7, "max_tokens": 6},
             "train": {"steps": 4, "groups_per_step": 2, "group_size": 4, "lr": 1e-3},
             "eval": {"tasks": 0},
+            # What `auto` is on a CPU. On a GPU too, the tests' bounds are for these.
+            "precision": {"dtype": "float32"},
+            "generators": {"engine": "transformers"},
         }
         for key, value in changes.items():
             settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value

@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 
+# On a machine with GPUs, `make test` hides them, and the vLLM that it has is the CUDA build.
+GPUS_HIDDEN = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
 # On Linux x86-64 `make setup` installs vLLM, so there its absence is a failure and never a skip.
 needs_vllm = pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64") and not find_spec("vllm"),
-    reason="vLLM has no pinned build for this platform",
+    GPUS_HIDDEN or ((platform.system(), platform.machine()) != ("Linux", "x86_64") and not find_spec("vllm")),
+    reason="there is no CPU build of vLLM here",
 )
+needs_logical_gpus = pytest.mark.skipif(GPUS_HIDDEN, reason="Ray offers no GPUs while CUDA_VISIBLE_DEVICES is empty")
 needs_linux = pytest.mark.skipif(platform.system() != "Linux", reason="needs Linux namespaces")
 
 DATA = Path(os.environ.get("RLRAY_TEST_DATA", ""))

@@ -27,6 +27,7 @@ from tests import tiny as t
 from tests.marks import needs_vllm
 from tests.weights.links import ends
 
+pytestmark = pytest.mark.gpu
 KINDS = ["transformers", pytest.param("vllm", marks=needs_vllm)]
 PROMPT = [3 + (7 * i) % 250 for i in range(300)]  # Long enough to fill whole blocks of vLLM's prefix cache.
 WARM = SamplingConfig(temperature=0.7, max_tokens=12)
@@ -305,6 +306,21 @@ async def test_after_a_bad_update_nothing_is_served(rig, fault):
             await request
     await rig.proven.update([first, *rest], version, probe)
     assert rig.gap([9], await rig.proven.generate([9], WARM, 0)) < 1e-3
+
+
+async def test_buckets_on_the_engines_device_are_loaded_and_then_freed(rig):
+    """As after a broadcast. On CUDA they reach vLLM through IPC."""
+    held = []
+    for _ in range(4):
+        version = next(_versions)
+        rig.models[version] = t.perturbed(rig.folder, version)
+        weights = Weights(named_weights(rig.models[version]), torch.float32, 200_000)
+        await rig.engine.load(list(weights.buckets(t.DEVICE)), version)
+        assert rig.gap(PROMPT, await rig.engine.generate(PROMPT, WARM, 0)) < 1e-3
+        if t.DEVICE == "cuda":
+            torch.cuda.ipc_collect()
+            held.append(torch.cuda.memory_allocated())
+    assert held[-1:] <= held[1:2]
 
 
 async def test_an_fp32_head_under_bf16_tells_apart_logits_that_bf16_cannot(kind, untied):

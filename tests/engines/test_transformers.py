@@ -10,6 +10,7 @@ from rlray.errors import TaskError
 from tests import tiny as t
 from tests.architectures import ARCHITECTURES
 
+pytestmark = pytest.mark.gpu
 PROMPT = list(range(10, 60))
 ONE, FEW = SamplingConfig(max_tokens=1), SamplingConfig(temperature=0.7, max_tokens=8)
 

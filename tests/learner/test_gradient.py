@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import psutil
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig
 
 from rlray.config.training import PRESETS
@@ -18,6 +19,7 @@ from tests import tiny as t
 from tests.architectures import ARCHITECTURES
 from tests.groups import advantages_of, backward, chain, gradient_of, make_group
 
+pytestmark = pytest.mark.gpu
 REWARDS = [[1, 0, 0.5, 0.2, 1, 0], [0.3, 0.3, 0.3], [0, None, 1, 0.25, 0.5, 0.1], [2, 0]]
 
 
@@ -82,6 +84,18 @@ def test_nor_on_attention_blocks_and_logit_chunks(configure, tiny, monkeypatch, 
     monkeypatch.setattr(tree_attention, "MAX_BLOCKS", 200)
     monkeypatch.setattr(model_module, "CHUNK_LOGITS", block * t.VOCAB)
     compare(configure(), tiny, prompt=200)
+
+
+@pytest.mark.parametrize("option", [None, "activation_checkpointing", pytest.param("compile", marks=pytest.mark.slow)])
+def test_in_bf16_it_is_close_and_uses_a_fused_attention_kernel(configure, tiny, option):
+    """`compile` generates real kernels here, which on a CPU takes a C++ compiler."""
+    plain, config = t.load_plain(tiny), configure(learner={option: True} if option else {})
+    groups = [make_group(id, rewards, plain) for id, rewards in enumerate(REWARDS)]
+    learner = Learner(config, t.spec_of(tiny, dtype=torch.bfloat16))
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        backward(learner, groups, advantages_of(groups, config))
+    assert learner.model.shares_prefixes
+    assert torch.cosine_similarity(gradient_of(learner.model.module), padded_gradient(plain, groups)[1], 0) > 0.95
 
 
 def test_nor_on_compiling(configure, tiny):

@@ -12,12 +12,12 @@ import yaml
 
 from rlray import Config
 from tests import runs
-from tests.marks import needs_linux, needs_vllm
+from tests.marks import needs_linux, needs_logical_gpus, needs_vllm
 from tests.runs import episodes, metrics, wait_for
 from tests.system.drivers import Watched
 from tests.system.nodes import DASHBOARD, HEAD, Cluster
 
-pytestmark = needs_linux
+pytestmark = [needs_linux, needs_logical_gpus]
 FIRST, SECOND = "10.77.0.2", "10.77.0.3"
 SECRET = "a-key-that-nobody-may-record"
 REWARD = """
