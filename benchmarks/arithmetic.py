@@ -63,9 +63,10 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=100)
     parser.add_argument("--reply", type=int, default=64)
     parser.add_argument("--micro-batch-tokens", type=int, help="by default the config's")
+    parser.add_argument("--compile", action="store_true", help="set learner.compile")
     args = parser.parse_args()
     budget = {"micro_batch_tokens": args.micro_batch_tokens} if args.micro_batch_tokens else {}
-    config = config_of(args.model, learner=budget)
+    config = config_of(args.model, learner=budget | {"compile": args.compile})
     spec = ModelSpec.from_config(config)
     learner, shape = Learner(config, spec), (args.group_size, args.prompt, args.reply)
     times, peak = [], 0.0

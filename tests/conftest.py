@@ -81,9 +81,7 @@ def configure(tiny, dataset, tmp_path):
             "sampling": {"temperature": 0.7, "max_tokens": 6},
             "train": {"steps": 4, "groups_per_step": 2, "group_size": 4, "lr": 1e-3},
             "eval": {"tasks": 0},
-            # What `auto` is on a CPU. On a GPU too, the tests' bounds are for these.
-            "precision": {"dtype": "float32"},
-            "generators": {"engine": "transformers"},
+            "precision": {"dtype": "float32"},  # On a GPU too, since the tests' bounds are for that.
         }
         for key, value in changes.items():
             settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value

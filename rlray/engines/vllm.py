@@ -28,8 +28,6 @@ GPU_MEMORY = 0.9
 BASE_BUCKET_BYTES = 2**30
 CONTEXT_BYTES = 2**29  # An estimate.
 PROMPT_LOGPROBS_CHUNK = 1024  # Tokens, as vLLM has it.
-# An update makes every request prefill again. Outside its own server and `LLM`, vLLM would take 2,048 tokens a pass.
-GPU_PASS_TOKENS = 8192
 
 
 def _set_defaults(device: str) -> None:
@@ -90,7 +88,7 @@ def engine_arguments(spec: ModelSpec, config: GeneratorsConfig, gpus: float, spa
         "generation_config": "vllm",
         "disable_log_stats": True,
         "worker_extension_cls": "rlray.engines.vllm_worker.WorkerExtension",
-        **(_cpu_arguments(spec) if spec.device == "cpu" else {"max_num_batched_tokens": GPU_PASS_TOKENS}),
+        **(_cpu_arguments(spec) if spec.device == "cpu" else {}),
         **config.vllm,
     }
     if spec.head_dtype != spec.dtype:
@@ -117,6 +115,7 @@ class VllmEngine:
         _set_defaults(spec.device)
         require("vllm", f"generators.engine={config.engine}" + " on a GPU" * (config.engine == "auto"))
         from vllm import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         arguments = engine_arguments(spec, config, gpus, spare_bytes)
@@ -126,7 +125,7 @@ class VllmEngine:
             raise UserError(f"generators.vllm: vLLM has no argument {unknown[0]}. Did you mean {nearest}?")
         try:
             engine_args = AsyncEngineArgs(**arguments)
-            settings = engine_args.create_engine_config()
+            settings = engine_args.create_engine_config(UsageContext.LLM_CLASS)  # For throughput, as `LLM` is.
         except (ValueError, TypeError) as error:
             raise UserError(f"vLLM refuses its settings: {' '.join(str(error).split()):.400}") from None
         self._workers: int = settings.parallel_config.world_size

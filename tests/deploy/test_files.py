@@ -201,6 +201,6 @@ def test_the_build_context_holds_what_the_images_install():
     admitted = {rule[1:] for rule in rules if rule.startswith("!")}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
-    needed = {"pyproject.toml", "requirements/constraints.txt", project["project"]["readme"]}
+    needed = {"pyproject.toml", "requirements/constraints.txt", project["project"]["readme"], "LICENSE"}
     assert everything == "*"
     assert admitted == needed | {*wheel["packages"], *wheel["force-include"]}

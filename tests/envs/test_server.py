@@ -81,7 +81,7 @@ async def test_the_server_that_openenv_init_writes_is_launched_and_trained_on(co
 
 
 def test_a_server_that_cannot_start_is_explained(tmp_path):
-    with pytest.raises(UserError, match=r"no folder with an openenv.yaml, nor a sample \(grid, shop, sums\)"):
+    with pytest.raises(UserError, match=r"no folder with an openenv.yaml, nor a sample \(grid, guess, shop, sums\)"):
         Server("sum", tmp_path / "server.log")
     folder = shutil.copytree(GAMES, tmp_path / "games")
     (folder / "games.py").write_text("import missing_module")

@@ -12,8 +12,7 @@ from rlray.check.smoke import smoke_config
 from rlray.config.training import PRESETS, LossConfig
 from rlray.data.trajectory import Group
 from rlray.learner import model as model_module
-from rlray.learner.advantages import make_estimator
-from rlray.learner.build import _alternating
+from rlray.learner.advantages import alternating, make_estimator
 from rlray.learner.learner import Learner
 from rlray.learner.loss import Loss, summarise
 from rlray.models.spec import ModelSpec
@@ -238,5 +237,5 @@ def test_a_users_faulty_function_is_named(configure, tiny, key, function, messag
 def test_a_smoke_run_trains_flat_and_truncated_groups_whole(configure, tiny, name):
     config = smoke_config(configure(loss={"type": name, "mask_truncated": True}))
     group = on_policy(tiny, 6, 6, 6, finish="length")
-    figures = Learner(config, t.spec_of(tiny)).step([group], [_alternating(group)], 1)
+    figures = Learner(config, t.spec_of(tiny)).step([group], [alternating(group)], 1)
     assert figures["trained_tokens"] == 18 and figures["grad_norm"] > 0 and not config.loss.replace_flat

@@ -96,7 +96,6 @@ async def test_async_calls_run_at_once_up_to_their_limit_whatever_the_number_of_
         (f"{REWARDS}:absent", "has no function absent"),
         ("bad.py:score", "failed at line 2: NameError"),
         ("exits.py:score", "ended with status 4"),
-        ("ifeval", "pip install langdetect"),
         ({"function": "gsm8k", "options": {"colum": "a"}}, "option colum: there is no such option"),
         ({"function": f"{REWARDS}:given", "options": {"value": 1}}, "has no option 'value'"),
         ({"function": f"{REWARDS}:Judge", "options": {"model": 1}}, "unexpected keyword argument 'model'"),
@@ -107,7 +106,5 @@ async def test_a_reward_that_cannot_be_imported_is_the_users_error(tmp_path, mon
     (tmp_path / "beside.py").touch()
     (tmp_path / "bad.py").write_text("import beside\nundefined\n")
     (tmp_path / "exits.py").write_text("import os; os._exit(4)\n")
-    # A fake that makes the installed package look absent.
-    (tmp_path / "langdetect.py").write_text("raise ModuleNotFoundError(name='langdetect')\n")
     with pytest.raises(UserError, match=message):
         await RewardPool(RewardSettings(reward=reward)).start()
