@@ -3,7 +3,8 @@
     python -m benchmarks.learning [--seeds 0 1 2] [--engines ...] [--target 0.4] [--every 4] [--steps 32]
 
 Both get the same tasks in the same order, the same loss and hyperparameters, and the same greedy evaluation, at the
-start and at intervals. The clock stops when an evaluation at or above the target is recorded, and so does the run.
+start and at intervals. Both are on-policy, unless `--rlray train.max_staleness=1` says otherwise.
+The clock stops when an evaluation at or above the target is recorded, and so does the run.
 """
 
 import argparse
@@ -103,7 +104,7 @@ def main() -> None:
     settings = {
         "model": arguments.model,
         "sampling": {"temperature": 1.0, "max_tokens": 8},
-        "train": {"steps": arguments.steps, "max_staleness": 1, "lr": 2e-5, "max_grad_norm": 1.0},
+        "train": {"steps": arguments.steps, "max_staleness": 0, "lr": 2e-5, "max_grad_norm": 1.0},
         "eval": {"every": arguments.every, "tasks": len(held_out), "sampling": {"temperature": 0}},
         "precision": {"dtype": arguments.dtype},
     }

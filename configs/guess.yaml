@@ -1,4 +1,5 @@
-# SmolLM2-135M learns to use an OpenEnv server's hints: one of nine numbers, in three guesses. No result has been measured.
+# SmolLM2-135M learns to use an OpenEnv server's hints: one of nine numbers, in three guesses.
+# No result has been measured.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/guess
 env:
@@ -8,7 +9,7 @@ env:
   observation_rewards: {solved: {weight: 0, over: max}} # Only logged, as the success rate.
   max_turns: 3
 sampling: {temperature: 1.0, max_tokens: 5}
-train: {steps: 80, groups_per_step: 4, group_size: 8, max_staleness: 2, lr: 2.0e-5, max_grad_norm: 1.0}
+train: {steps: 80, groups_per_step: 4, group_size: 8, max_staleness: 2, lr: 1.0e-5, max_grad_norm: 1.0}
 eval: {every: 20, tasks: 108, sampling: {temperature: 0}}
 checkpoint: {every: 20, keep: 1}
 learner: {micro_batch_tokens: 512}

@@ -103,6 +103,8 @@ class Actor:
         self._events: deque[Event] = deque()
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(assignment.threads())
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for torch's large tensors in host memory.
+        # A waiting OpenMP thread would spin 30 times as long, on a core that a neighbour needs.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         self._logged, self._log_due = "", 0.0
