@@ -72,4 +72,5 @@ def _download(model: str, wanted: list[str]) -> Path:
             return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=_UNWANTED))
     except OSError as error:
         cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"model: {model} is no folder, and the hub did not give it: {cause}") from None
+        advice = "Check its name, and for a gated model HF_TOKEN."
+        raise UserError(f"model: {model} is no folder, and the hub did not give it. {advice} ({cause})") from None

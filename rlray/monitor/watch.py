@@ -31,7 +31,9 @@ def watching(config: Config, folder: RunFolder, progress: Progress) -> Iterator[
 
 def sum_up(folder: RunFolder) -> None:
     try:
-        for line in Diagnosis.of(folder.metrics(), folder.saved_config()).lines():
+        if not (rows := folder.metrics()):  # It did not get started, and its error should be all that is said.
+            return
+        for line in Diagnosis.of(rows, folder.saved_config()).lines():
             logger.info("%s", line)
         logger.info("Report: %s", write_report(folder))
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001  Nothing here may change the run's outcome.

@@ -296,11 +296,19 @@ def test_bad_input_is_named(write, tmp_path, capsys):
 
 @pytest.mark.parametrize(("fault", "state"), [(rlray.UserError("no data"), "failed"), (KeyboardInterrupt(), "stopped")])
 def test_a_run_that_ends_badly_leaves_a_report_or_else_a_warning(configure, monkeypatch, capsys, fault, state):
+    rows = []
+
     def inject_fault(config):
+        for row in rows:
+            RunFolder(config.output).append_metrics(row)
         raise fault
 
     monkeypatch.setattr(launch, "secret_values", inject_fault)  # The first thing that a launch does.
     report = (config := configure()).output / "report.html"
+    with pytest.raises(type(fault)):
+        rlray.train(config)
+    assert not report.exists()  # There is nothing to show yet.
+    rows.append({"kind": "eval", "step": 0, "reward": 0.5, "elapsed": 1.0})
     with pytest.raises(type(fault)):
         rlray.train(config)
     assert data_in(report.read_bytes())["state"] == state and f"Report: {report}" in capsys.readouterr().out
