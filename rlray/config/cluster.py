@@ -101,7 +101,7 @@ class LearnerConfig(Resources):
     activation_checkpointing: bool = False
     """Keep only each layer's input and compute the layer again in the backward pass."""
     compile: bool = False
-    """Run the norms, the feed-forward blocks and the softmax through `torch.compile`. The first step takes longer."""
+    """Run the layers' norms and feed-forward blocks through `torch.compile`. The first step takes longer."""
 
     @model_validator(mode="after")
     def _one_gpu_a_rank(self) -> Self:

@@ -41,7 +41,7 @@ class PolicyModel:
     """fp32 weights or adapter, computing in the spec's dtype. If it is sharded, all ranks make each pass together."""
 
     def __init__(self, spec: ModelSpec, sharded: bool = False, recompute: bool = False) -> None:
-        self.spec, self._pick = spec, _pick
+        self.spec = spec
         self.module = _trainable(spec, empty=True) if sharded else _trainable(spec).to(spec.device)
         self._root = _Root(self.module)
         if sharded:
@@ -53,8 +53,7 @@ class PolicyModel:
         self.shares_prefixes = self._self_check()
 
     def compile(self) -> None:
-        """Compiles the norms, the feed-forward blocks and the softmax. Attention's shapes differ by tree."""
-        self._pick = torch.compile(_pick, dynamic=True)
+        """Compiles each layer's norms and feed-forward block. Attention is left out: its shapes differ by tree."""
         for layer in layers(self.module):
             for name, part in layer.named_children():
                 if ("attn" not in name and "attention" not in name) or "norm" in name:
@@ -117,7 +116,12 @@ class PolicyModel:
         """Scores `targets[i]` after `states[rows[i]]`, with only one chunk's logits alive at a time."""
 
         def pick(part: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-            return self._pick(head(part), rows, targets, temperature, entropy)
+            every = token_logprobs(head(part), temperature)
+            picked = every[rows, targets]
+            if entropy == "skip":
+                return torch.stack([picked, torch.zeros_like(picked)])
+            every = every if entropy == "train" else every.detach()
+            return torch.stack([picked, -(every.exp() * every).sum(-1)[rows]])
 
         size = max(1, CHUNK_LOGITS // self.spec.vocab_size)
         # The backward pass starts with the last chunk, so that one need not be computed twice. It is a full one.
@@ -142,16 +146,6 @@ class PolicyModel:
         if isinstance(self._root, FSDPModule):
             self._root.reset_iter_state()  # The trial may have broken off in mid-pass.
         return exact
-
-
-def _pick(logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: Entropy) -> Tensor:
-    """[2, targets]: the log-probs, and the entropies or zeros."""
-    every = token_logprobs(logits, temperature)
-    picked = every[rows, targets]
-    if entropy == "skip":
-        return torch.stack([picked, torch.zeros_like(picked)])
-    every = every if entropy == "train" else every.detach()
-    return torch.stack([picked, -(every.exp() * every).sum(-1)[rows]])
 
 
 def _trainable(spec: ModelSpec, empty: bool = False) -> PreTrainedModel:

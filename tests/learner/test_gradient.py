@@ -108,7 +108,7 @@ def test_nor_on_compiling(configure, tiny):
 
     with torch.compiler.set_stance(force_backend=backend):
         compare(configure(learner={"compile": True, "micro_batch_tokens": 100}), tiny)
-    assert 3 <= len(graphs) <= 6  # A norm, a feed-forward block and the softmax, for any layer and size.
+    assert 2 <= len(graphs) <= 4  # A norm and a feed-forward block, whatever the layer and the tree's size.
 
 
 @pytest.mark.parametrize(("architecture", "shares"), ARCHITECTURES)
