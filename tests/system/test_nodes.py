@@ -167,10 +167,10 @@ def test_a_wrong_token_or_address_is_named(nodes, project):
 
 def test_a_relative_output_lasts_and_is_refused_where_the_learner_cannot_see_it(nodes, project, disk):
     """Through plain `ray job submit`. The driver's node was started in a folder that the second worker lacks."""
-    shutil.copy(project.parent / "code/shares.py", project / "reward.py")
+    (project / "reward.py").write_text("def lengths(completions, **columns): return list(map(len, completions))")
     (project / ".gitignore").unlink()
     command = ["-m", "ray.scripts.scripts", "job", "submit", "--address", DASHBOARD, "--working-dir", ".", "--"]
-    command += ["rlray", "train", "run.yaml", "env.reward=reward.py:ascii_share", "learner.labels.disk='no'"]
+    command += ["rlray", "train", "run.yaml", "env.reward=reward.py:lengths", "learner.labels.disk='no'"]
     nodes.hosts[2].shell(f"mount -t tmpfs tmpfs {nodes.home}/node-1", everything=True)
     output = nodes.run(*command, cwd=project, status=1, RAY_AUTH_MODE="token")
     assert f"Run folder: {nodes.home}/node-1/runs/demo" in output
