@@ -12,9 +12,6 @@ from types import ModuleType
 from typing import Any
 
 from rlray.errors import UserError
-from rlray.extras import require
-
-BUILT_IN_EXTRAS = {f"rlray.rewards.builtin.{name}": name for name in ("ifeval", "math")}
 
 
 def find_callable(key: str, spec: str) -> Callable[..., Any]:
@@ -25,8 +22,6 @@ def find_callable(key: str, spec: str) -> Callable[..., Any]:
     path = Path(source).absolute() if source.endswith(".py") else None
     if path and not path.is_file():
         raise UserError(f"{key}: {source} is neither beside the config nor in the working folder")
-    if source in BUILT_IN_EXTRAS:
-        require(BUILT_IN_EXTRAS[source], f"The reward {BUILT_IN_EXTRAS[source]}")
     if not path and os.getcwd() not in sys.path:  # Ray's actors have it, and the `rlray` command does not.
         sys.path.append(os.getcwd())
     try:

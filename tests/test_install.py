@@ -14,9 +14,10 @@ import pytest
 import rlray
 from rlray.cli import main
 from rlray.config import load_config
+from rlray.config.rewards import RewardFunction
 from rlray.config.rules import check_extras
-from rlray.extras import MODULES
-from rlray.user_code import find_callable
+from rlray.extras import EXTRAS
+from rlray.rewards.function import Function
 
 ROOT = Path(__file__).parents[1]
 HEAVY = {"numpy", "pyarrow", "ray", "rich", "torch", "transformers"}
@@ -61,7 +62,7 @@ def test_the_command_gives_its_version(capsys):
 
 def test_every_extra_can_be_asked_for():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert MODULES.keys() == extras.keys() - {"dev"}
+    assert EXTRAS.keys() == extras.keys() - {"dev"}
 
 
 @pytest.mark.parametrize(
@@ -77,4 +78,4 @@ def test_a_missing_extra_is_named_with_its_command(monkeypatch, extra, overrides
 def test_so_is_that_of_a_built_in_reward(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)  # An injected fault.
     with pytest.raises(rlray.UserError, match=r"pip install 'rlray\[math\]'"):
-        find_callable("env.reward", "rlray.rewards.builtin.math:Math")
+        Function(RewardFunction(function="math"))

@@ -64,7 +64,7 @@ def _resources(config: Config, scratch: Path) -> tuple[Needs, int]:
     nodes = [Node("", os.cpu_count() or 1, torch.cuda.device_count())]
     needs = needs_of(config, nodes, training=True)
     if config.generators.engine == "auto" and needs.generator.gpus:
-        require("vllm", "generators.engine=auto on a GPU")
+        require("vllm")
     # This machine's labels are known only to a running Ray.
     plan = make_plan(needs.anywhere(), nodes, 1 if count == "auto" else count)
     return needs, (len(plan.room) if needs.generator.gpus else 1) if count == "auto" else count

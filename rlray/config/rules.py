@@ -54,11 +54,11 @@ def check_trainable(config: Config) -> None:
 def check_extras(config: Config) -> None:
     """For what would otherwise be missed only once a model has loaded."""
     if config.generators.engine == "vllm":
-        require("vllm", "generators.engine=vllm")
+        require("vllm")
     if config.lora.quantize:
-        require("nf4", "lora.quantize")
+        require("nf4")
     if config.lora.rank:
-        require("lora", "lora.rank")
+        require("lora")
 
 
 def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:

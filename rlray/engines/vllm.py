@@ -113,7 +113,7 @@ class VllmEngine:
         """
         self._spec, self._stop_ids = spec, spec.stop_ids
         _set_defaults(spec.device)
-        require("vllm", f"generators.engine={config.engine}" + " on a GPU" * (config.engine == "auto"))
+        require("vllm")
         from vllm import AsyncEngineArgs
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM

@@ -28,7 +28,7 @@ _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
     """Freezes a model on the CPU or the meta device, and gives it a new adapter in fp32 that changes nothing yet."""
-    require("lora", "lora.rank")
+    require("lora")
     import peft
 
     linear, targets = list(lora.linear_layers(model)), lora.targets(model, spec.lora)

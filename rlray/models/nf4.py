@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from rlray.extras import require
 from rlray.models.lora import linear_layers, matrix
 
-require("nf4", "lora.quantize")
+require("nf4")
 import bitsandbytes as bnb  # noqa: E402
 
 BLOCK = 64

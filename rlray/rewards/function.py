@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from rlray.config.rewards import RewardFunction
 from rlray.errors import UserError
+from rlray.extras import EXTRAS, require
 from rlray.user_code import find_callable
 
 BUILT_IN = {
@@ -122,6 +123,8 @@ def _find(spec: str) -> Callable[..., Any]:
     source, _, name = (full := BUILT_IN.get(spec, spec)).rpartition(":")
     if not source or not name:
         raise UserError(f"env.reward is {spec!r}. Write {', '.join(BUILT_IN)}, file.py:function or module:function")
+    if spec in BUILT_IN.keys() & EXTRAS:
+        require(spec)
     return find_callable("env.reward", full)
 
 

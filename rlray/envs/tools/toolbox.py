@@ -105,7 +105,7 @@ def _sources(settings: ToolSettings) -> Iterable[Source]:
         if isinstance(tool, InterpreterTool):
             yield Interpreter(tool, settings)
         elif isinstance(tool, McpTool):
-            require("mcp", "An MCP server in env.tools")
+            require("mcp")
             from rlray.envs.tools.servers import McpServer  # The SDK takes a second to import.
 
             yield McpServer(tool, settings.tool_timeout)

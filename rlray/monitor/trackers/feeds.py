@@ -33,7 +33,7 @@ def check_trackers(config: Config) -> list[str]:
     """Gives the trackers that are switched on, if their packages are there."""
     wanted = [name for name, value in config.monitor if name in _TRACKERS and value]
     for name in wanted:
-        require(name, f"monitor.{name}")
+        require(name)
     return wanted
 
 
