@@ -210,11 +210,13 @@ class Supervisor:
         if lead.state.version is not None:
             self.step = lead.state.version
         causes = [str(member.exit.error) for member in self._core if member.exit and member.exit.kind == "crash"]
-        timeout = self._config.recovery.step_timeout
+        timeout = self._config.recovery.progress_timeout
         if not (lead.ready and any(generator.ready for generator in self._generators.values())):
             self._progressed = now  # The start timeout is in force.
         elif now - self._progressed > timeout:
-            causes.append(f"the {lead.name} is still {lead.state.activity} after {timeout:g} s (recovery.step_timeout)")
+            causes.append(
+                f"the {lead.name} is still {lead.state.activity} after {timeout:g} s (recovery.progress_timeout)"
+            )
 
         if lead.exit and lead.exit.kind != "crash":
             self.outcome = lead.exit.kind

@@ -147,7 +147,7 @@ class RecoveryConfig(Section):
     """Seconds for an actor to start and load its model."""
     engine_timeout: Seconds = 600
     """Seconds for an engine to answer a health check or to load a weight version."""
-    step_timeout: Seconds = 7200
+    progress_timeout: Seconds = 7200
     """Seconds that the run may go without finishing a step or an evaluation."""
     stop_timeout: Seconds = 120
     """Seconds for the checkpoint on Ctrl-C or SIGTERM, and for a leaving generator to finish its work."""

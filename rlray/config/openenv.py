@@ -22,7 +22,7 @@ class OpenEnvConfig(RowSettings, SteppedSection):
     server: str | None = None
     """A server for rlray to launch: a folder with an `openenv.yaml`, or the name of a shipped sample."""
     replicas: Count = 1
-    """Copies of `server` to launch."""
+    """Copies of `server` to launch. Like the next key it is ignored with `url`, so that a recipe can take either."""
     server_variables: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
     """Environment variables for `server`, beside rlray's own. They are saved with the run, so put no secret here."""
     reset: dict[str, JsonValue] = {}

@@ -19,7 +19,7 @@ def form_team(config: Config, rank: int, host: str, meeting: Meeting | Address |
     if meeting is None:
         return Team()
     # The supervisor holds the deadlines. A rank waits for rank 0 for as long as that may wait for anything else.
-    timeout = config.cluster.wait + 2 * config.recovery.start_timeout + config.recovery.step_timeout
+    timeout = config.cluster.wait + 2 * config.recovery.start_timeout + config.recovery.progress_timeout
     return Team.join(rank, config.learner.workers, host, meeting, timeout)
 
 

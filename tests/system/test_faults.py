@@ -142,7 +142,10 @@ def test_when_every_generator_raises_the_run_ends_with_the_first_traceback(start
     ("recovery", "message"),
     [
         ({"start_timeout": 0.5}, r"is still .* after 0.5 s \(recovery.start_timeout\)"),
-        ({"step_timeout": 5}, r"waiting for the batch of step 1 \(task \d+ on generator-0.* \(recovery.step_timeout\)"),
+        (
+            {"progress_timeout": 5},
+            r"waiting for the batch of step 1 \(task \d+ on generator-0.* \(recovery.progress_timeout\)",
+        ),
     ],
 )
 def test_a_wait_that_passes_its_deadline_says_what_was_awaited(start, configure, games, recovery, message):
