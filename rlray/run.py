@@ -32,7 +32,6 @@ def train(config: Config) -> Path | str:
             launch(config, folder, "train", show) as supervisor,
             stop_requests() as stop,
         ):
-            supervisor.step = max(folder.checkpoints.steps(), default=0)  # Until the learner has restored it.
             while supervisor.outcome is None:
                 if stop.is_set():
                     supervisor.stop()
@@ -41,7 +40,7 @@ def train(config: Config) -> Path | str:
                     _scale(supervisor, count)
         status.end(supervisor.outcome)
         if supervisor.outcome != "done":
-            raise RunError(f"Stopped at step {supervisor.step}. Run the same command to resume.")
+            raise RunError(f"Stopped at step {status.step}. Run the same command to resume.")
         logger.info("Done. The model is in %s", folder.model)
     return place(str(folder.model))
 

@@ -40,7 +40,7 @@ class Supervisor:
         self._automatic = config.generators.count == "auto"
         self._count = self._placement.automatic_count if self._automatic else int(config.generators.count)
         self._serials = itertools.count()
-        self._incarnation = self._furthest = self._restarts = self.step = 0
+        self._incarnation = self._furthest = self._restarts = 0
         self._core: list[Member] = []
         self._generators: dict[str, Member] = {}
         """By seat. A successor takes its predecessor's seat, and with it its restart count."""
@@ -70,9 +70,10 @@ class Supervisor:
         self._fill_seats()
 
     def status(self) -> dict[str, Any]:
+        """Its `step` is None until the learner has restored it."""
         return {
             "state": "stopping" if self._lead.stop_deadline else "running" if self._lead.ready else "starting",
-            "step": self.step,
+            "step": self._lead.state.version,
             "steps": self._config.train.steps,
             "restarts": self._restarts,
             "actors": [member.status() for member in self.members if member.health],
@@ -207,8 +208,6 @@ class Supervisor:
 
     def _tend_core(self) -> None:
         lead, now = self._lead, time.monotonic()
-        if lead.state.version is not None:
-            self.step = lead.state.version
         causes = [str(member.exit.error) for member in self._core if member.exit and member.exit.kind == "crash"]
         timeout = self._config.recovery.progress_timeout
         if not (lead.ready and any(generator.ready for generator in self._generators.values())):

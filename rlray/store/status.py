@@ -45,8 +45,15 @@ class StatusBoard:
                 self.end("failed", error=str(error))
             raise
 
+    @property
+    def step(self) -> int:
+        """The last that was known."""
+        return int(self._latest["step"])
+
     def exchange(self, status: dict[str, Any]) -> int | None:
         """Shows the status, and gives the generator count that was asked for since the last call, if any."""
+        if status["step"] is None:
+            status = status | {"step": self.step}
         if time.monotonic() < self._due:
             self._latest = status
             return None

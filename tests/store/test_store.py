@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from rlray import RunError, UserError
+from rlray.cli import main
 from rlray.store.checkpoints import add_files
 from rlray.store.run_folder import RunFolder
 
@@ -139,3 +140,23 @@ def test_a_reward_file_may_move_between_starts_but_not_be_another(configure, dat
         pass
     with pytest.raises(UserError, match="py:other"), folder.driving(config("rewards.py:other")):
         pass
+
+
+def test_a_run_shows_its_checkpoints_step_until_the_learner_knows_its_own(configure):
+    folder = RunFolder((config := configure()).output)
+    with folder.driving(config):
+        folder.checkpoints.write(2, False, fill)
+    with folder.driving(config) as status:
+        for step, shown in [(None, 2), (3, 3), (None, 3)]:
+            status.exchange({"state": "running", "step": step, "actors": []})
+            assert folder.status.read()["step"] == status.step == shown
+
+
+def test_looking_at_a_run_writes_nothing_to_it(configure):
+    folder = RunFolder((config := configure()).output)
+    with folder.driving(config):
+        assert folder.status.read()["state"] == "starting"
+    (config.output / ".driver.lock").unlink(missing_ok=True)
+    before = {path: path.stat().st_mtime_ns for path in [config.output, *config.output.rglob("*")]}
+    assert main(["status", str(config.output)]) == 0
+    assert {path: path.stat().st_mtime_ns for path in [config.output, *config.output.rglob("*")]} == before
