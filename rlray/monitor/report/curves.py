@@ -44,8 +44,9 @@ Point = tuple[int, float, float, float]
 
 
 def curves(metrics: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The rows come in the order of their steps."""
     columns: dict[tuple[str, str], list[Point]] = defaultdict(list)
-    for row in sorted(metrics, key=lambda row: row["step"]):  # Evaluations may end out of order.
+    for row in metrics:
         for key, number in row.items():
             is_error_bar = key.endswith("_stderr") and key.removesuffix("_stderr") in row
             if key not in _CLOCKS and not is_error_bar and (value := figure(number)) is not None:

@@ -22,6 +22,7 @@ ERROR_CHARACTERS = 10_000
 def write_report(folder: RunFolder) -> Location:
     status, settings, metrics = folder.status.read(), folder.saved_config(), folder.metrics()
     steps = [row for row in metrics if row["kind"] == "train"]
+    by_step = sorted(metrics, key=lambda row: row["step"])  # Evaluations may end out of order.
     sample = Sample(folder.root / "trajectories")
     data = {
         "run": str(folder),
@@ -33,9 +34,9 @@ def write_report(folder: RunFolder) -> Location:
         "step": steps[-1]["step"] if steps else 0,
         "steps": settings["train"]["steps"],
         "elapsed": metrics[-1]["elapsed"] if metrics else 0,
-        "learning": learning(metrics),
+        "learning": learning(by_step),
         **Diagnosis.of(metrics, settings).to_dict(),
-        "curves": curves(metrics),
+        "curves": curves(by_step),
         "timeline": timeline(metrics, sample.plays),
         "groups": sample.groups,
         "notes": sample.notes(),
