@@ -39,8 +39,9 @@ AttentionInterface.register(_NAME, _attention)
 
 def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """Causal, if there is no mask."""
-    if query.is_cuda:  # Its memory-efficient kernel takes masks and fp32, unlike flash attention, but no grouped heads.
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    # CUDA's memory-efficient kernel takes masks and fp32, unlike flash attention, but no grouped heads.
+    if query.is_cuda and (repeats := query.shape[1] // key.shape[1]) > 1:
+        key, value = (part.repeat_interleave(repeats, 1) for part in (key, value))
     return scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
     )

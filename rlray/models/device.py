@@ -12,10 +12,11 @@ def own_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def automatic_dtype() -> torch.dtype:
-    """vLLM refuses bf16 on a GPU that only emulates it, such as a T4."""
-    native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+def compute_dtype(setting: str) -> torch.dtype:
+    """Of `precision.dtype`. vLLM refuses bf16 on a GPU that only emulates it, such as a T4."""
+    if setting == "auto" and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.bfloat16 if setting == "bfloat16" else torch.float32
 
 
 def keep_to_share(gpus: float) -> None:

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from rlray.config import Config
 from rlray.config.lora import LoraConfig
 from rlray.errors import UserError
-from rlray.models.device import automatic_dtype, own_device
+from rlray.models.device import compute_dtype, own_device
 from rlray.models.hub import model_folder
 from rlray.models.lora import adapter_shapes
 from rlray.models.template import end_of_turn, set_template
@@ -38,11 +38,10 @@ class ModelSpec:
     @classmethod
     def from_config(cls, config: Config, weights: bool = True) -> Self:
         """Without `weights`, a hub model's are not downloaded, and cannot be loaded."""
-        dtypes = {"auto": automatic_dtype(), "float32": torch.float32, "bfloat16": torch.bfloat16}
         return cls(
             model_folder(config.model, config.trust_remote_code, weights),
             own_device(),
-            dtypes[config.precision.dtype],
+            compute_dtype(config.precision.dtype),
             config.precision.fp32_head,
             config.generators.max_context,
             config.trust_remote_code,

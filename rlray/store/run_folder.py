@@ -126,9 +126,6 @@ class RunFolder:
     def saved_config(self) -> dict[str, Any]:
         return dict(yaml.safe_load((self.root / "config.yaml").read() or b""))
 
-    def saved_lora(self) -> LoraConfig:
-        return LoraConfig(**self.saved_config().get("lora", {}))
-
     def check_shared(self, claim: str, node: str) -> None:
         """Proves that this node reads and writes the very folder that the driver has claimed."""
         deadline = time.monotonic() + SHARING_SECONDS
@@ -206,9 +203,10 @@ def _check_branch(config: Config) -> None:
     source = RunFolder(config.branch[0])
     if not source.is_run:
         raise UserError(f"init_from: {source} is no rlray run")
-    if (model := source.saved_config()["model"]) != config.model:
+    settings = source.saved_config()
+    if (model := settings["model"]) != config.model:
         raise UserError(f"init_from: {source} was trained from {model}, so model must be the same")
-    if (lora := source.saved_lora()) != config.lora:
+    if (lora := LoraConfig(**settings["lora"])) != config.lora:
         raise UserError(
             f"init_from: {source} was trained with {lora.model_dump() if lora.rank else 'no LoRA'}, so lora must be "
             "the same. To change it, write the checkpoint out with `rlray export`, and name that folder as model."
