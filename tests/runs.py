@@ -62,7 +62,7 @@ async def _until_crash(generator):
 async def train(config, report=lambda row: None, started=lambda loop: None, transport=None):
     incarnation, transport = next(_incarnations), transport or SameProcess()
     run_tasks = RunTasks(config)
-    buffer = BufferService(Buffer(config, run_tasks.training, run_tasks.evaluation, incarnation))
+    buffer = BufferService(Buffer(config, run_tasks.training, run_tasks.evaluation, incarnation), specimens=())
     loop = LearnerLoop(config, incarnation, buffer, StoreSender(transport, deltas=True), report)
     try:
         async with contextlib.AsyncExitStack() as stack:

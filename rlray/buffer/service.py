@@ -33,7 +33,7 @@ class _Bell:
 class BufferService:
     """A BufferClient within one process. The buffer's actor forwards its calls here."""
 
-    def __init__(self, buffer: Buffer, specimens: Iterable[Specimen] = ()) -> None:
+    def __init__(self, buffer: Buffer, specimens: Iterable[Specimen]) -> None:
         self.buffer, self._specimens = buffer, list(specimens)
         # Apart, or each result would wake every generator's wait, and those that they have given up as well.
         self._for_generators, self._for_learner = _Bell(), _Bell()

@@ -9,7 +9,7 @@ from rlray.data.trajectory import WAITS, Group, mean_by_name
 
 
 def batch_metrics(
-    step: int, groups: Sequence[Group], rejected: Sequence[Group], replayed: Collection[int] = ()
+    step: int, groups: Sequence[Group], rejected: Sequence[Group], replayed: Collection[int]
 ) -> dict[str, Any]:
     # Flat groups that were replaced count too, or the reward would leave out every task that the model has mastered.
     scored = [*groups, *(group for group in rejected if group.problem is None)]

@@ -19,10 +19,9 @@ Episode = Callable[[Policy, Judge | None], Awaitable[Trajectory]]
 
 
 async def play_env(
-    env: Env, task: Task, policy: Policy, max_turns: int, config: EnvSection | None = None, judge: Judge | None = None
+    env: Env, task: Task, policy: Policy, max_turns: int, config: EnvSection, judge: Judge | None
 ) -> Trajectory:
     """`judge` tells the reward of a first try. Without it there is no second, as is right for an evaluation."""
-    config = config or EnvSection()
     opening = await env.reset(task)
     first = await _play_try(env, opening, policy, max_turns, config)
     if config.think_again_below is None or not judge or first.ending != "done" or _tokens_left(policy, config) == 0:

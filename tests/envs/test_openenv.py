@@ -13,7 +13,7 @@ import pytest
 
 from rlray import RunError, UserError
 from rlray.config import load_config
-from rlray.config.episode import SteppedSection
+from rlray.config.episode import EnvSection, SteppedSection
 from rlray.config.openenv import OpenEnvConfig
 from rlray.config.sampling import SamplingConfig
 from rlray.data.history import History, user
@@ -136,7 +136,7 @@ async def test_any_env_takes_macro_actions_line_by_line():
             return Outcome([user(reply.content.upper())], 1, reply.content == "end", invalid=reply.content == "?")
 
     env = MacroEnv(Shouts(), SteppedSection(max_actions=3, macro_observations="all"))
-    episode = await play_env(env, TASK, policy(["a\nb", "?\nc", "end\nd"]), 9)
+    episode = await play_env(env, TASK, policy(["a\nb", "?\nc", "end\nd"]), 9, EnvSection(), None)
     assert heard(episode)[1:] == ["A\n\nB", "?\n\n0 of your 2 actions ran."] and episode.reward == 4
 
 
@@ -235,7 +235,7 @@ async def test_a_function_that_hangs_or_raises_fails_only_its_episode(on):
 
         async def episode(reply):
             async with envs.open(TASK) as env:
-                return await play_env(env, TASK, policy([reply]), 1)
+                return await play_env(env, TASK, policy([reply]), 1, EnvSection(), None)
 
         for reply, error in [("hang", "env.parse failed: it took more than 2 s"), ("crash", "KeyError: 'a bug'")]:
             with pytest.raises(TaskError, match=error):

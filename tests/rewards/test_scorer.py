@@ -84,7 +84,7 @@ async def test_weighted_functions_are_summed_and_their_parts_logged_apart():
     assert rewards(group) == [0, -2] == [play.turns[0].rewards[0] for play in group.trajectories]
     assert group.trajectories[0].parts == {"gsm8k": 1, "gsm8k/correct": 1, "gsm8k/format": 0, "style": 0.5}
     result = evaluation_result(group)
-    for row in batch_metrics(1, [group], []), set_figures([result]):
+    for row in batch_metrics(1, [group], [], ()), set_figures([result]):
         assert {name: value for name, value in row.items() if name.startswith("reward/")} == {
             "reward/gsm8k": 0.5,
             "reward/gsm8k/correct": 0.5,
@@ -110,7 +110,7 @@ async def test_none_leaves_out_the_function_for_a_whole_group_and_else_the_episo
 
 async def test_the_unscored_share_is_logged_in_all_and_by_function_with_filtered_groups():
     trained, filtered = [await scored([given("a", [1] * 3), given("b", [1, b, None])], "xyz") for b in (1, None)]
-    row = batch_metrics(1, [trained], [filtered])
+    row = batch_metrics(1, [trained], [filtered], ())
     assert {name: value for name, value in row.items() if "unscored" in name} == {
         "unscored_share": 0.5,
         "unscored_share/b": 0.5,

@@ -7,6 +7,7 @@ import socket
 import pytest
 from transformers import LlamaConfig
 
+from rlray.config.episode import EnvSection
 from rlray.config.load import load_config
 from rlray.config.rules import changed_meaning
 from rlray.config.tools import ToolSettings
@@ -56,7 +57,8 @@ async def play(tools, game, texts, inner_turns, tool_turns):
     replies = [[*tokenizer.encode(text), END] for text in texts]
     policy, script = scripted_policy(tokenizer, replies)
     async with tools.open() as toolbox:
-        played = await play_env(ToolEnv(game, toolbox, inner_turns, tool_turns), TASK, policy, inner_turns + tool_turns)
+        env = ToolEnv(game, toolbox, inner_turns, tool_turns)
+        played = await play_env(env, TASK, policy, inner_turns + tool_turns, EnvSection(), None)
     assert_sampled_contexts(policy, script, replies)
     return played
 
