@@ -13,7 +13,8 @@ from urllib.parse import urlsplit
 
 from rlray.config.openenv import OpenEnvConfig
 from rlray.config.section import VARIABLE
-from rlray.errors import RunError, UserError
+from rlray.errors import RunError
+from rlray.text import check_secret
 
 T = TypeVar("T")
 
@@ -36,10 +37,7 @@ def socket_url(url: str) -> str:
 
 def secret_headers(config: OpenEnvConfig) -> dict[str, str]:
     for name in (name for text in config.headers.values() for name in VARIABLE.findall(text)):
-        if not (value := os.environ.get(name, "").strip()):
-            raise UserError(f"env.headers: the environment variable {name} is not set")
-        if not (value.isascii() and value.isprintable()):  # The HTTP libraries' own errors would quote it.
-            raise UserError(f"env.headers: the environment variable {name} holds characters that no header may")
+        check_secret("env.headers", name, in_header=True)
     return {key: VARIABLE.sub(lambda name: os.environ[name[1]].strip(), text) for key, text in config.headers.items()}
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
 import shlex
 import time
 from collections.abc import AsyncIterator
@@ -16,7 +15,7 @@ from rlray.envs.base import EnvLostError
 from rlray.envs.tools.connection import Connection, UnreachableError
 from rlray.envs.tools.source import Caller, CallError, tool_schema
 from rlray.errors import UserError
-from rlray.text import without_secrets
+from rlray.text import check_secret, without_secrets
 
 
 class McpServer:
@@ -28,10 +27,7 @@ class McpServer:
 
     async def start(self) -> list[dict[str, Any]]:
         for name in self._config.secrets:
-            if not (value := os.environ.get(name, "").strip()):
-                raise UserError(f"env.tools: the environment variable {name} is not set")
-            if self._config.url and not (value.isascii() and value.isprintable()):  # HTTP errors would quote it.
-                raise UserError(f"env.tools: the environment variable {name} holds characters that no header may")
+            check_secret("env.tools", name, in_header=bool(self._config.url))
         connection = self._connect()
         try:
             tools = {tool.name: tool for tool in await connection.tools()}
