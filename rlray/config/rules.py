@@ -15,7 +15,6 @@ OPERATIONAL = {
     "train.steps",
     "loss.max_flat",
     "env.url",
-    "env.server",  # It may take the place of `url`, but not of another server.
     "env.replicas",
     "env.headers",
     "env.path",  # The checkpoint holds a fingerprint of the rows, so the file may move.
@@ -72,14 +71,14 @@ def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     return [
         f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
         for key in sorted(keys)
-        if key.partition(".")[0] in MEANING
-        and old.get(key) != new.get(key)
-        and (not _operational(key) or (unmixed_key(key) == "env.server" and old.get(key) and new.get(key)))
+        if key.partition(".")[0] in MEANING and _matters(unmixed_key(key), old.get(key), new.get(key))
     ]
 
 
-def _operational(key: str) -> bool:
-    return ".".join(unmixed_key(key).split(".")[:2]) in OPERATIONAL
+def _matters(key: str, old: Any, new: Any) -> bool:
+    if key == "env.server" and None in (old, new):  # It may take the place of `url`, but not of another server.
+        return False
+    return old != new and ".".join(key.split(".")[:2]) not in OPERATIONAL
 
 
 def _wherever(key: str, path: str) -> str:
