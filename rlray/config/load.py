@@ -14,6 +14,7 @@ from rlray.config.evaluation import EvalSetConfig
 from rlray.config.paths import anchor_paths, unmixed_key
 from rlray.config.schema import Config
 from rlray.config.section import Section
+from rlray.config.training import PRESETS, LossConfig
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
 
@@ -31,6 +32,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     sections = {key.partition(".")[0] for key, _, _ in settings() if "." in key}
     data = {key: value for key, value in data.items() if value is not None or key not in sections}
     data = anchor_paths(data, path.absolute().parent)
+    _leave_to_preset(data.get("loss"))
     for override in overrides:
         _override(data, override)
     try:
@@ -48,6 +50,15 @@ def _find(source: str | Path) -> Path:
     if source not in recipes:
         raise UserError(f"{source} is neither a file nor a recipe. Recipes: {', '.join(sorted(recipes))}")
     return recipes[str(source)]
+
+
+def _leave_to_preset(loss: Any) -> None:
+    """A run's saved config spells its preset out, which would leave another `loss.type` nothing to fill in."""
+    keys = {key for preset in PRESETS.values() for key in preset}
+    if isinstance(loss, dict) and loss.keys() >= keys and (kind := str(loss.get("type"))) in PRESETS:
+        implied = dict(LossConfig.model_validate({"type": kind}))
+        for key in [key for key in keys if loss[key] == implied[key]]:
+            del loss[key]
 
 
 def _override(data: dict[str, Any], override: str) -> None:

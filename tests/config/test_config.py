@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from rlray import Config, UserError
 from rlray.config import load_config
@@ -149,6 +150,12 @@ def test_sampling_that_the_learner_cannot_score_is_refused_for_training_only(loa
     check_trainable(load(f"eval.sampling.{setting}"))
     with pytest.raises(UserError, match=setting.partition("=")[0]):
         check_trainable(load(f"sampling.{setting}"))
+
+
+@pytest.mark.parametrize(("saved", "wanted"), [("grpo", "dapo"), ("dapo", "grpo"), ("gspo", "cispo"), ("sft", "sft")])
+def test_a_saved_config_takes_another_preset_and_keeps_its_own_changes(load, saved, wanted):
+    text = yaml.safe_dump(load(f"loss.type={saved}", "loss.clip=0.1").to_dict())
+    assert load(f"loss.type={wanted}", text=text).loss == load(f"loss.type={wanted}", "loss.clip=0.1").loss
 
 
 def test_only_changes_of_meaning_count(load):
