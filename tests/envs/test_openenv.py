@@ -22,7 +22,7 @@ from rlray.data.trajectory import Group
 from rlray.engines.base import Completion
 from rlray.envs.base import Outcome
 from rlray.envs.factory import make_provider
-from rlray.envs.macro import MacroEnv
+from rlray.envs.macro import MacroEnv, together
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.resets import compare_resets
 from rlray.envs.openenv.server import launch_servers
@@ -206,6 +206,11 @@ async def test_a_tool_servers_results_are_cut_and_keep_no_secret(games, monkeypa
 async def test_each_turn_gets_its_own_observation_rewards_and_the_price_of_an_invalid_action(on):
     episode = await play(on("counter", observation_rewards={"total": 10}, invalid_reward=-3), ["4", "no", "8"])
     assert [sum(turn.rewards) for turn in episode.turns] == [44, -3, 128] and episode.reward == 169
+
+
+def test_a_refused_call_makes_its_reply_invalid_though_a_later_one_runs():
+    outcome = together([Outcome(invalid=True), Outcome(reward=0.5)], [])
+    assert (outcome.invalid, outcome.reward) == (True, 0.5)
 
 
 async def test_observation_fields_are_weighted_or_only_logged(on):

@@ -93,6 +93,10 @@ def test_a_file_that_could_be_misread_is_refused_with_the_cause(save, name, cont
         values(save(name, content))
 
 
+def test_where_no_column_is_needed_the_header_is_the_first_line_with_text(save):
+    assert [row.values for row in read_rows(str(save("a.csv", "\n\n" + SEMICOLONS)), None)] == ROWS
+
+
 def test_rows_of_a_table_are_numbered_as_a_spreadsheet_shows_them(save):
     assert [row.number for row in read_rows(str(save("a.csv", "Sums\n\n" + CSV)), "prompt")] == [4, 5]
 

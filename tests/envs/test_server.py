@@ -91,6 +91,14 @@ def test_a_server_that_cannot_start_is_explained(tmp_path):
     server.close()
 
 
+def test_requirements_may_name_a_file_beside_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLRAY_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "requirements.txt").write_text("--no-index\n-r more.txt")
+    (tmp_path / "more.txt").write_text("named-in-the-other-file")
+    with pytest.raises(UserError, match="No matching distribution found for named-in-the-other-file"):
+        server_python(tmp_path)
+
+
 def test_replicas_are_launched_with_their_variables_and_a_frozen_one_counts_as_failed(tmp_path):
     folder = shutil.copytree(GAMES, tmp_path / "light")
     (folder / "games.py").write_text(  # Only the route that a launch waits for, which spares importing OpenEnv.
