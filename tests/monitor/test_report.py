@@ -254,7 +254,8 @@ async def test_100_000_episodes_are_sampled_to_under_20_mb_and_the_page_says_so(
 
 def test_evaluations_that_ended_out_of_order_are_shown_by_step(write):
     late = [{"kind": "eval", "step": step, "reward": step / 10, "elapsed": 3} for step in (2, 0)]
-    assert main(["report", str(run := write(metrics=[train_row(1), train_row(2), *late]))]) == 0
+    run = write(metrics=[train_row(1), train_row(2), *late])
+    assert main(["report", str(run)]) == 0
     data = data_in((run / "report.html").read_bytes())
     assert data["learning"]["changes"][-1]["rewards"] == [0, 0.2]
     assert [point[0] for point in data["curves"][0]["series"][1]["points"]] == [0, 2]

@@ -13,7 +13,7 @@ CLEAR = 2.5
 
 
 def learning(metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Compares the first fifth of the steps with the last, and the first evaluation with the last. They come in order."""
+    """Compares the first fifth of the steps with the last, and the first evaluation with the last."""
     train, evaluations = (
         [row for row in metrics if row["kind"] == kind and figure(row.get("reward")) is not None]
         for kind in ("train", "eval")
