@@ -27,7 +27,7 @@ OWN_VLLM_ARGUMENTS = frozenset(
 
 class Resources(Section):
     gpus: float | None = Field(None, ge=0)
-    """GPUs for each. By default 1 if the cluster has any. A fraction shares a GPU, and its memory in proportion."""
+    """GPUs for each. By default 1 if there are any, or a [share of a lone GPU](clusters.md#placement)."""
     cpus: float | None = Field(None, ge=0.01)
     """CPUs to reserve for each, and so its thread count. By default a node's actors divide its cores."""
     accelerator: str | None = None
@@ -92,7 +92,7 @@ class GeneratorsConfig(Resources):
 
 
 class LearnerConfig(Resources):
-    """The actors that update the policy."""
+    """The actors that update the policy. A rank takes at most one GPU; for more, raise `workers`."""
 
     workers: Count = 1
     """Ranks. With more than one, the model and the optimizer are sharded over them with FSDP2."""

@@ -17,9 +17,9 @@ class EnvSection(ToolSettings, RewardSettings):
     max_episode_tokens: Count | None = None
     """Tokens that the model may write in one episode, over all its replies."""
     invalid_reward: float = 0
-    """Added for a reply with an invalid action. Set it where doing nothing would beat an honest loss."""
+    """Added for a reply with an invalid action, so that it does not beat an honest loss. Not for agents."""
     think_again_below: float | None = None
-    """A training episode that ends with less reward than this gets a second try, which alone is scored."""
+    """A training episode with less reward than this gets a second try, which alone is scored. Not for agents."""
     think_again_prompt: str = "That is not right yet. Think again, then give your answer."
     """The message before the second try."""
     episode_timeout: Seconds = 1800

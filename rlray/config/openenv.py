@@ -44,7 +44,7 @@ class OpenEnvConfig(RowSettings, SteppedSection):
     action_errors: str | None = r"(?i)\b(invalid|illegal|unknown) (action|move|literal)|\bis not a (valid|legal) "
     """A pattern for the server's exceptions that mean a bad action. The model is told these; others are failures."""
     max_turns: Count = 4
-    """Replies of the model per episode."""
+    """Replies of the model per episode, not counting those that only call `env.tools`."""
     step_timeout: Seconds = 120
     """Seconds that one reset or step may take, and one call of `render` or `parse`."""
     connect_timeout: Seconds = 120

@@ -19,7 +19,7 @@ class CodeSection(RowSettings, EnvSection):
     options: dict[str, JsonValue] = {}
     """Keyword arguments for it."""
     max_turns: Count = 32
-    """Replies of the model per episode."""
+    """Replies of the model per episode. Those that only call `env.tools` count for an agent alone."""
     block_timeout: Seconds = 120
     """Seconds that the code may run without returning or awaiting."""
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from typing import Literal, get_args, get_origin
 
 from rlray.config.env import DatasetConfig, MixConfig
 from rlray.config.episode import EnvSection, ObservationReward, SteppedSection
@@ -70,6 +71,14 @@ def env_rows():
         yield from settings(section, prefix)
 
 
+def meaning(field):
+    """With the choices, unless the description names them all."""
+    choices = [f"`{each}`" for each in get_args(field.annotation)] if get_origin(field.annotation) is Literal else []
+    if len(choices) < 2 or all(choice in field.description for choice in choices):
+        return field.description
+    return f"{', '.join(choices[:-1])} or {choices[-1]}. {field.description}"
+
+
 def page():
     rows = [row for row in settings() if not row[0].startswith("env.")]
     rows = [*rows[:1], *env_rows(), *rows[1:], *settings(EvalSetConfig, "eval.sets.NAME.")]
@@ -85,7 +94,7 @@ def page():
         for key, field in keys:
             shown = {} if key.endswith(".sampling") else field.default
             lines.append(
-                f"| `{key}` | {'required' if field.is_required() else f'`{json.dumps(shown)}`'} | {field.description} |"
+                f"| `{key}` | {'required' if field.is_required() else f'`{json.dumps(shown)}`'} | {meaning(field)} |"
             )
         lines.append("")
     return "\n".join(lines)
