@@ -7,6 +7,7 @@ import pytest
 
 from rlray import UserError
 from rlray.config.openenv import OpenEnvConfig
+from rlray.config.paths import SAMPLES
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.install import server_python
 from rlray.envs.openenv.server import Server, launch_servers, server_folder
@@ -89,6 +90,13 @@ def test_a_server_that_cannot_start_is_explained(tmp_path):
     with pytest.raises(UserError, match="No module named 'missing_module'"):
         server.wait_until_up()
     server.close()
+
+
+def test_a_server_in_the_working_folder_wins_over_the_sample_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert server_folder("guess").is_relative_to(SAMPLES)
+    mine = shutil.copytree(GAMES, tmp_path / "guess")
+    assert server_folder("guess").samefile(mine)
 
 
 def test_requirements_may_name_a_file_beside_them(tmp_path, monkeypatch):

@@ -22,12 +22,13 @@ _ports_given: set[int] = set()
 
 def server_folder(server: str) -> Path:
     samples = {path.parent.name: path.parent for path in sorted(SAMPLES.glob("*/openenv.yaml"))}
-    folder = samples.get(server, Path(server))
-    if not (folder / "openenv.yaml").is_file():
+    if Path(server, "openenv.yaml").is_file():  # In a job, a folder is named from the working folder.
+        return Path(server)
+    if server not in samples:
         problem = f"env.server: {server} is no folder with an openenv.yaml, nor a sample ({', '.join(samples)})"
         clone = ". Run: git clone https://github.com/meta-pytorch/OpenEnv" if server.startswith("OpenEnv/") else ""
         raise UserError(problem + clone)
-    return folder
+    return samples[server]
 
 
 def _free_port() -> int:
