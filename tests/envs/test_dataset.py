@@ -34,6 +34,16 @@ def test_held_out_rows_are_never_drawn_and_are_the_same_under_every_seed(dataset
     assert not held_out & {tasks.draw(index).id for index in range(45)}
 
 
+def test_rows_stay_on_their_side_of_the_holdout_when_the_file_is_shuffled_and_grows(dataset):
+    def held_out(numbers):
+        return {
+            task.prompt for task in tasks_of(dataset([{"prompt": str(n)} for n in numbers], holdout=0.05)).held_out(99)
+        }
+
+    assert held_out(range(1000)) == held_out(reversed(range(1000)))
+    assert len(held_out(range(1001)) - held_out(range(1000))) <= 1
+
+
 def test_a_holdout_that_leaves_nothing_is_refused(dataset):
     with pytest.raises(UserError, match="leaves none of the 1 rows"):
         tasks_of(dataset(1, holdout=0.1))

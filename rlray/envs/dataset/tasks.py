@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import itertools
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,6 +59,10 @@ class Dataset:
         """The first task, and the `count` with the most bytes of prompt."""
         return map(self._located, sorted({0, *heapq.nlargest(count, range(len(self)), self._sizes.__getitem__)}))
 
+    def lowest(self, count: int) -> list[int]:
+        """The rows with the lowest hashes of their values. Adding or moving rows leaves the rest's ranks in order."""
+        return heapq.nsmallest(count, range(len(self)), lambda index: hashlib.sha256(self._rows[index]).digest())
+
     def _located(self, index: int) -> tuple[str, Task]:
         return Row(self._files[index], self._numbers[index], {}).where, self.task(index)
 
@@ -80,13 +85,16 @@ class DatasetTasks:
         self._evaluation = Dataset(config, config.eval_path, seed, "eval-") if config.eval_path else None
         if self._evaluation:
             self._rows.columns = self._evaluation.columns = self._rows.columns | self._evaluation.columns
-        self._held = max(1, round(config.holdout * len(self._rows))) if config.holdout else 0
-        if self._held == len(self._rows):
-            raise UserError(f"env.holdout leaves none of the {self._held} rows of {config.path} for training")
-        self.fingerprint = f"rows:{seed}:{self._held}:{self._rows.digest}"
+        count = len(self._rows)
+        # They do not depend on the run's seed, so that runs can be compared. Checkpoints depend on this choice.
+        self._held = self._rows.lowest(max(1, round(config.holdout * count))) if config.holdout else []
+        self._training = array("L", itertools.filterfalse(set(self._held).__contains__, range(count)))
+        if not self._training:
+            raise UserError(f"env.holdout leaves none of the {count} rows of {config.path} for training")
+        self.fingerprint = f"rows:{seed}:{len(self._held)}:{self._rows.digest}"
 
     def __str__(self) -> str:
-        return f"{len(self._rows) - self._held} rows"
+        return f"{len(self._training)} rows"
 
     def specimens(self, longest: int | None) -> Iterator[tuple[str, Task]]:
         """Those of `env.path` and then of `env.eval_path`, in file order."""
@@ -94,15 +102,11 @@ class DatasetTasks:
             yield from rows if longest is None else rows.longest(longest)
 
     def draw(self, index: int) -> Task:
-        count = len(self._rows) - self._held
+        count = len(self._training)
         epoch, place = divmod(index, count)
-        return self._rows.task(self._row(self._held + shuffled(place, count, self._seed, epoch)), epoch)
+        return self._rows.task(self._training[shuffled(place, count, self._seed, epoch)], epoch)
 
     def held_out(self, count: int) -> list[Task]:
         if self._evaluation:
             return self._evaluation.first(count)
-        return [self._rows.task(self._row(place)) for place in range(min(count, self._held))]
-
-    def _row(self, place: int) -> int:
-        """The held-out rows have the first places. That order ignores the run's seed, so that runs can be compared."""
-        return shuffled(place, len(self._rows), "holdout")
+        return [self._rows.task(index) for index in self._held[:count]]
