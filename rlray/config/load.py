@@ -18,12 +18,15 @@ from rlray.config.training import PRESETS, LossConfig
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
 
+SAVED_HEADER = "# An rlray run"
+"""How a run's own `config.yaml` begins."""
+
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Loads a YAML file, or the shipped recipe of that name. Files it names are looked for beside it first."""
     path = _find(source)
     try:
-        data = parse_yaml(path.read_bytes(), str(path))
+        data = parse_yaml(text := path.read_bytes(), str(path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}") from None
     if not isinstance(data, dict):
@@ -32,6 +35,8 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     sections = {key.partition(".")[0] for key, _, _ in settings() if "." in key}
     data = {key: value for key, value in data.items() if value is not None or key not in sections}
     data = anchor_paths(data, path.absolute().parent)
+    if path.name == "config.yaml" and text.startswith(SAVED_HEADER.encode()) and path.with_name("status.json").exists():
+        data["output"] = str(path.absolute().parent)  # The run may have been copied or moved.
     _leave_to_preset(data.get("loss"))
     for override in overrides:
         _override(data, override)

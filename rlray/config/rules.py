@@ -75,14 +75,24 @@ def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     ]
 
 
+def same_model(old: str, new: str) -> bool:
+    """Model folders often share a name, so one counts as moved only if nothing is left where it was."""
+    moved = os.path.isabs(old) and not os.path.exists(old) and os.path.isdir(new)
+    return old == new or (moved and os.path.basename(old) == os.path.basename(new))
+
+
 def _matters(key: str, old: Any, new: Any) -> bool:
+    if key == "model":
+        return not same_model(old, new)
+    if key == "init_from" and old and new:  # A branch that has begun does not mind where its source is.
+        return bool(os.path.basename(old) != os.path.basename(new))
     if key == "env.server" and None in (old, new):  # It may take the place of `url`, but not of another server.
         return False
     return old != new and ".".join(key.split(".")[:2]) not in OPERATIONAL
 
 
 def _wherever(key: str, path: str) -> str:
-    """A job has its own copy of each file, so only their names are compared. Model folders often share a name."""
+    """A job has its own copy of each file, so only their names are compared."""
     return path if key == "model" else os.path.basename(path)
 
 

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from rlray.config.chat import ChatConfig
 from rlray.config.cluster import ClusterConfig, GeneratorsConfig, LearnerConfig, RecoveryConfig, WeightsConfig
 from rlray.config.env import EnvConfig, members
-from rlray.config.evaluation import HELD_OUT, EvalConfig, EvalSet, eval_sets
+from rlray.config.evaluation import EvalConfig, EvalSet, eval_sets
 from rlray.config.lora import LoraConfig
 from rlray.config.monitor import MonitorConfig
 from rlray.config.sampling import SamplingConfig
@@ -116,9 +116,9 @@ class Config(Section):
         return eval_sets(self.eval, self.env, self.sampling)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every setting as plain data, with what evaluation inherits filled in. A named set keeps its own keys only."""
+        """Every setting as plain data. What evaluation inherits is left out, so that it follows a later change."""
         data = self.model_dump(mode="json")
-        data["eval"]["sampling"] = self.eval_sets[HELD_OUT].sampling.model_dump()
+        data["eval"]["sampling"] = self.eval.sampling.model_dump(exclude_unset=True)
         data["eval"]["sets"] = {
             k: each.model_dump(mode="json", exclude_unset=True) for k, each in self.eval.sets.items()
         }

@@ -110,15 +110,19 @@ class Checkpoints:
         for step in by_step(self._folder).keys() - set(self.steps()):
             self.remove(step)
 
-    def whole(self, step: int | None) -> Checkpoint:
-        """The checkpoint of `step`, or the newest, verified."""
+    def of(self, step: int | None) -> Checkpoint:
+        """The checkpoint of `step`, or the newest."""
         known = {checkpoint.step: checkpoint for checkpoint in self.all()}
         if not known:
             raise UserError(f"{self._run} has no checkpoint")
         checkpoint = known.get(max(known) if step is None else step)
         if checkpoint is None:
             raise UserError(f"{self._run} has no checkpoint of step {step}, only of {', '.join(map(str, known))}")
-        if damage := checkpoint.damage():
+        return checkpoint
+
+    def whole(self, step: int | None) -> Checkpoint:
+        """The same, verified."""
+        if damage := (checkpoint := self.of(step)).damage():
             raise UserError(f"{checkpoint.location} is damaged: {damage}")
         return checkpoint
 

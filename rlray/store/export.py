@@ -1,5 +1,6 @@
 """Writes a checkpoint out as a Hugging Face folder."""
 
+import contextlib
 import shutil
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ def export(run: RunFolder, step: int | None, target: Path, adapter: bool) -> int
     if adapter and not lora.rank:
         raise UserError(f"--adapter: {run} was trained without LoRA")
     checkpoint = run.checkpoints.whole(step)
-    with Disk(target, target.parent).draft() as draft, draft.receiving() as folder:
+    # A folder that is there may be a link, a mount or the working folder, so it is filled and not replaced.
+    place = contextlib.nullcontext(Disk(target, target)) if target.exists() else Disk(target, target.parent).draft()
+    with place as draft, draft.receiving() as folder:
         if lora.rank and not adapter:
             _write_merged(folder, checkpoint.path / "adapter", settings, lora)
         else:

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from rlray.config import Config
+from rlray.config.load import SAVED_HEADER
 from rlray.config.lora import LoraConfig
-from rlray.config.rules import changed_meaning
+from rlray.config.rules import changed_meaning, same_model
 from rlray.errors import RunError, UserError
 from rlray.store.checkpoints import Checkpoints, by_step, step_name
 from rlray.store.disk import Disk
@@ -24,7 +25,9 @@ from rlray.store.status import StatusBoard
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_HEADER = "# An rlray run, format 1. These are its resolved settings.\n"
+_HEADER = f"{SAVED_HEADER}, format 1. These are its resolved settings.\n"
+# Users edit config.yaml and train with it, so a resume is compared with this copy.
+_SETTINGS = ".settings.json"
 SMOKE = ".smoke"
 # What `rlray eval`, `rlray check`, or a start that failed early, leaves behind.
 _HARMLESS = {".driver.lock", ".tmp", SMOKE, "logs", "evals.jsonl"}
@@ -45,7 +48,7 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        return ((self.root / "config.yaml").read() or b"").startswith(b"# An rlray run")
+        return ((self.root / "config.yaml").read() or b"").startswith(SAVED_HEADER.encode())
 
     def create(self) -> None:
         """Makes the folder, unless it holds something else than a run."""
@@ -97,9 +100,19 @@ class RunFolder:
             newest = self._check_settings(config)
             if not newest and not self._has_trained():
                 (self.root / "metrics.jsonl").remove()
-            (self.root / "config.yaml").write((_HEADER + yaml.safe_dump(config.to_dict(), sort_keys=False)).encode())
+            before = self.saved_config() if newest else None
+            self._save_config(config.to_dict())
             with self.status.showing(newest):
-                yield self.status
+                try:
+                    yield self.status
+                except UserError:
+                    if before and self.status.starting:  # Such as other rows, which only the buffer can tell.
+                        self._save_config(before)
+                    raise
+
+    def _save_config(self, settings: dict[str, Any]) -> None:
+        (self.root / "config.yaml").write((_HEADER + yaml.safe_dump(settings, sort_keys=False)).encode())
+        (self.root / _SETTINGS).write(json.dumps(settings).encode())
 
     def _has_trained(self) -> bool:
         return any(row["kind"] == "train" for row in self.metrics())
@@ -124,7 +137,9 @@ class RunFolder:
             raise UserError(f"train.steps is {config.train.steps}, but {self} has a checkpoint of step {newest}")
 
     def saved_config(self) -> dict[str, Any]:
-        return dict(yaml.safe_load((self.root / "config.yaml").read() or b""))
+        if (kept := (self.root / _SETTINGS).read()) is None:  # A copy of the run may lack its hidden files.
+            return dict(yaml.safe_load((self.root / "config.yaml").read() or b""))
+        return dict(json.loads(kept))
 
     def check_shared(self, claim: str, node: str) -> None:
         """Proves that this node reads and writes the very folder that the driver has claimed."""
@@ -145,6 +160,10 @@ class RunFolder:
         trial = self.root / ".tmp" / self.claim
         trial.write(b"", durable=False)
         trial.remove()
+        if isinstance(root := self.root, Disk):  # They are made in .tmp, and renamed.
+            for part in (root.path / name for name in ("checkpoints", "snapshots", "trajectories")):
+                if part.exists() and part.stat().st_dev != root.path.stat().st_dev:
+                    raise UserError(f"output: {part} is on another file system. Put the whole run there.")
 
     def begin_writing(self) -> None:
         """Takes the results over from any earlier learner, which may live on where the network is cut."""
@@ -200,14 +219,17 @@ def _locate(place: Path | str) -> Location:
 
 def _check_branch(config: Config) -> None:
     """A branch takes its weights from the checkpoint, but its tokenizer and its engines from `model`."""
-    source = RunFolder(config.branch[0])
+    source, step = RunFolder(config.branch[0]), config.branch[1]
     if not source.is_run:
         raise UserError(f"init_from: {source} is no rlray run")
     settings = source.saved_config()
-    if (model := settings["model"]) != config.model:
+    if not same_model(model := settings["model"], config.model):
         raise UserError(f"init_from: {source} was trained from {model}, so model must be the same")
     if (lora := LoraConfig(**settings["lora"])) != config.lora:
         raise UserError(
             f"init_from: {source} was trained with {lora.model_dump() if lora.rank else 'no LoRA'}, so lora must be "
             "the same. To change it, write the checkpoint out with `rlray export`, and name that folder as model."
         )
+    source.checkpoints.of(step)
+    if config.train.steps <= step:
+        raise UserError(f"train.steps is {config.train.steps}, and a branch counts on from step {step}. Raise it.")

@@ -50,6 +50,10 @@ class StatusBoard:
         """The last that was known."""
         return int(self._latest["step"])
 
+    @property
+    def starting(self) -> bool:
+        return bool(self._latest["state"] == "starting")
+
     def exchange(self, status: dict[str, Any]) -> int | None:
         """Shows the status, and gives the generator count that was asked for since the last call, if any."""
         if status["step"] is None:

@@ -1,12 +1,13 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from rlray import RunError, UserError
+from rlray import RunError, UserError, load_config
 from rlray.cli import main
 from rlray.store.checkpoints import add_files
 from rlray.store.run_folder import RunFolder
@@ -86,6 +87,69 @@ def test_a_branch_needs_a_run_of_the_same_model(configure, tmp_path):
         pass
     with pytest.raises(UserError, match="model must be the same"), RunFolder(branch.output).driving(branch):
         pass
+
+
+@pytest.mark.parametrize(("step", "message"), [(3, "no checkpoint of step 3, only of 4"), (4, "counts on from step 4")])
+def test_a_branch_needs_its_checkpoint_and_steps_to_train(configure, tmp_path, step, message):
+    with (source := RunFolder(configure().output)).driving(configure()):
+        source.checkpoints.write(4, False, fill)
+    branch = configure(output=tmp_path / "branch", init_from=f"{source}@{step}")
+    with pytest.raises(UserError, match=message):
+        RunFolder(branch.output).check(branch)
+
+
+def test_a_project_that_has_moved_resumes_but_another_model_of_that_name_does_not(configure, tmp_path):
+    def config(project):
+        root = tmp_path / project
+        return configure(model=str(root / "base"), output=root / "branch", init_from=f"{root}/source@1")
+
+    (tmp_path / "a/base").mkdir(parents=True)
+    for each in (config("a").model_copy(update={"output": tmp_path / "a/source", "init_from": None}), config("a")):
+        with (folder := RunFolder(each.output)).driving(each):
+            folder.checkpoints.write(1, False, fill)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(UserError, match="model: "):
+        RunFolder(config("b").output).check(config("b"))
+    shutil.rmtree(tmp_path / "a")
+    assert RunFolder(config("b").output).check(config("b")) == 1
+
+
+def test_a_runs_own_config_means_the_folder_that_it_is_in_and_edits_to_it_are_noticed(configure, tmp_path):
+    with (folder := RunFolder(configure().output)).driving(configure()):
+        folder.checkpoints.write(1, False, fill)
+    file = shutil.copytree(configure().output, tmp_path / "copy") / "config.yaml"
+    assert load_config(file).output == file.parent and RunFolder(file.parent).check(load_config(file)) == 1
+    assert load_config(shutil.copy(file, tmp_path)).output == configure().output
+    assert load_config(file, ["sampling.max_tokens=99"]).eval_sets[""].sampling.max_tokens == 99
+    file.write_text(file.read_text().replace("lr: 0.001", "lr: 1e-6"))
+    with pytest.raises(UserError, match=r"train.lr: 0.001 -> 1e-06"):
+        RunFolder(file.parent).check(load_config(file))
+
+
+def test_a_resume_that_is_refused_as_it_starts_leaves_the_saved_config(configure, dataset):
+    with (folder := RunFolder((config := configure()).output)).driving(config):
+        folder.checkpoints.write(1, False, fill)
+    saved = (config.output / "config.yaml").read_text()
+    with pytest.raises(UserError, match="other rows"), folder.driving(configure(env=dataset() | {"path": "b.jsonl"})):
+        raise UserError("other rows")
+    assert (config.output / "config.yaml").read_text() == saved and folder.saved_config() == config.to_dict()
+
+
+def test_checkpoints_on_another_file_system_are_refused_at_the_start(configure):
+    with (folder := RunFolder((config := configure()).output)).driving(config):
+        (config.output / "checkpoints").symlink_to("/proc/self/fdinfo")
+    with pytest.raises(UserError, match="on another file system"), folder.driving(config):
+        pass
+
+
+@pytest.mark.parametrize("name", [".", "../link"])
+def test_an_export_fills_an_empty_folder_that_is_there(configure, tmp_path, monkeypatch, name):
+    with (folder := RunFolder(configure().output)).driving(configure()):
+        folder.checkpoints.write(1, False, lambda draft: fill(draft / "model") and {})
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to("empty")
+    monkeypatch.chdir(tmp_path / "empty")
+    assert main(["export", str(folder), name]) == 0 and os.listdir() == ["weights"]
 
 
 def test_a_live_run_is_not_entered(configure):
