@@ -19,6 +19,13 @@ from rlray.weights.snapshot import Snapshot, Stamp
 logger = logging.getLogger(__name__)
 
 
+def other_tasks(config: Config, step: int) -> UserError:
+    return UserError(
+        "The training data differs from what the checkpoint was trained on. Restore it, or branch into "
+        f"a new output with init_from={config.output}@{step}"
+    )
+
+
 @dataclass
 class _Generator:
     state: CheckIn
@@ -53,10 +60,7 @@ class Buffer:
         """Opens training. A branch plays its open draws anew, since its reward and batch size may differ."""
         if cut.fingerprint not in (None, self._tasks.fingerprint):
             if not branch:
-                raise UserError(
-                    "The training data differs from what the checkpoint was trained on. Restore it, or branch into "
-                    f"a new output with init_from={self._config.output}@{cut.step}"
-                )
+                raise other_tasks(self._config, cut.step)
             logger.warning("The tasks differ from those of init_from, so they start from their beginning.")
             cut = Cut(cut.step)
         if branch:

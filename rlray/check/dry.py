@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from rlray.buffer.buffer import other_tasks
 from rlray.check.prompts import try_envs
 from rlray.cluster.paths import with_lasting_paths
 from rlray.cluster.placement import Placement
@@ -23,6 +24,7 @@ from rlray.envs.preflight import check_env
 from rlray.envs.servers import run_servers
 from rlray.extras import require
 from rlray.learner.advantages import make_estimator
+from rlray.learner.cuts import saved_fingerprint
 from rlray.learner.loss import Loss
 from rlray.models.spec import ModelSpec
 from rlray.monitor.progress import Progress
@@ -41,7 +43,7 @@ def check(config: Config, say: Callable[[str], None]) -> None:
     check_trackers(config)
     with Progress(0, sys.stderr), contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        step = RunFolder(config.output).check(config)
+        step = (folder := RunFolder(config.output)).check(config)
         say(f"Output: {config.output}" + (f", resuming from step {step}" if step else ""))
         check_env(config.env)
         make_estimator(config.loss), Loss(config.loss)  # They import the user's own.
@@ -50,7 +52,10 @@ def check(config: Config, say: Callable[[str], None]) -> None:
         config, servers = stack.enter_context(run_servers(config, scratch))
         for server in servers:
             server.wait_until_up()
-        asyncio.run(_check_tasks(config, say))
+        tasks = RunTasks(config)
+        if step and saved_fingerprint(folder.checkpoints.of(step).location) not in (None, tasks.training.fingerprint):
+            raise other_tasks(config, step)
+        asyncio.run(_check_tasks(config, tasks, say))
     say("No problems found.")
 
 
@@ -70,8 +75,7 @@ def _resources(config: Config, scratch: Path) -> tuple[Needs, int]:
     return needs, (len(plan.room) if needs.generator.gpus else 1) if count == "auto" else count
 
 
-async def _check_tasks(config: Config, say: Callable[[str], None]) -> None:
-    tasks = RunTasks(config)
+async def _check_tasks(config: Config, tasks: RunTasks, say: Callable[[str], None]) -> None:
     async with open_stages(config) as stages:
         spec = ModelSpec.from_config(config, weights=False)
         spec.shapes()  # Finds an architecture that cannot be built, and wrong lora.targets.

@@ -1,5 +1,6 @@
 """The buffer's part of a checkpoint, as JSON and Parquet."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -9,6 +10,7 @@ import pyarrow.parquet as pq
 from rlray.buffer.messages import Cut
 from rlray.buffer.results import group_of, training_result
 from rlray.data.arrow import from_table, group_rows, to_table
+from rlray.store.location import Location
 
 
 def save_cut(cut: Cut, folder: Path) -> None:
@@ -17,6 +19,13 @@ def save_cut(cut: Cut, folder: Path) -> None:
     (folder / "ledger.json").write_text(json.dumps(ledger | {"used": used}))
     rows = (row for result in cut.results for row in group_rows(group_of(result)))
     pq.write_table(to_table(rows), folder / "groups.parquet")
+
+
+def saved_fingerprint(checkpoint: Location) -> str | None:
+    """None where the file is damaged, which a resume deals with."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(json.loads((checkpoint / "ledger.json").read() or b"")["fingerprint"])
+    return None
 
 
 def load_cut(folder: Path) -> Cut:

@@ -1,11 +1,13 @@
 """`rlray check` and `rlray score`, which need no Ray."""
 
+import asyncio
 import json
 
 import pytest
 import yaml
 
 from rlray.cli import main
+from tests import runs
 from tests.marks import DATA, needs_data
 from tests.runs import GAMES
 
@@ -32,6 +34,14 @@ def test_the_first_prompt_is_shown_as_the_model_will_see_it_and_nothing_is_writt
     assert status == 0 and "Tasks: 3 rows. Evaluation: 1 held-out tasks" in out and "rows.jsonl, row 1" in out
     assert "system\nBe brief.<|im_end|>\n<|im_start|>user\na\\x1b[2Jb<|im_end|>\n<|im_start|>assistant\n" in out
     assert out.endswith("No problems found.\n") and not config.output.exists()
+
+
+def test_a_resume_is_checked_for_its_rows(rlray, configure, dataset):
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(runs.train(config := configure(train={"steps": 1})))
+    assert "resuming from step 1" in rlray("check", config)[1]
+    status, _, err = rlray("check", configure(env=dataset(3)))
+    assert status == 2 and "The training data differs" in err
 
 
 def test_a_servers_first_observation_is_shown(rlray, configure):
