@@ -72,6 +72,8 @@ class MixConfig(Section):
             raise ValueError(f"weights names {min(unknown)}, and the mix has only {', '.join(self.mix)}")
         if not any(self.weights.get(name, 1) for name in self.mix):
             raise ValueError("every weight is 0, so there is nothing to train on")
+        if unused := [name for name, env in self.mix.items() if not (self.weights.get(name, 1) or env.has_held_out)]:
+            raise ValueError(f"{unused[0]} has the weight 0 and no held-out tasks. To evaluate its rows, use eval.sets")
         return self
 
 

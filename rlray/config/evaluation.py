@@ -49,7 +49,7 @@ class EvalSetConfig(Section):
             return with_members(training, {name: _changed(one, changes) for name, one in members(training).items()})
         if isinstance(training, MixConfig):
             return DatasetConfig.model_validate(changes)
-        if training.type == "openenv" and not training.path:  # A server that takes no rows has no use for these.
+        if not training.path:  # An environment that takes no rows has no use for these.
             return DatasetConfig.model_validate(training.model_dump(include=set(EnvSection.model_fields)) | changes)
         return _changed(training, changes | {"eval_path": None, "holdout": 0})
 

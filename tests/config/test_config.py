@@ -197,6 +197,19 @@ def test_a_setting_that_could_not_work_is_refused(load, overrides, message):
         load(*overrides)
 
 
+def test_an_evaluation_sets_rows_are_a_dataset_where_the_environment_takes_none(load):
+    own = ["env={type: python, code: 'game.py:Game'}", "eval.sets.sums={path: sums.jsonl, reward: gsm8k}"]
+    assert load(*own).eval_sets["sums"].env.type == "dataset"
+    assert load(*own, "env.path=games.jsonl").eval_sets["sums"].env.type == "python"
+
+
+def test_a_part_of_a_mix_that_would_never_be_played_is_refused(load):
+    mix = "env={mix: {a: {url: 'http://a'}, b: {path: b.jsonl, reward: gsm8k}}, weights: {b: 0}}"
+    with pytest.raises(UserError, match="b has the weight 0 and no held-out tasks"):
+        load(mix)
+    assert load(mix, "env.mix.b.holdout=0.5").env.weights == {"b": 0}
+
+
 def test_recipes_load_by_name():
     assert load_config("quickstart").env.server == "sums"
     with pytest.raises(UserError, match=r"Recipes: .*quickstart"):
