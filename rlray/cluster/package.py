@@ -59,7 +59,7 @@ class Package:
             return value
         paths = [value] if os.path.exists(value) else glob.glob(value, recursive=True)
         before = dict(self.files), self._bytes
-        if all(self._add(Path(path), _name(Path(path))) for path in paths):
+        if all(self._add(Path(path), _name(Path(path)), links=True) for path in paths):
             return _name(Path(value)) if paths else value
         self.files, self._bytes = before
         logger.info("%s is too large to ship, so the cluster must have it at the same path: %s", key, value)
@@ -115,10 +115,10 @@ class Package:
                     if os.path.isfile(folder / node.value):
                         self._scan(folder / node.value, os.path.normpath(os.path.join(within, node.value)), beside)
 
-    def _add(self, path: Path, name: str, skipped: Sequence[str] = ()) -> bool:
+    def _add(self, path: Path, name: str, skipped: Sequence[str] = (), links: bool = False) -> bool:
         """Adds a file or a folder, unless the package would then be too large."""
         found, room = {}, MAX_BYTES - self._bytes
-        for file in _walk(path, skipped) if path.is_dir() else [path]:
+        for file in _walk(path, skipped, links) if path.is_dir() else [path]:
             if (key := os.path.normpath(name / file.relative_to(path))) not in self.files:
                 found[key] = file
                 if (room := room - file.stat().st_size) < 0:
@@ -145,12 +145,14 @@ def _installed(path: Path) -> bool:
     )
 
 
-def _walk(folder: Path, skipped: Sequence[str] = ()) -> Iterator[Path]:
-    """Leaves out hidden entries, caches, virtual environments and runs."""
+def _walk(folder: Path, skipped: Sequence[str] = (), links: bool = False) -> Iterator[Path]:
+    """Leaves out hidden entries, caches, virtual environments and runs. Linked folders too, unless `links` is set."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name == "__pycache__" or any(path.match(s.strip("/")) for s in skipped):
             continue
         if path.is_file():
             yield path
-        elif path.is_dir() and not (path.is_symlink() or (path / "pyvenv.cfg").exists() or RunFolder(path).is_run):
-            yield from _walk(path, skipped)
+        elif path.is_symlink() and (not links or path.resolve() in [above.resolve() for above in path.parents]):
+            continue
+        elif path.is_dir() and not ((path / "pyvenv.cfg").exists() or RunFolder(path).is_run):
+            yield from _walk(path, skipped, links)

@@ -65,6 +65,15 @@ def test_a_reward_in_a_local_package_is_shipped(project):
     assert {"tools/inner.py", "tools/b.txt"} <= package.files.keys()
 
 
+def test_a_datasets_linked_folders_are_shipped_and_a_loop_of_links_ends(project, tmp_path):
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more/two.jsonl").write_text("{}")
+    Path("data/more").symlink_to(tmp_path / "more")
+    Path("data/more/back").symlink_to(tmp_path / "project/data")
+    (package := Package()).take(load_config("run.yaml", ["env.path=data"]))
+    assert [name for name in package.files if name.endswith(".jsonl")] == ["data/more/two.jsonl", "data/one.jsonl"]
+
+
 def test_an_included_folder_leaves_out_runs_and_hidden_and_excluded_files(project):
     package = Package()
     package.include(Path(), ["tools/", "*.yaml"])
