@@ -125,3 +125,8 @@ def test_a_tool_that_the_server_cannot_reach_is_a_failure_and_no_message():
     assert result_text({"error": {"error_type": "timeout", "message": "too slow"}}) == "Error: too slow"
     with pytest.raises(TaskError, match="could not reach"):
         result_text({"error": {"error_type": "transport_error", "message": "gone"}})
+
+
+@pytest.mark.parametrize(("reply", "choice"), [("B, as a whale is a mammal", "B"), ("C. I'd say so", "C"), ("d", "D")])
+def test_a_letter_in_prose_is_no_choice(reply, choice):
+    assert ActionFormat({"properties": {"pick": {"enum": list("ABCD")}}}).parse(reply) == {"pick": choice}

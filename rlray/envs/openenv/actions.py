@@ -103,6 +103,8 @@ class ActionFormat:
         known = {spelling.casefold(): choice for spelling, choice in exact.items()} | exact
         pattern = "|".join(map(re.escape, sorted(exact, key=len, reverse=True)))
         named = re.findall(rf"(?<!\w)(?:{pattern})(?!\w)", text, re.IGNORECASE)
+        # Beside a choice such as B, the letters in "a whale" or "I'd" are none.
+        named = [name for name in named if len(name) > 1 or name in exact] or named
         return [known.get(name, known.get(name.casefold())) for name in named]
 
     def example(self, index: int) -> dict[str, Any]:
