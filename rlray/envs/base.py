@@ -55,6 +55,6 @@ class EnvProvider(Protocol):
         """An Env for one episode. It may wait for a free place, under a deadline of its own."""
 
     def others_are_playing(self) -> None:
-        """Another generator is in mid-episode, so having to wait for a place is no fault."""
+        """Some episode of the run is under way, so having to wait for a place is no fault."""
 
     async def aclose(self) -> None: ...

@@ -80,7 +80,7 @@ class Generator:
         # If the results do not arrive, the next check-in shows their leases as lost and they are given out again.
         results, self._finished = self._finished, {}
         orders, revision = await self._buffer.check_in(state, results)
-        if orders.others_in_episode:
+        if orders.others_in_episode or state.in_episode:  # Two of its own stages may share a server too.
             self._player.others_are_playing()
         for revoked in orders.revoked & self._playing.keys():
             self._playing.pop(revoked)[1].cancel()

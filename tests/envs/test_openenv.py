@@ -102,6 +102,13 @@ async def test_a_run_needs_only_the_url_for_integer_nested_enum_and_tool_actions
     runs.assert_accounted(config)
 
 
+async def test_a_wait_for_the_place_that_another_environment_of_the_run_holds_is_no_fault(configure, games):
+    env = {"url": f"{games}/single", "reset": {"turns": 1, "delay": 2.5}, "connect_timeout": 2}
+    config = configure(env={"mix": {"a": env, "b": env}}, train={"steps": 1, "group_size": 2})
+    assert await runs.train(config)
+    runs.assert_accounted(config)
+
+
 async def test_a_counter_that_ends_at_11_takes_four_turns_in_chunks_of_three(on):
     episode = await play(on("counter", max_actions=3, max_turns=9), lambda prompt: "1, 1, 1")
     assert [turn.rewards for turn in episode.turns] == [[1] * 3] * 3 + [[1] * 2]
