@@ -9,11 +9,13 @@ from functools import partial
 
 from rlray.buffer.messages import Lease
 from rlray.config import Config
+from rlray.config.env import members
 from rlray.config.evaluation import HELD_OUT
 from rlray.data.trajectory import Group, Trajectory
 from rlray.envs.base import EnvLostError
 from rlray.errors import TaskError
 from rlray.rollout.chat import ChatFormat
+from rlray.rollout.doubts import Doubts
 from rlray.rollout.policy import Policy, Sampler
 from rlray.rollout.stage import Stage, Stages
 from rlray.rollout.stopwatch import Stopwatch
@@ -34,6 +36,7 @@ class Player:
     ) -> None:
         self._name, self._stages, self._sampler = name, stages, sampler
         self._samplings = {None: config.sampling} | {name: each.sampling for name, each in config.eval_sets.items()}
+        self._doubts = {name: Doubts(name, env) for name, env in members(config.env).items()}
         self.under_way = 0
         """Episodes that have their place in the environment."""
         self._policy = partial(Policy, chat=chat, context=context)
@@ -57,6 +60,8 @@ class Player:
             began = time.monotonic()
             await stage.scorer.score(lease.task, group, steps_done, stage.config.attempts)
             group.seconds["reward"] = time.monotonic() - began
+            if not lease.evaluation:
+                self._doubts[lease.task.env].review(group)
             if lease.task.env:
                 _file_under(lease.task.env, group)
         except* TaskError as errors:

@@ -30,6 +30,7 @@ from rlray.envs.openenv.tasks import openenv_tasks
 from rlray.envs.preflight import check_env
 from rlray.errors import TaskError
 from rlray.rewards.scorer import Scorer
+from rlray.rollout import doubts
 from rlray.rollout.chat import ChatFormat
 from rlray.rollout.episode import play_env
 from rlray.rollout.policy import Policy
@@ -306,6 +307,7 @@ async def test_reset_arguments_come_from_the_servers_task_list(on):
         ("secret", {"reset": {"luck": "state"}}, ["hides randomness. GRPO"]),
         ("secret", {"reset": {"luck": "none"}}, ["one task repeated. GRPO"]),
         ("secret", {"observation_rewards": {"txet": 1}}, ["had the field txet"]),
+        ("secret", {"observation_template": "{{text}}{{boad}}"}, ["template: .* had the field boad"]),
         ("silent", {}, ["one task repeated", "no task.*metadata.status"]),
     ],
 )
@@ -313,6 +315,22 @@ async def test_comparing_resets_warns_of_what_would_mislead_grpo(on, path, setti
     config = on(path, **settings)
     for pattern, warning in zip(expected, await compare_resets(config, openenv_tasks(config, 0)), strict=True):
         assert re.search(pattern, warning)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"observation_rewards": {"metadata.timestamp": 0}, "reset": {"luck": "shown"}}, ["began diff", "timestamp"]),
+        ({}, []),
+    ],
+)
+async def test_a_run_warns_once_of_an_ignored_seed_and_of_a_field_that_never_comes(
+    configure, games, caplog, monkeypatch, settings, expected
+):
+    monkeypatch.setattr(doubts, "GROUPS", 2)
+    await runs.train(configure(env={"url": f"{games}/secret", "max_turns": 1} | settings, train={"steps": 2}))
+    said = [record.getMessage() for record in caplog.records if record.name == doubts.__name__]
+    assert all(part in text for part, text in zip(expected, said, strict=True))
 
 
 @contextlib.asynccontextmanager

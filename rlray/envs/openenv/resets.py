@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlray.config.openenv import OpenEnvConfig
+from rlray.config.rows import PLACEHOLDER
 from rlray.data.fields import field_at
 from rlray.data.task import Task, TaskSource
 from rlray.envs.openenv.client import ServerError
@@ -55,7 +56,11 @@ async def compare_resets(config: OpenEnvConfig, tasks: TaskSource) -> list[str]:
             f"reset's fields with env.observation_fields: {', '.join(_paths(first.fields[0])) or 'it has none'}."
         )
     seen = [fields for trace in traces for fields in trace.fields]
-    named = {"observation_fields": config.observation_fields or [], "observation_rewards": config.observation_rewards}
+    named = {
+        "observation_fields": config.observation_fields or [],
+        "observation_template": PLACEHOLDER.findall(config.observation_template or ""),
+        "observation_rewards": list(config.observation_rewards),
+    }
     if not first.has_tools:
         warnings += [
             f"env.{key}: none of {len(seen)} trial observations had the field {path}. The last had: "
