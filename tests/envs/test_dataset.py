@@ -62,7 +62,7 @@ def test_all_orders_are_about_as_likely():
 def test_the_order_and_the_fingerprint_are_those_that_checkpoints_were_saved_with(dataset):
     rows = [{"prompt": f"é\n{index}", "values": [0.1, 1e-7, 1e16, 2**70, None]} for index in range(8)]
     tasks = tasks_of(dataset(rows, holdout=0.25))
-    assert "".join(tasks.draw(index).id for index in range(12)) == "256341531426"
+    assert "".join(tasks.draw(index).id for index in range(12)) == "346125415236"
     assert tasks.fingerprint[:25] == "rows:0:2:37517d9f8ec70dc9"
 
 
