@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -135,4 +136,11 @@ def _keep_logs(source: Path, logs: Path) -> None:
         (logs / "ray").mkdir(parents=True, exist_ok=True)
         for path in [*source.glob("worker-*"), *source.glob("raylet.err")]:
             if path.stat().st_size:
-                shutil.copy(path, logs / "ray")
+                shutil.copy(path, logs / "ray" / _log_name(path))
+
+
+def _log_name(path: Path) -> str:
+    """Such as `generator-0-PID.err`. Ray names a log for its worker's id, and writes the actor's name at its start."""
+    with path.open(errors="replace") as file:
+        names = re.findall(r"^:actor_name:([\w-]+)$", file.read(1000), re.MULTILINE)
+    return f"{names[-1]}-{path.name.rpartition('-')[2]}" if names else path.name
