@@ -41,7 +41,7 @@ def check(config: Config, say: Callable[[str], None]) -> None:
     check_trainable(config)
     secret_values(config)
     check_trackers(config)
-    with Progress(0, sys.stderr), contextlib.ExitStack() as stack:
+    with Progress(0, sys.stderr) as progress, contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         step = (folder := RunFolder(config.output)).check(config)
         say(f"Output: {config.output}" + (f", resuming from step {step}" if step else ""))
@@ -56,7 +56,7 @@ def check(config: Config, say: Callable[[str], None]) -> None:
         if step and saved_fingerprint(folder.checkpoints.of(step).location) not in (None, tasks.training.fingerprint):
             raise other_tasks(config, step)
         asyncio.run(_check_tasks(config, tasks, say))
-    say("No problems found.")
+    say("Nothing would stop the run, but read the warnings." if progress.warned else "No problems found.")
 
 
 def _resources(config: Config, scratch: Path) -> tuple[Needs, int]:

@@ -24,6 +24,7 @@ class Progress(logging.Handler):
         self._steps, self._stream = steps, stream
         self._recent: deque[tuple[int, float]] = deque(maxlen=10)
         self._bar: Bar | None = None
+        self.warned = False
         if stream.isatty() and steps:
             columns = ("step", MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
             self._bar = Bar(*columns, console=Console(file=stream), refresh_per_second=2)
@@ -49,7 +50,9 @@ class Progress(logging.Handler):
             self._bar.stop()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        warning = record.levelno >= logging.WARNING
+        self.warned |= warning
+        self._print("Warning: " * warning + record.getMessage())
 
     def show(self, row: dict[str, Any]) -> None:
         step = row["step"]

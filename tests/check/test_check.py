@@ -56,8 +56,8 @@ def test_a_long_row_and_a_missing_column_are_reported_together_with_file_and_row
     assert status == 2 and "rows.jsonl, row 3: the prompt has 6" in err and "context holds 512" in err
     assert "rows.jsonl, row 1: env.reward" in err and "answer" in err and "Traceback" not in err
 
-    status, _, err = rlray("check", configure(env=dataset(rows, skip_unplayable=True)))
-    assert status == 0 and "will be set aside" in err and "row 3" in err
+    status, out, err = rlray("check", configure(env=dataset(rows, skip_unplayable=True)))
+    assert status == 0 and "will be set aside" in err and "row 3" in err and out.endswith("read the warnings.\n")
 
 
 @pytest.mark.parametrize(
