@@ -136,6 +136,12 @@ async def test_two_generators_share_a_server_with_one_place_and_leave_nothing_op
     wait_for(lambda: open_sessions(games) == 0, 30)
 
 
+async def test_the_first_wait_for_a_place_is_explained(play, caplog):
+    caplog.set_level("INFO", "rlray")
+    await play(path="/single", plays=4, reset={"delay": 0.05})
+    assert caplog.text.count("Episodes are queueing") == 1 and "max_concurrent_envs" in caplog.text
+
+
 async def test_a_server_that_stays_full_stops_the_run_and_the_error_names_the_setting(play, games):
     async with SessionPool(OpenEnvConfig(url=games + "/single")).session({}):
         with pytest.RaisesGroup(pytest.RaisesExc(RunError, match="max_concurrent_envs")):

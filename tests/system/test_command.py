@@ -49,6 +49,7 @@ def test_a_whole_run_attempts_no_connection_beyond_loopback_and_writes_nothing_a
     runs.assert_accounted(config)
     assert re.search(r"^step 4/4  reward [\d.]+  log-prob gap \S+  time left", run.output, re.MULTILINE)
     assert re.search(r"^Bottleneck: ", run.output, re.MULTILINE)
+    assert any("vllm" in log.read_text().lower() for log in config.output.glob("logs/ray/generator-0-*"))
     assert len(run.output.splitlines()) == 11 and "\x1b" not in run.output, run.output
     calls = [line for line in trace.read_text().splitlines() if "sa_family=AF_INET" in line and " bind(" not in line]
     assert len(calls) > 50

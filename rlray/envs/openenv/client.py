@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import math
 import random
 import time
@@ -19,6 +20,7 @@ from rlray.envs.openenv.web import is_loopback, secret_headers, socket_url
 from rlray.errors import RunError, TaskError
 from rlray.text import without_secrets
 
+logger = logging.getLogger(__name__)
 MAX_MESSAGE_BYTES = 64 * 2**20
 
 
@@ -149,8 +151,10 @@ class SessionPool:
                 except ServerError as error:
                     if error.code != "CAPACITY_REACHED":
                         raise
-                    replica.capacity = max(1, error.data.get("max_sessions") or replica.used - 1)
                     cause = "is full. Raise its max_concurrent_envs, or add replicas (env.url, env.replicas)"
+                    if all(each.capacity == math.inf for each in self._replicas):
+                        logger.info("Episodes are queueing, since the server at %s %s.", replica.url, cause)
+                    replica.capacity = max(1, error.data.get("max_sessions") or replica.used - 1)
                 except (OSError, WebSocketException) as error:
                     replica.down_until = time.monotonic() + 0.5
                     # The repr of a refusal has the response's headers, which may repeat ours.
