@@ -28,7 +28,10 @@ logger = logging.getLogger(__name__)
 REQUEST_TIMEOUT = 300
 # A job goes on without us, so a broken connection is tried for this long.
 PATIENCE = 300
-_RAYS_OWN = re.compile(r"Running entrypoint for job |[\d-]+ [\d:,]+\s+INFO \w+\.py:\d+ -- ")
+# What Ray says in a job's log, from Python and from C++, short of an error.
+_RAYS_OWN = re.compile(
+    r"Running entrypoint for job |[\d-]+ [\d:,]+\s+INFO \w+\.py:\d+ -- |\[[\d-]+ [\d:,]+ [IW] \d+ \d+\] \w+\.cc:\d+: "
+)
 
 
 class _Client(JobSubmissionClient):
