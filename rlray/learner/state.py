@@ -1,5 +1,6 @@
 """The learner's files in a checkpoint. Each rank writes a share of whole tensors, so any number of ranks can resume."""
 
+import copy
 import json
 import re
 from collections import Counter
@@ -34,10 +35,12 @@ def write_model(folder: Path, module: PreTrainedModel, original: ModelSpec, team
     if team.size > 1:
         index = {"metadata": {"total_size": sum(t.numel() * t.itemsize for t in weights.values())}}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index | {"weight_map": weight_map}))
-    module.config.dtype, module.config.architectures = torch.float32, [type(module).__name__]
+    # The tensors are fp32. The policy that was sampled and evaluated is what they round to in the compute precision.
+    config = copy.deepcopy(module.config)
+    config.dtype, config.architectures = original.dtype, [type(module).__name__]
     if module.is_remote_code():
-        custom_object_save(module, folder, config=module.config)
-    module.config.save_pretrained(folder)
+        custom_object_save(module, folder, config=config)
+    config.save_pretrained(folder)
     _write_text_settings(folder, module, original)
 
 

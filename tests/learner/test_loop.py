@@ -5,6 +5,7 @@ import shutil
 import statistics
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from rlray import Config, RunError, UserError
 from rlray.store.run_folder import RunFolder
@@ -287,3 +288,11 @@ async def test_a_run_on_a_server_is_evaluated_on_a_dataset_too(configure, datase
     sets = {"rows": {"path": rows["path"], "reward": rows["reward"]}}
     await runs.train(config := configure(env={"url": games}, train={"steps": 1}, eval={"tasks": 4, "sets": sets}))
     assert [(row["tasks"], row["eval/rows/tasks"]) for row in metrics(config, "eval")] == [(4, 3)] * 2
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16"])
+async def test_the_model_keeps_fp32_weights_and_loads_in_the_precision_that_it_was_trained_in(configure, name):
+    await runs.train(config := configure(train={"steps": 1}, precision={"dtype": name}))
+    assert str(AutoModelForCausalLM.from_pretrained(config.output / "model").dtype) == f"torch.{name}"
+    weights = AutoModelForCausalLM.from_pretrained(config.output / "model", dtype="float32").lm_head.weight
+    assert (weights != weights.bfloat16()).any()
