@@ -12,21 +12,18 @@ from pydantic_core import ErrorDetails
 from rlray.config.env import ENV_SECTIONS
 from rlray.config.evaluation import EvalSetConfig
 from rlray.config.paths import anchor_paths, unmixed_key
+from rlray.config.saved import follow_its_run, leave_to_preset
 from rlray.config.schema import Config
 from rlray.config.section import Section
-from rlray.config.training import PRESETS, LossConfig
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
-
-SAVED_HEADER = "# An rlray run"
-"""How a run's own `config.yaml` begins."""
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Loads a YAML file, or the shipped recipe of that name. Files it names are looked for beside it first."""
     path = _find(source)
     try:
-        data = parse_yaml(text := path.read_bytes(), str(path))
+        data = parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}") from None
     if not isinstance(data, dict):
@@ -35,9 +32,8 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     sections = {key.partition(".")[0] for key, _, _ in settings() if "." in key}
     data = {key: value for key, value in data.items() if value is not None or key not in sections}
     data = anchor_paths(data, path.absolute().parent)
-    if path.name == "config.yaml" and text.startswith(SAVED_HEADER.encode()) and path.with_name("status.json").exists():
-        data["output"] = str(path.absolute().parent)  # The run may have been copied or moved.
-    _leave_to_preset(data.get("loss"))
+    follow_its_run(data, path.absolute())
+    leave_to_preset(data.get("loss"))
     for override in overrides:
         _override(data, override)
     try:
@@ -55,15 +51,6 @@ def _find(source: str | Path) -> Path:
     if source not in recipes:
         raise UserError(f"{source} is neither a file nor a recipe. Recipes: {', '.join(sorted(recipes))}")
     return recipes[str(source)]
-
-
-def _leave_to_preset(loss: Any) -> None:
-    """A run's saved config spells its preset out, which would leave another `loss.type` nothing to fill in."""
-    keys = {key for preset in PRESETS.values() for key in preset}
-    if isinstance(loss, dict) and loss.keys() >= keys and (kind := str(loss.get("type"))) in PRESETS:
-        implied = dict(LossConfig.model_validate({"type": kind}))
-        for key in [key for key in keys if loss[key] == implied[key]]:
-            del loss[key]
 
 
 def _override(data: dict[str, Any], override: str) -> None:

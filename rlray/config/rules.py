@@ -68,6 +68,9 @@ def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
             flat[key] = [{name: v for name, v in tool.items() if name not in OPERATIONAL_IN_TOOL} for tool in flat[key]]
     # A key that the saved config lacks was added by a later release, unless the user chose it.
     keys = old.keys() | {key for key in new if CHOSEN.match(unmixed_key(key))}
+    for key in ("model", "init_from"):
+        if same_place(str(old.get(key)), old["output"], str(new[key]), new["output"]):
+            keys.discard(key)
     return [
         f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
         for key in sorted(keys)
@@ -75,17 +78,13 @@ def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     ]
 
 
-def same_model(old: str, new: str) -> bool:
-    """Model folders often share a name, so one counts as moved only if nothing is left where it was."""
-    moved = os.path.isabs(old) and not os.path.exists(old) and os.path.isdir(new)
-    return old == new or (moved and os.path.basename(old) == os.path.basename(new))
+def same_place(old: str, old_run: str, new: str, new_run: str) -> bool:
+    """Whether a path is the same, or has moved together with the run. Names say little: each result is a `model`."""
+    local = all(map(os.path.isabs, (old, old_run, new, new_run)))
+    return old == new or (local and os.path.relpath(old, old_run) == os.path.relpath(new, new_run))
 
 
 def _matters(key: str, old: Any, new: Any) -> bool:
-    if key == "model":
-        return not same_model(old, new)
-    if key == "init_from" and old and new:  # A branch that has begun does not mind where its source is.
-        return bool(os.path.basename(old) != os.path.basename(new))
     if key == "env.server" and None in (old, new):  # It may take the place of `url`, but not of another server.
         return False
     return old != new and ".".join(key.split(".")[:2]) not in OPERATIONAL

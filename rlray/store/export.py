@@ -13,7 +13,7 @@ from rlray.store.run_folder import RunFolder
 
 def export(run: RunFolder, step: int | None, target: Path, adapter: bool) -> int:
     """Writes a checkpoint's model, or only its adapter, and gives its step. By default that is the newest."""
-    settings = run.saved_config()
+    settings = run.edited_config()  # Where the base has moved, its new place can be written there.
     lora = LoraConfig(**settings["lora"])
     if adapter and not lora.rank:
         raise UserError(f"--adapter: {run} was trained without LoRA")

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from rlray.config import Config
-from rlray.config.load import SAVED_HEADER
 from rlray.config.lora import LoraConfig
-from rlray.config.rules import changed_meaning, same_model
+from rlray.config.rules import changed_meaning, same_place
+from rlray.config.saved import KEPT_SETTINGS
 from rlray.errors import RunError, UserError
 from rlray.store.checkpoints import Checkpoints, by_step, step_name
 from rlray.store.disk import Disk
@@ -25,9 +25,7 @@ from rlray.store.status import StatusBoard
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_HEADER = f"{SAVED_HEADER}, format 1. These are its resolved settings.\n"
-# Users edit config.yaml and train with it, so a resume is compared with this copy.
-_SETTINGS = ".settings.json"
+_HEADER = "# An rlray run, format 1. These are its resolved settings.\n"
 SMOKE = ".smoke"
 # What `rlray eval`, `rlray check`, or a start that failed early, leaves behind.
 _HARMLESS = {".driver.lock", ".tmp", SMOKE, "logs", "evals.jsonl"}
@@ -48,7 +46,7 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        return ((self.root / "config.yaml").read() or b"").startswith(SAVED_HEADER.encode())
+        return ((self.root / "config.yaml").read() or b"").startswith(b"# An rlray run")
 
     def create(self) -> None:
         """Makes the folder, unless it holds something else than a run."""
@@ -100,24 +98,26 @@ class RunFolder:
             newest = self._check_settings(config)
             if not newest and not self._has_trained():
                 (self.root / "metrics.jsonl").remove()
-            before = self.saved_config() if newest else None
-            self._save_config(config.to_dict())
+            before = {name: (self.root / name).read() for name in ("config.yaml", KEPT_SETTINGS)}
+            (self.root / "config.yaml").write((_HEADER + yaml.safe_dump(config.to_dict(), sort_keys=False)).encode())
+            (self.root / KEPT_SETTINGS).write(json.dumps(config.to_dict()).encode())
             with self.status.showing(newest):
                 try:
                     yield self.status
-                except UserError:
-                    if before and self.status.starting:  # Such as other rows, which only the buffer can tell.
-                        self._save_config(before)
+                except UserError:  # A resume may yet be refused, as for other rows, which only the buffer can tell.
+                    for name, text in before.items():
+                        if text and newest and not self.status.has_run:
+                            (self.root / name).write(text)
                     raise
-
-    def _save_config(self, settings: dict[str, Any]) -> None:
-        (self.root / "config.yaml").write((_HEADER + yaml.safe_dump(settings, sort_keys=False)).encode())
-        (self.root / _SETTINGS).write(json.dumps(settings).encode())
 
     def _has_trained(self) -> bool:
         return any(row["kind"] == "train" for row in self.metrics())
 
     def _check_settings(self, config: Config) -> int:
+        if isinstance(root := self.root, Disk):  # Their files are made in .tmp, and renamed.
+            for part in (root.path / name for name in ("checkpoints", "snapshots", "trajectories")):
+                if part.exists() and part.stat().st_dev != root.path.stat().st_dev:
+                    raise UserError(f"output: {part} is on another file system. Put the whole run there.")
         newest = max(self.checkpoints.steps(), default=0)
         if "model" in self.root.names() and not newest:
             raise UserError(f"output: {self} is a finished run without checkpoints. Choose another folder.")
@@ -137,9 +137,12 @@ class RunFolder:
             raise UserError(f"train.steps is {config.train.steps}, but {self} has a checkpoint of step {newest}")
 
     def saved_config(self) -> dict[str, Any]:
-        if (kept := (self.root / _SETTINGS).read()) is None:  # A copy of the run may lack its hidden files.
-            return dict(yaml.safe_load((self.root / "config.yaml").read() or b""))
-        return dict(json.loads(kept))
+        """As it was trained with. A copy of the run may lack its hidden files."""
+        kept = (self.root / KEPT_SETTINGS).read()
+        return dict(json.loads(kept)) if kept else self.edited_config()
+
+    def edited_config(self) -> dict[str, Any]:
+        return dict(yaml.safe_load((self.root / "config.yaml").read() or b""))
 
     def check_shared(self, claim: str, node: str) -> None:
         """Proves that this node reads and writes the very folder that the driver has claimed."""
@@ -160,10 +163,6 @@ class RunFolder:
         trial = self.root / ".tmp" / self.claim
         trial.write(b"", durable=False)
         trial.remove()
-        if isinstance(root := self.root, Disk):  # They are made in .tmp, and renamed.
-            for part in (root.path / name for name in ("checkpoints", "snapshots", "trajectories")):
-                if part.exists() and part.stat().st_dev != root.path.stat().st_dev:
-                    raise UserError(f"output: {part} is on another file system. Put the whole run there.")
 
     def begin_writing(self) -> None:
         """Takes the results over from any earlier learner, which may live on where the network is cut."""
@@ -223,7 +222,7 @@ def _check_branch(config: Config) -> None:
     if not source.is_run:
         raise UserError(f"init_from: {source} is no rlray run")
     settings = source.saved_config()
-    if not same_model(model := settings["model"], config.model):
+    if not same_place(model := settings["model"], settings["output"], config.model, str(source)):
         raise UserError(f"init_from: {source} was trained from {model}, so model must be the same")
     if (lora := LoraConfig(**settings["lora"])) != config.lora:
         raise UserError(

@@ -19,6 +19,8 @@ class StatusBoard:
         self._shown: dict[str, Any] = {}
         self._latest: dict[str, Any] = {}
         self._due = 0.0
+        self.has_run = False
+        """Whether this start has got beyond `starting`."""
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -50,12 +52,9 @@ class StatusBoard:
         """The last that was known."""
         return int(self._latest["step"])
 
-    @property
-    def starting(self) -> bool:
-        return bool(self._latest["state"] == "starting")
-
     def exchange(self, status: dict[str, Any]) -> int | None:
         """Shows the status, and gives the generator count that was asked for since the last call, if any."""
+        self.has_run |= status["state"] != "starting"
         if status["step"] is None:
             status = status | {"step": self.step}
         if time.monotonic() < self._due:

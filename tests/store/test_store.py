@@ -107,11 +107,11 @@ def test_a_project_that_has_moved_resumes_but_another_model_of_that_name_does_no
     for each in (config("a").model_copy(update={"output": tmp_path / "a/source", "init_from": None}), config("a")):
         with (folder := RunFolder(each.output)).driving(each):
             folder.checkpoints.write(1, False, fill)
-    shutil.copytree(tmp_path / "a", tmp_path / "b")
-    with pytest.raises(UserError, match="model: "):
-        RunFolder(config("b").output).check(config("b"))
-    shutil.rmtree(tmp_path / "a")
+    (tmp_path / "a").rename(tmp_path / "b")
     assert RunFolder(config("b").output).check(config("b")) == 1
+    for key, other in [("model", f"{tmp_path}/c/base"), ("init_from", f"{tmp_path}/c/source@1")]:
+        with pytest.raises(UserError, match=f"{key}: "):
+            RunFolder(config("b").output).check(config("b").model_copy(update={key: other}))
 
 
 def test_a_runs_own_config_means_the_folder_that_it_is_in_and_edits_to_it_are_noticed(configure, tmp_path):
@@ -124,12 +124,15 @@ def test_a_runs_own_config_means_the_folder_that_it_is_in_and_edits_to_it_are_no
     file.write_text(file.read_text().replace("lr: 0.001", "lr: 1e-6"))
     with pytest.raises(UserError, match=r"train.lr: 0.001 -> 1e-06"):
         RunFolder(file.parent).check(load_config(file))
+    file.write_text(file.read_text().replace(f"output: {configure().output}", "output: /elsewhere"))
+    assert str(load_config(file).output) == "/elsewhere"
 
 
 def test_a_resume_that_is_refused_as_it_starts_leaves_the_saved_config(configure, dataset):
     with (folder := RunFolder((config := configure()).output)).driving(config):
         folder.checkpoints.write(1, False, fill)
-    saved = (config.output / "config.yaml").read_text()
+    saved = (config.output / "config.yaml").read_text() + "# The user's own edit.\n"
+    (config.output / "config.yaml").write_text(saved)
     with pytest.raises(UserError, match="other rows"), folder.driving(configure(env=dataset() | {"path": "b.jsonl"})):
         raise UserError("other rows")
     assert (config.output / "config.yaml").read_text() == saved and folder.saved_config() == config.to_dict()
@@ -138,8 +141,8 @@ def test_a_resume_that_is_refused_as_it_starts_leaves_the_saved_config(configure
 def test_checkpoints_on_another_file_system_are_refused_at_the_start(configure):
     with (folder := RunFolder((config := configure()).output)).driving(config):
         (config.output / "checkpoints").symlink_to("/proc/self/fdinfo")
-    with pytest.raises(UserError, match="on another file system"), folder.driving(config):
-        pass
+    with pytest.raises(UserError, match="on another file system"):
+        folder.check(config)
 
 
 @pytest.mark.parametrize("name", [".", "../link"])
