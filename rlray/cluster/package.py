@@ -59,7 +59,7 @@ class Package:
             return value
         paths = [value] if os.path.exists(value) else glob.glob(value, recursive=True)
         before = dict(self.files), self._bytes
-        if all(self._add(Path(path), _name(Path(path)), links=True) for path in paths):
+        if all(self._add(Path(path), _name(Path(path)), links=key.endswith("path")) for path in paths):
             return _name(Path(value)) if paths else value
         self.files, self._bytes = before
         logger.info("%s is too large to ship, so the cluster must have it at the same path: %s", key, value)

@@ -1,6 +1,5 @@
 """Signs in played groups that an environment is not set up as its user thinks."""
 
-import itertools
 import logging
 
 from rlray.config.env import OneEnv
@@ -30,7 +29,7 @@ class Doubts:
         if self._groups > GROUPS:
             return
         plays = group.trajectories
-        first, *others = (list(itertools.takewhile(lambda m: m.role != "assistant", p.history)) for p in plays)
+        first, *others = (play.segments[0].token_ids[: play.turns[0].start] for play in plays)
         if self._compares and any(other != first for other in others):
             self._compares = False
             logger.warning("%sThe episodes of task %s began differently. %s", self._within, group.task_id, NO_BASELINE)

@@ -127,6 +127,9 @@ def test_a_tool_that_the_server_cannot_reach_is_a_failure_and_no_message():
         result_text({"error": {"error_type": "transport_error", "message": "gone"}})
 
 
-@pytest.mark.parametrize(("reply", "choice"), [("B, as a whale is a mammal", "B"), ("C. I'd say so", "C"), ("d", "D")])
+@pytest.mark.parametrize(
+    ("reply", "choice"),
+    [("B, as a whale is a mammal", "B"), ("C. I'd say so", "C"), ("A is wrong, so d", "D"), ("a then", "A")],
+)
 def test_a_letter_in_prose_is_no_choice(reply, choice):
     assert ActionFormat({"properties": {"pick": {"enum": list("ABCD")}}}).parse(reply) == {"pick": choice}

@@ -9,6 +9,8 @@ from rlray.envs.macro import lines
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100})(?:\.\d+)?|(?<![\w.])-?\.\d+")
 _BULLET = re.compile(r"^(?:[-*]|\d+[.)])\s+")
+# The letters of "a whale" and "I'd", which are no choices.
+_PROSE_LETTER = re.compile(r"\ba (?=[a-z]{2})|\b\w+['\u2019]\w+")
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
 _PLAIN = ("string", "integer", "number", "choice")
 
@@ -102,9 +104,9 @@ class ActionFormat:
         exact = {_spelling(choice): choice for choice in self._choices}
         known = {spelling.casefold(): choice for spelling, choice in exact.items()} | exact
         pattern = "|".join(map(re.escape, sorted(exact, key=len, reverse=True)))
-        named = re.findall(rf"(?<!\w)(?:{pattern})(?!\w)", text, re.IGNORECASE)
-        # Beside a choice such as B, the letters in "a whale" or "I'd" are none.
-        named = [name for name in named if len(name) > 1 or name in exact] or named
+        find = re.compile(rf"(?<!\w)(?:{pattern})(?!\w)", re.IGNORECASE).findall
+        lettered = all(len(spelling) == 1 for spelling in exact)
+        named = (lettered and find(_PROSE_LETTER.sub("", text))) or find(text)
         return [known.get(name, known.get(name.casefold())) for name in named]
 
     def example(self, index: int) -> dict[str, Any]:
