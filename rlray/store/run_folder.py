@@ -16,6 +16,7 @@ from rlray.config import Config
 from rlray.config.lora import LoraConfig
 from rlray.config.rules import changed_meaning, same_place
 from rlray.config.saved import KEPT_SETTINGS
+from rlray.config.yaml_text import parse_yaml
 from rlray.errors import RunError, UserError
 from rlray.store.checkpoints import Checkpoints, by_step, step_name
 from rlray.store.disk import Disk
@@ -142,7 +143,7 @@ class RunFolder:
         return dict(json.loads(kept)) if kept else self.edited_config()
 
     def edited_config(self) -> dict[str, Any]:
-        return dict(yaml.safe_load((self.root / "config.yaml").read() or b""))
+        return dict(parse_yaml((self.root / "config.yaml").read() or b"", f"{self}/config.yaml"))
 
     def check_shared(self, claim: str, node: str) -> None:
         """Proves that this node reads and writes the very folder that the driver has claimed."""

@@ -112,6 +112,15 @@ def test_one_tokens_loss(settings, loss, slope):
     assert token(**settings) == pytest.approx((loss, slope), abs=1e-6)
 
 
+@pytest.mark.parametrize(("kind", "expected"), [("grpo", [1, 0, 0, 1, 0]), ("cispo", [1, 1, 0, 0, 0])])
+def test_a_token_counts_as_clipped_only_where_the_clip_takes_hold(kind, expected):
+    tokens = TensorDict(
+        logprobs=torch.tensor([2, 2, 0.5, 0.5, 1.1]).log(), advantages=torch.tensor([1.0, -1, 1, -1, 1])
+    )
+    tokens.update({"sampler_logprobs": torch.zeros(5), "entropies": torch.zeros(5)})
+    assert Loss(LossConfig(type=kind, clip_high=0.2))(tokens)[1]["clip_share"].tolist() == expected
+
+
 def test_the_effective_sample_size_is_a_share_of_the_tokens():
     assert summarise({"trained_tokens": 2, "ratio": 1 + 3, "ratio_squared": 1 + 9})["ess"] == 0.8
 
