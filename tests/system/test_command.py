@@ -1,6 +1,7 @@
 """The `rlray` command in a process of its own, with the Ray that it starts."""
 
 import asyncio
+import functools
 import ipaddress
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from rlray.cli import main
 from tests import runs
@@ -62,11 +64,14 @@ def test_a_whole_run_attempts_no_connection_beyond_loopback_and_writes_nothing_a
 
 
 def test_after_sigkill_and_sigterm_and_ctrl_c_the_same_command_ends_as_an_unbroken_run(
-    command, configure, dataset, tmp_path
+    command, configure, dataset, tmp_path, request
 ):
     (gate := tmp_path / "gate").touch()
     env = dataset([{"prompt": f"question {i}", "gate": str(gate)} for i in range(5)])
     settings = {"env": env, "train": {"steps": 16, "max_staleness": 0}, "checkpoint": {"every": 3}}
+    # Rounding depends on what shares a pass and on the thread count, and could tip a draw to another token.
+    settings["generators"] = {"cpus": 0.5, "max_episodes": 4, "batching": {"max_size": 1}}
+    settings["learner"] = {"cpus": 0.5}
     config = configure(**settings)
 
     run = command(config)
@@ -98,9 +103,11 @@ def test_after_sigkill_and_sigterm_and_ctrl_c_the_same_command_ends_as_an_unbrok
     command(config).finish()
     runs.assert_accounted(config, rows=5)
     unbroken = configure(output=tmp_path / "unbroken", **settings)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         runner.run(runs.train(unbroken))
-    assert runs.weight_distance(config.output / "model", unbroken.output / "model") < 1e-4
+    assert runs.weight_distance(config.output / "model", unbroken.output / "model") == 0
     assert runs.weight_distance(config.output / "model", config.model) > 1e-3
 
 
