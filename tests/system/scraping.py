@@ -104,14 +104,20 @@ def assert_state_is_shown(run, prometheus):
     def differences():
         (buffer,), (generator,), steps = run.actors("buffer"), run.actors("generator"), metrics(run.config)
         labels = f'{{run="{run.config.output}", generator="generator-0"}}'
+        # The run may have come to rest in an evaluation, which holds the generator at its version.
+        evaluated = {row["step"] for row in metrics(run.config, "eval")}
+        due = [step for step in range(0, len(steps) + 1, run.config.eval.every) if step not in evaluated]
+        version = min(due, default=len(steps))
+        awaited = [*(f"the evaluation of version {step}" for step in due), f"the batch of step {len(steps) + 1}"]
+        learner = re.sub(r"\d+ tasks of | \(.*", "", state("learner"))
         pairs = [
             (state("buffer"), buffer["activity"]),
-            (state("learner").partition(" (")[0], f"step {len(steps)}, waiting for the batch of step {len(steps) + 1}"),
-            (state("generator-0"), f"version {len(steps)}, {generator['activity']}"),
+            (learner, f"step {len(steps)}, waiting for {' and '.join(awaited)}"),
+            (state("generator-0"), f"version {version}, {generator['activity']}"),
             (prometheus.now("ray_rlray_buffer_groups"), [int(buffer["activity"].split()[1])]),
             (prometheus.now("ray_rlray_step"), [len(steps)]),
             (prometheus.now("ray_rlray_reward"), [steps[-1]["reward"]]),
-            (prometheus.now(f"ray_rlray_weight_version{labels}"), [len(steps)]),
+            (prometheus.now(f"ray_rlray_weight_version{labels}"), [version]),
             (prometheus.now(f"ray_rlray_episodes_in_flight{labels} > 0"), [int(generator["activity"].split()[1])]),
         ]
         return [pair for pair in pairs if pair[0] != pair[1]]
