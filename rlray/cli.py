@@ -15,6 +15,7 @@ from rlray.cluster.secrets import take_secrets
 from rlray.config import load_config
 from rlray.config.schema import place
 from rlray.errors import RunError, UserError
+from rlray.extras import broken_install
 from rlray.monitor.diagnosis import Diagnosis
 from rlray.store.export import export
 from rlray.store.run_folder import RunFolder
@@ -36,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunError) as error:
         print(printable(f"rlray: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except ImportError as error:
+        print(printable(f"rlray: {broken_install(error)}"), file=sys.stderr)
+        return 2
     except BrokenPipeError:  # As after `| head`. Python would complain again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -1,6 +1,7 @@
-"""The packages that only some runs need."""
+"""What to say of a package that is missing or broken."""
 
 import importlib.util
+import traceback
 
 from rlray.errors import UserError
 
@@ -23,3 +24,14 @@ def require(extra: str) -> None:
     spec = importlib.util.find_spec(module)
     if not spec or not spec.origin:  # A plain folder with that name is found too.
         raise UserError(f"{user} needs the `{extra}` extra. Run: pip install 'rlray[{extra}]'")
+
+
+def broken_install(error: BaseException) -> UserError:
+    """Names the first cause of a failed import, which Transformers hides behind a message of its own."""
+    while error.__cause__:
+        error = error.__cause__
+    modules = [frame.filename for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    return UserError(
+        f"The installed packages do not work together. Importing {modules[-1] if modules else 'one'} gives "
+        f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+    )

@@ -17,6 +17,7 @@ import ray
 from rlray.cluster.links import BufferLink
 from rlray.config import Config
 from rlray.errors import RunError, UserError
+from rlray.extras import broken_install
 from rlray.monitor.memory import peak_memory
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class Assignment:
     neighbours: int = 1
     """How many actors compute on its node at the same time."""
     checks: bool = False
-    """Whether a generator should try the tasks on the template and the reward before it loads weights."""
+    """Whether no generator has yet tried the tasks on the template and the reward, as one must before weights load."""
 
     def threads(self) -> int:
         """Ray does not confine threads, and too many of them slow every actor on the node."""
@@ -129,6 +130,9 @@ class Actor:
                 error = error.exceptions[0]
             if isinstance(error, UserError | RunError):
                 return Exit("error", error)
+            # Once others have started, the fault may be one node's, and a restart may land on another.
+            if isinstance(error, ImportError) and self._assignment.checks and not self._state().ready:
+                return Exit("error", broken_install(error))
             return Exit("crash", RunError("".join(traceback.format_exception(error)).rstrip() + logged))
 
     async def health(self) -> Health:

@@ -115,9 +115,12 @@ class VllmEngine:
         _set_defaults(spec.device)
         require("vllm")
         from vllm import AsyncEngineArgs
+        from vllm.platforms import current_platform
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        if not gpus and current_platform.is_unspecified():
+            raise UserError("This build of vLLM needs a GPU, and there is none. Set generators.engine=transformers.")
         arguments = engine_arguments(spec, config, gpus, spare_bytes)
         known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
         if unknown := sorted(arguments.keys() - set(known)):

@@ -14,7 +14,7 @@ from rlray.data.history import History, user
 from rlray.data.trajectory import Segment
 from rlray.engines.proven import ProvenEngine
 from rlray.engines.transformers import TransformersEngine
-from rlray.engines.vllm import VllmEngine
+from rlray.engines.vllm import VllmEngine, _set_defaults
 from rlray.errors import TaskError, UserError, WeightsError
 from rlray.learner.model import PolicyModel
 from rlray.learner.packing import Sample
@@ -145,6 +145,15 @@ async def test_every_transport_gives_the_learners_logprobs(either, transport):
 def test_arguments_reach_vllm_and_wrong_ones_are_the_users_error(tiny, arguments, message):
     with pytest.raises(UserError, match=message):
         VllmEngine(t.spec_of(tiny), GeneratorsConfig(vllm=arguments))
+
+
+@needs_vllm
+def test_a_build_that_finds_no_device_is_the_users_error(tiny, monkeypatch):
+    """The injected fault is what the CUDA build reports on a machine without a GPU."""
+    _set_defaults((spec := t.spec_of(tiny)).device)  # Before vLLM is imported.
+    monkeypatch.setattr("vllm.platforms.current_platform.is_unspecified", lambda: True)
+    with pytest.raises(UserError, match="needs a GPU"):
+        VllmEngine(spec, GeneratorsConfig())
 
 
 async def test_updates_in_mid_generation_give_each_token_its_own_version(either):

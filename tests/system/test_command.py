@@ -148,6 +148,17 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(command, conf
     assert main(["export", str(tmp_path / "saved"), str(tmp_path / "exported")]) == 0
 
 
+@pytest.mark.parametrize("verb", ["train", "check"])
+def test_a_broken_package_is_named_in_one_line_and_without_a_restart(command, configure, tmp_path, verb):
+    """The injected fault is a torchvision that was built for another torch, which Transformers imports if it can."""
+    (package := tmp_path / "site/torchvision").mkdir(parents=True)
+    (package / "__init__.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+    run = command(configure(), verb=verb, env=os.environ | {"PYTHONPATH": str(package.parent)})
+    assert run.process.wait(300) == 2
+    assert run.output.endswith(f"{package}/__init__.py gives RuntimeError: operator torchvision::nms does not exist\n")
+    assert "Traceback" not in run.output and "Warning" not in run.output
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
