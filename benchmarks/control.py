@@ -12,12 +12,12 @@ import psutil
 
 from benchmarks.workload import MODEL, config_of
 from rlray import Config
-from rlray.buffer.messages import Cut
-from rlray.cluster.actor import Assignment
+from rlray.buffer.messages import BufferState
+from rlray.cluster.actor import ActorSpec
 from rlray.cluster.links import BufferLink
 from rlray.cluster.member import Member
 from rlray.cluster.roles import BufferActor
-from rlray.weights.snapshot import Snapshot, Stamp
+from rlray.weights.update import PolicyVersion, WeightUpdate
 
 # Steps before the clock starts. The first to ask get whole early steps, and that takes a few to even out.
 WARM_UP = 6
@@ -46,7 +46,7 @@ def link_to(handle: Any, config: Config) -> BufferLink:
 
 @contextlib.asynccontextmanager
 async def buffer_actor(config: Config) -> AsyncIterator[Member]:
-    buffer = Member(BufferActor, "buffer", Assignment("buffer", config, "train", 0, ""), {"num_cpus": 0})
+    buffer = Member(BufferActor, "buffer", ActorSpec("buffer", config, "train", 0, ""), {"num_cpus": 0})
     try:
         while not buffer.ready:
             await asyncio.sleep(0.1)
@@ -59,13 +59,13 @@ async def buffer_actor(config: Config) -> AsyncIterator[Member]:
 
 
 async def learn(
-    buffer: Member, config: Config, steps: int, step_seconds: float, parcel_of: Callable[[Stamp], Any]
+    buffer: Member, config: Config, steps: int, step_seconds: float, parcel_of: Callable[[PolicyVersion], Any]
 ) -> Rates:
     """Collects each batch, sleeps in place of a step, and publishes a version."""
     assert buffer.health is not None
     link, process, marks = link_to(buffer.handle, config), psutil.Process(buffer.health.pid), []
-    await link.restore(Cut(), branch=False)
-    await link.publish(Snapshot(Stamp(0, 0), None), evaluate=False)
+    await link.restore(BufferState(), branch=False)
+    await link.publish(WeightUpdate(PolicyVersion(0, 0), None), evaluate=False)
     for step in range(1, WARM_UP + steps + 1):
         async with asyncio.timeout(STEP_TIMEOUT):
             while (batch := (await link.collect(step)).batch) is None:
@@ -74,7 +74,7 @@ async def learn(
         if step in (WARM_UP, WARM_UP + steps):
             marks.append((time.perf_counter(), sum(process.cpu_times()[:2]), psutil.cpu_times().idle))
         await asyncio.sleep(step_seconds)
-        await link.publish(Snapshot(Stamp(0, step), parcel_of(Stamp(0, step))), evaluate=False)
+        await link.publish(WeightUpdate(PolicyVersion(0, step), parcel_of(PolicyVersion(0, step))), evaluate=False)
     seconds, cpu, idle = (end - start for start, end in zip(*marks, strict=True))
     groups = steps * config.train.groups_per_step
     rate = groups * config.train.group_size / seconds

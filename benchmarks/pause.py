@@ -32,14 +32,14 @@ from benchmarks.workload import advantages_of, config_of, parser_of, random_grou
 from rlray import Config
 from rlray.config.sampling import SamplingConfig
 from rlray.engines.base import Completion, Engine
-from rlray.engines.proven import ProvenEngine
 from rlray.engines.transformers import TransformersEngine
+from rlray.engines.verified import VerifiedEngine
 from rlray.engines.vllm import VllmEngine
 from rlray.learner.learner import Learner
 from rlray.learner.probe import make_probe
 from rlray.models.spec import ModelSpec
 from rlray.weights.buckets import Bucket
-from rlray.weights.snapshot import Probe
+from rlray.weights.update import Probe
 
 # Passes before the update begins.
 LEAD = 2
@@ -87,7 +87,7 @@ class Trial:
     tokens: int
 
     def __post_init__(self) -> None:
-        self._proven, self._version = ProvenEngine(self.engine, self.spec.shapes()), 0
+        self._proven, self._version = VerifiedEngine(self.engine, self.spec.shapes()), 0
         self._load, self._score = watch(self.engine, "load"), watch(self.engine, "score")
         self._pause = self._resume = self._load
         if isinstance(self.engine, VllmEngine):

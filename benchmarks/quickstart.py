@@ -22,9 +22,9 @@ from rlray.config import load_config
 from rlray.config.openenv import OpenEnvConfig
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.server import Server
-from rlray.envs.seeds import SeededTasks
 from rlray.models.hub import model_folder
 from rlray.store.run_folder import RunFolder
+from rlray.tasks.seeds import SeededTasks
 
 
 def run(engine: str, seed: int, output: Path) -> dict[str, float]:

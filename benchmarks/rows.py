@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.common import make_parser
 from rlray.config.env import DatasetConfig
-from rlray.envs.dataset import DatasetTasks
+from rlray.tasks.dataset import DatasetTasks
 
 SUFFIXES = {"jsonl": "jsonl", "csv": "csv", "parquet": "parquet", "verl": "parquet", "json": "json"}
 
@@ -60,9 +60,9 @@ def measure(path: Path, count: int) -> dict:
     before, start, cpu = psutil.Process().memory_info().rss, time.perf_counter(), time.process_time()
     tasks = DatasetTasks(DatasetConfig(path=path, reward="unused:unused", holdout=0.01), seed=0)
     tasks.held_out(64)
-    tasks.draw(0)
+    tasks.task_at(0)
     ready, cpu = time.perf_counter(), time.process_time() - cpu
-    tasks.draw(count)
+    tasks.task_at(count)
     return {
         "new_epoch_ms": round(1000 * (time.perf_counter() - ready), 2),
         "seconds": round(ready - start, 2),

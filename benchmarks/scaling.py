@@ -28,10 +28,10 @@ from rlray.buffer.messages import Lease
 from rlray.cluster.links import RayObjects
 from rlray.cluster.local import private_ray
 from rlray.data.trajectory import UNSAMPLED, Group
-from rlray.rollout.generator import Generator
+from rlray.generator.loop import Generator
 from rlray.weights.buckets import Bucket, Weights
-from rlray.weights.snapshot import Probe
-from rlray.weights.stored import StoreReceiver, StoreSender
+from rlray.weights.object_store import StoreReceiver, StoreSender
+from rlray.weights.update import Probe
 
 SLOTS, GROUPS_EACH = 32, 4
 REPLY_SECONDS, PAUSE_SECONDS, STEP_SECONDS = 1.0, 0.05, 0.5
@@ -72,7 +72,7 @@ class TimedPlayer:
         for play in self._group.trajectories:
             (segment,) = play.segments
             segment.versions = [version if sampled else UNSAMPLED for sampled in segment.loss_mask]
-        return dataclasses.replace(self._group, task_id=lease.task.id, id=lease.draw, seconds={"generation": 0.0})
+        return dataclasses.replace(self._group, task_id=lease.task.id, id=lease.group_id, seconds={"generation": 0.0})
 
 
 @ray.remote(num_cpus=0)
@@ -95,7 +95,7 @@ async def measure(folder: Path, actors: list[Any], steps: int) -> Rates:
     sender, weights = StoreSender(RayObjects(), deltas=False), Weights({"weight": torch.zeros(16)}, torch.float32, 64)
     async with buffer_actor(config) as buffer:
         await asyncio.gather(*(a.start.remote(f"generator-{i}", config, buffer.handle) for i, a in enumerate(actors)))
-        rates = await learn(buffer, config, steps, STEP_SECONDS, lambda at: sender.send(at, weights, True).parcel)
+        rates = await learn(buffer, config, steps, STEP_SECONDS, lambda at: sender.send(at, weights, True).refs)
         await asyncio.gather(*(actor.stop.remote() for actor in actors))
     return rates
 

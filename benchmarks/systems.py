@@ -16,9 +16,9 @@ import yaml
 from benchmarks.common import hardware, running
 from rlray import Config
 from rlray.config import load_config
-from rlray.envs.dataset import DatasetTasks
 from rlray.models.hub import model_folder
 from rlray.store.checkpoints import step_name
+from rlray.tasks.dataset import DatasetTasks
 
 Row = dict[str, Any]
 PEER = "trl"
@@ -91,7 +91,7 @@ def drawn_rows(config: Config, steps: range) -> list[Row]:
     """The rows that rlray trains on in these steps, in its order."""
     rows, tasks = read_lines(Path(config.env.path)), DatasetTasks(config.env, config.seed)
     groups = config.train.groups_per_step
-    return [rows[int(tasks.draw((step - 1) * groups + place).id)] for step in steps for place in range(groups)]
+    return [rows[int(tasks.task_at((step - 1) * groups + place).id)] for step in steps for place in range(groups)]
 
 
 def run_rlray(config: Config, enough: Callable[[list[Row]], object]) -> Record:

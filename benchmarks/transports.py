@@ -26,10 +26,10 @@ from rlray.cluster.links import GeneratorLinks, RayObjects
 from rlray.cluster.local import private_ray
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec, named_weights
+from rlray.weights.broadcast import BroadcastInfo, BroadcastReceiver, BroadcastSender
 from rlray.weights.buckets import Bucket, Weights
-from rlray.weights.collective import BroadcastReceiver, BroadcastSender, Ticket
-from rlray.weights.snapshot import Sender, Snapshot, Stamp
-from rlray.weights.stored import StoreReceiver, StoreSender
+from rlray.weights.object_store import StoreReceiver, StoreSender
+from rlray.weights.update import PolicyVersion, Sender, WeightUpdate
 
 HOST = "127.0.0.1"
 
@@ -57,10 +57,10 @@ class Receivers:
     async def roll_call(self) -> bool:
         return await self._broadcast.ready()
 
-    async def attend(self, ticket: Ticket) -> bool:
+    async def attend(self, ticket: BroadcastInfo) -> bool:
         return await self._broadcast.attend(ticket)
 
-    async def receive(self, transport: str, snapshot: Snapshot) -> list[int]:
+    async def receive(self, transport: str, snapshot: WeightUpdate) -> list[int]:
         async with (self._ends | {"broadcast": self._broadcast})[transport].receive(snapshot) as buckets:
             return checksum(buckets)
 
@@ -86,10 +86,10 @@ def measure(learner: Learner, routes: list[Route], receivers: Any, steps: int) -
         groups = [random_group(step, learner.model.spec.vocab_size, 4, 32, 32)]
         learner.step(groups, advantages_of(groups), 1)
         for route in routes:
-            stamp, began = Stamp(0, step), time.perf_counter()
+            stamp, began = PolicyVersion(0, step), time.perf_counter()
             sent = route.sender.send(stamp, route.weights, lasting=False)
             between = time.perf_counter()
-            arrived = ray.get(receivers.receive.remote(route.transport, Snapshot(stamp, sent.parcel)))
+            arrived = ray.get(receivers.receive.remote(route.transport, WeightUpdate(stamp, sent.refs)))
             figures = {"mb": sent.size / 1e6, "send_seconds": between - began}
             runs[route.name].append((sent.transport, figures | {"receive_seconds": time.perf_counter() - between}))
             assert arrived == checksum(route.weights.buckets()), f"{route.name} changed the weights"

@@ -8,7 +8,7 @@ from rlray.data.history import History, Message, assistant, system, tool_result,
 from rlray.data.task import Task
 from rlray.envs.base import Env, Outcome
 from rlray.errors import LimitError, RunError, TaskError, UserError
-from rlray.rollout.llm import LLM
+from rlray.generator.llm import LLM
 
 __version__ = "0.1.0"
 __all__ = [

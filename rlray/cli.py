@@ -12,12 +12,12 @@ from typing import Any
 import rlray
 from rlray.cluster.paths import in_package, lasting_folder
 from rlray.cluster.secrets import take_secrets
+from rlray.commands.export import export
 from rlray.config import load_config
 from rlray.config.schema import place
 from rlray.errors import RunError, UserError
 from rlray.extras import broken_install
 from rlray.monitor.diagnosis import Diagnosis
-from rlray.store.export import export
 from rlray.store.run_folder import RunFolder
 from rlray.text import printable
 
@@ -120,17 +120,17 @@ def _check(arguments: argparse.Namespace) -> int | None:
         return _as_job(["check", *["--smoke"] * arguments.smoke], arguments, wait=True)
     config = _with_secrets(arguments)
     if arguments.tasks:
-        from rlray.check.rows import parsed_rows
+        from rlray.commands.check import parsed_rows
 
         for row in parsed_rows(config):
             print(json.dumps(row))
     elif arguments.smoke:
-        from rlray.check.smoke import smoke
+        from rlray.commands.smoke import smoke
 
         for line in smoke(config):
             _say(line)
     else:
-        from rlray.check.dry import check
+        from rlray.commands.check import check
 
         check(config, _say)
     return None
@@ -141,7 +141,7 @@ def _say(text: str) -> None:
 
 
 def _score(arguments: argparse.Namespace) -> None:
-    from rlray.check.score import score_file
+    from rlray.commands.score import score_file
 
     for row in score_file(arguments.reward, arguments.file):
         print(json.dumps(row))
@@ -152,7 +152,7 @@ def _submit(arguments: argparse.Namespace) -> int:
 
 
 def _as_job(command: list[str], arguments: argparse.Namespace, wait: bool) -> int:
-    from rlray.submit import submit
+    from rlray.commands.submit import submit
 
     return submit(command, _with_secrets(arguments), arguments.address, arguments.runtime_env, arguments.include, wait)
 
@@ -166,7 +166,7 @@ def _with_secrets(arguments: argparse.Namespace) -> rlray.Config:
 
 
 def _ask(address: str, *command: str) -> int:
-    from rlray.submit import ask
+    from rlray.commands.submit import ask
 
     return ask(command, address)
 

@@ -13,6 +13,10 @@ class TaskError(Exception):
     """One task failed. It is tried again, and set aside if it keeps failing."""
 
 
+class EnvLostError(TaskError):
+    """The environment went away mid-episode, most likely through no fault of the task."""
+
+
 class LimitError(TaskError):
     """An episode has no room for another reply of the model."""
 

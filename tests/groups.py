@@ -4,9 +4,9 @@ import random
 
 import torch
 
+from rlray.algorithms.advantages import make_estimator
 from rlray.data.history import History, assistant, user
 from rlray.data.trajectory import Group, Segment, Trajectory, Turn
-from rlray.learner.advantages import make_estimator
 from rlray.learner.learner import _figures
 from rlray.learner.sharding import whole
 from tests.tiny import VOCAB, plain_logprobs
@@ -34,7 +34,9 @@ def make_group(id, rewards, model=None, turns=3, prompt=30, version=0):
             segment = segments[-1]
             segment.add_context(tokens(2, 9) if turn else [])
             reply, start = common if not turn and index < 2 else tokens(1, 12), len(segment.token_ids)
-            own = plain_logprobs(model, segment.token_ids + reply, 0.7)[start:] if model else [-1.0] * len(reply)
+            own = (
+                plain_logprobs(model, segment.token_ids.tolist() + reply, 0.7)[start:] if model else [-1.0] * len(reply)
+            )
             segment.add_sampled(reply, [value + draw.randint(-3, 3) / 8 for value in own], [version] * len(reply))
             spans.append(Turn(len(segments) - 1, start, len(segment.token_ids), "stop", [0.5]))
         plays.append(Trajectory(index, History([user("ü?"), assistant("!")]), segments, spans, "done", reward))

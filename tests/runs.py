@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.service import BufferService
 from rlray.envs.factory import RunTasks
+from rlray.generator.build import open_generator
 from rlray.learner.loop import LearnerLoop
-from rlray.rollout.build import open_generator
 from rlray.store.run_folder import RunFolder
-from rlray.weights.stored import StoreReceiver, StoreSender
+from rlray.weights.object_store import StoreReceiver, StoreSender
 from tests.tiny import load_plain, worst_gap
 
 GAMES = Path(__file__).parent / "servers" / "games"
@@ -60,10 +60,10 @@ async def _until_crash(generator):
 
 
 async def train(config, report=lambda row: None, started=lambda loop: None, transport=None):
-    incarnation, transport = next(_incarnations), transport or SameProcess()
+    restart_id, transport = next(_incarnations), transport or SameProcess()
     run_tasks = RunTasks(config)
-    buffer = BufferService(Buffer(config, run_tasks.training, run_tasks.evaluation, incarnation), specimens=())
-    loop = LearnerLoop(config, incarnation, buffer, StoreSender(transport, deltas=True), report)
+    buffer = BufferService(Buffer(config, run_tasks.training, run_tasks.evaluation, restart_id), preflight_tasks=())
+    loop = LearnerLoop(config, restart_id, buffer, StoreSender(transport, deltas=True), report)
     try:
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(RunFolder(config.output).driving(config))

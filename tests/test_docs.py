@@ -165,7 +165,7 @@ def test_a_fenced_block_is_valid(kind, text, tmp_path):
         ("python", "def f(:", "syntax"),
         ("python", "def f():\n    return random.random()", "never defines"),
         ("python", "from rlray import Trainer", "no rlray.Trainer"),
-        ("python", "from rlray.learner.loss import Gain", "no rlray.learner.loss.Gain"),
+        ("python", "from rlray.algorithms.loss import Gain", "no rlray.algorithms.loss.Gain"),
         ("python", "import rlray\nrlray.fit()", "no rlray.fit"),
         ("sh", "make && (", "syntax"),
         ("sh", "make tests", "no target"),

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from rlray.buffer.evaluation import Evaluation
 from rlray.buffer.ledger import Ledger
-from rlray.buffer.messages import CheckIn, Cut, Delivery, Lease, LeaseId, Orders, Result
+from rlray.buffer.messages import Assignment, BufferState, Delivery, Heartbeat, Lease, LeaseId, Result
 from rlray.config import Config
 from rlray.data.task import Task, TaskSource, derive_seed
 from rlray.errors import UserError
-from rlray.weights.snapshot import Snapshot, Stamp
+from rlray.weights.update import PolicyVersion, WeightUpdate
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def other_tasks(config: Config, step: int) -> UserError:
 
 @dataclass
 class _Generator:
-    state: CheckIn
+    state: Heartbeat
     seen: float
     leases: dict[LeaseId, Lease]
 
@@ -36,12 +36,12 @@ class _Generator:
 class Buffer:
     """One incarnation's buffer. A rollback makes a new one, which knows no older lease and so refuses them all."""
 
-    def __init__(self, config: Config, tasks: TaskSource, held_out: Mapping[str, list[Task]], incarnation: int) -> None:
-        self._config, self._tasks, self._incarnation = config, tasks, incarnation
+    def __init__(self, config: Config, tasks: TaskSource, held_out: Mapping[str, list[Task]], restart_id: int) -> None:
+        self._config, self._tasks, self._restart_id = config, tasks, restart_id
         self.held_out = [(name, task) for name, members in held_out.items() for task in members]
         self._plays = {name: each.samples for name, each in config.eval_sets.items()}
         self._ledger: Ledger | None = None
-        self._latest: Snapshot | None = None
+        self._latest: WeightUpdate | None = None
         self._evaluations: dict[int, Evaluation] = {}
         self._generators: OrderedDict[str, _Generator] = OrderedDict()
         """The longest silent comes first. With the three below, a check-in need not look at every lease."""
@@ -56,22 +56,22 @@ class Buffer:
     def depth(self) -> int:
         return self._ledger.depth if self._ledger else 0
 
-    def restore(self, cut: Cut, branch: bool) -> None:
+    def restore(self, cut: BufferState, branch: bool) -> None:
         """Opens training. A branch plays its open draws anew, since its reward and batch size may differ."""
         if cut.fingerprint not in (None, self._tasks.fingerprint):
             if not branch:
                 raise other_tasks(self._config, cut.step)
             logger.warning("The tasks differ from those of init_from, so they start from their beginning.")
-            cut = Cut(cut.step)
+            cut = BufferState(cut.step)
         if branch:
             cut = dataclasses.replace(cut, steps=dict.fromkeys(cut.steps), results=[])
         self._ledger = Ledger(self._config, cut)
 
-    def publish(self, snapshot: Snapshot, evaluate: bool) -> None:
+    def publish(self, snapshot: WeightUpdate, evaluate: bool) -> None:
         self._latest = snapshot
         self.revision += 1
         if evaluate:
-            self._evaluations[snapshot.stamp.version] = Evaluation(snapshot, [name for name, _ in self.held_out])
+            self._evaluations[snapshot.version.number] = Evaluation(snapshot, [name for name, _ in self.held_out])
 
     def can_deliver(self, step: int | None) -> bool:
         whole = step is not None and self._open_ledger().is_whole(step)
@@ -83,10 +83,10 @@ class Buffer:
         evaluations = [self._evaluations.pop(version).metrics() for version in finished]
         return Delivery(batch, evaluations, self._awaited(None if batch else step))
 
-    def cut(self) -> Cut:
+    def cut(self) -> BufferState:
         return self._open_ledger().cut(self._tasks.fingerprint)
 
-    def check_in(self, state: CheckIn, now: float) -> Orders:
+    def heartbeat(self, state: Heartbeat, now: float) -> Assignment:
         generator = self._generators.setdefault(state.generator, _Generator(state, now, {}))
         generator.state, generator.seen = state, now
         self._generators.move_to_end(state.generator)
@@ -97,10 +97,10 @@ class Buffer:
 
         serving, target = self._version(state.serving), self._target(generator)
         if target is None:
-            return Orders([], revoked, None)
-        going_back = serving is not None and target.stamp.version < serving
+            return Assignment([], revoked, None)
+        going_back = serving is not None and target.version.number < serving
         # Episodes in flight were admitted under the newer version, so they finish before an older one is loaded.
-        move = state.loading is None and state.serving != target.stamp and not (going_back and generator.leases)
+        move = state.loading is None and state.serving != target.version and not (going_back and generator.leases)
         leases = []
         if serving is not None and not going_back:
             loading = self._version(state.loading)
@@ -109,7 +109,7 @@ class Buffer:
             if state.loading is None or (loading is not None and loading > serving):
                 leases += self._lease_training(generator, serving, state.room - sum(len(e.seeds) for e in leases))
         busy = any(name != state.generator for name in self._in_episode)
-        return Orders(leases, revoked, target if move else None, busy)
+        return Assignment(leases, revoked, target if move else None, busy)
 
     def submit(self, lease_id: LeaseId, result: Result) -> bool:
         """Files a result, or refuses it if its lease has ended."""
@@ -140,8 +140,8 @@ class Buffer:
         assert self._ledger is not None, "restore comes first"
         return self._ledger
 
-    def _version(self, stamp: Stamp | None) -> int | None:
-        return stamp.version if stamp and stamp.incarnation == self._incarnation else None
+    def _version(self, stamp: PolicyVersion | None) -> int | None:
+        return stamp.number if stamp and stamp.restart_id == self._restart_id else None
 
     def _recount(self, generator: _Generator) -> None:
         state = generator.state
@@ -157,11 +157,11 @@ class Buffer:
     def _release(self, lease: Lease) -> None:
         self.revision += 1
         if lease.evaluation:
-            self._evaluations[lease.step].pending.add(lease.draw)
+            self._evaluations[lease.step].pending.add(lease.group_id)
         else:
-            self._open_ledger().release(lease.draw, lease.step)
+            self._open_ledger().release(lease.group_id, lease.step)
 
-    def _target(self, generator: _Generator) -> Snapshot | None:
+    def _target(self, generator: _Generator) -> WeightUpdate | None:
         """The weights that a generator should serve: those of an evaluation that needs it, or else the latest."""
         for lease in generator.leases.values():
             if lease.evaluation:
@@ -171,7 +171,7 @@ class Buffer:
             others = (other.state for other in self._generators.values() if other is not generator)
             served = (other.loading or other.serving for other in others)
             if evaluation.pending and (
-                serving is None or serving <= version or evaluation.snapshot.stamp not in served
+                serving is None or serving <= version or evaluation.snapshot.version not in served
             ):
                 return evaluation.snapshot
         return self._latest
@@ -208,13 +208,13 @@ class Buffer:
         leases: list[Lease] = []
         while len(leases) < count and (place := self._ledger.lease(version)):
             draw, step = place
-            leases.append(self._grant(generator, self._tasks.draw(draw), draw, step, None))
+            leases.append(self._grant(generator, self._tasks.task_at(draw), draw, step, None))
         return leases
 
     def _grant(self, generator: _Generator, task: Task, draw: int, step: int, eval_set: str | None) -> Lease:
         plays = self._config.train.group_size if eval_set is None else self._plays[eval_set]
         seeds = tuple(derive_seed(self._config.seed, task.id, task.seed, play) for play in range(plays))
-        lease = Lease(LeaseId(self._incarnation, next(self._serials)), task, seeds, draw, step, eval_set)
+        lease = Lease(LeaseId(self._restart_id, next(self._serials)), task, seeds, draw, step, eval_set)
         generator.leases[lease.id], self._holders[lease.id] = lease, generator
         return lease
 

@@ -8,7 +8,7 @@ from rlray.buffer.messages import Result
 from rlray.config.evaluation import HELD_OUT
 from rlray.data.trajectory import mean_by_name
 from rlray.errors import RunError
-from rlray.weights.snapshot import Snapshot
+from rlray.weights.update import WeightUpdate
 
 logger = logging.getLogger(__name__)
 PROBLEMS_SHOWN = 3
@@ -17,7 +17,7 @@ PROBLEMS_SHOWN = 3
 class Evaluation:
     """Every held-out task, played once on one version. It keeps that snapshot for any generator that joins in."""
 
-    def __init__(self, snapshot: Snapshot, sets: list[str]) -> None:
+    def __init__(self, snapshot: WeightUpdate, sets: list[str]) -> None:
         """`sets` names the evaluation set of each task."""
         self.snapshot = snapshot
         self.pending = set(range(len(sets)))
@@ -34,13 +34,13 @@ class Evaluation:
         return draw
 
     def finish(self, result: Result) -> None:
-        version = self.snapshot.stamp.version
+        version = self.snapshot.version.number
         if result.versions not in (None, (version, version)):
             raise RunError(f"The evaluation of version {version} got tokens of versions {result.versions}")
         self._results.append(result)
-        name = self._sets[result.draw]
+        name = self._sets[result.group_id]
         if result.problem is not None:
-            failed = [self._sets[other.draw] for other in self._results if other.problem is not None]
+            failed = [self._sets[other.group_id] for other in self._results if other.problem is not None]
             if 2 * failed.count(name) > self._sets.count(name):
                 raise RunError(f"Most evaluation tasks fail. The last one: {result.problem}")
             if len(failed) <= PROBLEMS_SHOWN:
@@ -49,11 +49,11 @@ class Evaluation:
     def metrics(self) -> dict[str, Any]:
         """The first set's figures have plain names. Those of a named set also stand under `eval/NAME/`."""
         sets: dict[str, list[Result]] = {}
-        for result in sorted(self._results, key=lambda result: result.draw):
-            sets.setdefault(self._sets[result.draw], []).append(result)
+        for result in sorted(self._results, key=lambda result: result.group_id):
+            sets.setdefault(self._sets[result.group_id], []).append(result)
         figures = {name: set_figures(results) for name, results in sets.items()}
         named = {f"eval/{name}/{k}": v for name in figures if name != HELD_OUT for k, v in figures[name].items()}
-        return {"kind": "eval", "step": self.snapshot.stamp.version} | next(iter(figures.values())) | named
+        return {"kind": "eval", "step": self.snapshot.version.number} | next(iter(figures.values())) | named
 
 
 def set_figures(results: list[Result]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from rlray.buffer.messages import Batch, Cut, Result
+from rlray.buffer.messages import Batch, BufferState, Result
 from rlray.buffer.replay import Replay
 from rlray.config import Config
 from rlray.errors import RunError
@@ -25,7 +25,7 @@ class _Step:
 class Ledger:
     """Draws fill the places of steps in order. A draw keeps its step until it is trained or rejected."""
 
-    def __init__(self, config: Config, cut: Cut) -> None:
+    def __init__(self, config: Config, cut: BufferState) -> None:
         self._train, self._loss = config.train, config.loss
         self._replay = Replay(config.train, config.seed)
         self._replay.advance(cut.step, (result for result in cut.results if result.steps))
@@ -34,7 +34,7 @@ class Ledger:
         self._failures = 0
         self._steps: defaultdict[int, _Step] = defaultdict(_Step)
         self._backlog = sorted(draw for draw, step in cut.steps.items() if step is None)
-        results = {result.draw: result for result in cut.results}
+        results = {result.group_id: result for result in cut.results}
         self._settled = cut.cursor - len(cut.steps.keys() - results.keys())
         """How many draws an earlier start has finished."""
         for draw, step in cut.steps.items():
@@ -89,7 +89,7 @@ class Ledger:
     def finish(self, step: int, result: Result) -> None:
         if result.versions and step - 1 - result.versions[0] > self._train.max_staleness:
             raise RunError(f"A group for step {step} has tokens of version {result.versions[0]}, which is too old")
-        self._steps[step].leased.remove(result.draw)
+        self._steps[step].leased.remove(result.group_id)
         self._file(step, result)
         if result.problem is not None:
             self._failures += 1
@@ -132,14 +132,14 @@ class Ledger:
         self._taken = number
         trained = [dataclasses.replace(r, steps=(*r.steps, number)) for r in step.ready + self._replay.chosen]
         self._replay.advance(number, trained)
-        return Batch(number, *(sorted(results, key=lambda r: r.draw) for results in (trained, step.rejected)))
+        return Batch(number, *(sorted(results, key=lambda r: r.group_id) for results in (trained, step.rejected)))
 
-    def cut(self, fingerprint: str) -> Cut:
+    def cut(self, fingerprint: str) -> BufferState:
         """The state to save with the weights of the last step taken."""
         steps: dict[int, int | None] = dict.fromkeys(self._backlog)
         results = list(self._replay.kept)
         for number, step in self._steps.items():
             finished = step.ready + step.rejected
-            steps |= dict.fromkeys([*step.pending, *step.leased, *(result.draw for result in finished)], number)
+            steps |= dict.fromkeys([*step.pending, *step.leased, *(result.group_id for result in finished)], number)
             results += [result for result in finished if not result.versions or result.versions[1] <= self._taken]
-        return Cut(self._taken, self._cursor, fingerprint, steps, results)
+        return BufferState(self._taken, self._cursor, fingerprint, steps, results)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from rlray.data.task import Specimen, Task
-from rlray.weights.snapshot import Snapshot, Stamp
+from rlray.data.task import PreflightTask, Task
+from rlray.weights.update import PolicyVersion, WeightUpdate
 
 
 class LeaseId(NamedTuple):
-    incarnation: int
+    restart_id: int
     serial: int
 
 
@@ -18,7 +18,7 @@ class Lease:
     task: Task
     seeds: tuple[int, ...]
     """One for each play."""
-    draw: int
+    group_id: int
     """The task's place in the training stream, or in the evaluation set."""
     step: int
     """The step that will train it, or the version that it evaluates."""
@@ -31,12 +31,12 @@ class Lease:
 
 
 @dataclass(frozen=True)
-class CheckIn:
+class Heartbeat:
     """A generator's whole state. It is its heartbeat and its request for work."""
 
     generator: str
-    serving: Stamp | None
-    loading: Stamp | None
+    serving: PolicyVersion | None
+    loading: PolicyVersion | None
     held: frozenset[LeaseId]
     room: int
     """How many more episodes it wants."""
@@ -45,10 +45,10 @@ class CheckIn:
 
 
 @dataclass(frozen=True)
-class Orders:
+class Assignment:
     leases: list[Lease]
     revoked: frozenset[LeaseId]
-    snapshot: Snapshot | None
+    weights: WeightUpdate | None
     """The weights to load next."""
     others_in_episode: bool = False
 
@@ -57,7 +57,7 @@ class Orders:
 class Result:
     """A played task. The buffer decides from these few fields, and never opens `group`."""
 
-    draw: int
+    group_id: int
     problem: str | None
     """Why it cannot be used, or None."""
     versions: tuple[int, int] | None
@@ -93,7 +93,7 @@ class Delivery:
 
 
 @dataclass(frozen=True)
-class Cut:
+class BufferState:
     """The ledger after a step. Every draw below `cursor` that it does not list is accounted for in those steps."""
 
     step: int = 0
@@ -108,21 +108,21 @@ class Cut:
 class BufferClient(Protocol):
     """The buffer as the other actors see it. Any call may raise DisconnectedError."""
 
-    async def specimens(self) -> list[Specimen]:
+    async def preflight_tasks(self) -> list[PreflightTask]:
         """The tasks to check before training."""
 
-    async def check_in(self, state: CheckIn, results: dict[LeaseId, Result]) -> tuple[Orders, int]:
+    async def heartbeat(self, state: Heartbeat, results: dict[LeaseId, Result]) -> tuple[Assignment, int]:
         """Files the results, and gives orders at once, with a revision for `changed`."""
 
     async def changed(self, revision: int) -> None:
         """Returns when there may be new orders, or after a second."""
 
-    async def restore(self, cut: Cut, branch: bool) -> bool:
+    async def restore(self, cut: BufferState, branch: bool) -> bool:
         """Opens training. Says whether there are tasks to evaluate on."""
 
-    async def publish(self, snapshot: Snapshot, evaluate: bool) -> None: ...
+    async def publish(self, snapshot: WeightUpdate, evaluate: bool) -> None: ...
 
     async def collect(self, step: int | None) -> Delivery:
         """Waits up to a second for the batch of `step` or a finished evaluation."""
 
-    async def cut(self) -> Cut: ...
+    async def cut(self) -> BufferState: ...

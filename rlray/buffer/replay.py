@@ -27,7 +27,7 @@ class Replay:
 
     def advance(self, step: int, trained: Iterable[Result]) -> None:
         """Takes in the groups that `step` trained, and chooses for the step after it."""
-        latest = {result.draw: result for result in [*self.kept, *trained]}
+        latest = {result.group_id: result for result in [*self.kept, *trained]}
         self.kept = [
             result
             for result in latest.values()
@@ -36,7 +36,7 @@ class Replay:
             and step - result.versions[0] <= self._train.max_staleness
         ]
         if self._train.replay == "oldest":
-            self.kept.sort(key=lambda result: (result.versions and result.versions[0], result.draw))
+            self.kept.sort(key=lambda result: (result.versions and result.versions[0], result.group_id))
         else:
-            self.kept.sort(key=lambda result: derive_seed(self._seed, "replay", step, result.draw))
+            self.kept.sort(key=lambda result: derive_seed(self._seed, "replay", step, result.group_id))
         self.chosen = self.kept[: self._train.groups_per_step - self.fresh_places(step + 1)]

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterable
 
 from rlray.buffer.buffer import Buffer
-from rlray.buffer.messages import CheckIn, Cut, Delivery, LeaseId, Orders, Result
-from rlray.data.task import Specimen
+from rlray.buffer.messages import Assignment, BufferState, Delivery, Heartbeat, LeaseId, Result
+from rlray.data.task import PreflightTask
 from rlray.errors import RunError
-from rlray.weights.snapshot import Snapshot
+from rlray.weights.update import WeightUpdate
 
 LONG_POLL = 1.0
 
@@ -33,20 +33,20 @@ class _Bell:
 class BufferService:
     """A BufferClient within one process. The buffer's actor forwards its calls here."""
 
-    def __init__(self, buffer: Buffer, specimens: Iterable[Specimen]) -> None:
-        self.buffer, self._specimens = buffer, list(specimens)
+    def __init__(self, buffer: Buffer, preflight_tasks: Iterable[PreflightTask]) -> None:
+        self.buffer, self._specimens = buffer, list(preflight_tasks)
         # Apart, or each result would wake every generator's wait, and those that they have given up as well.
         self._for_generators, self._for_learner = _Bell(), _Bell()
         self._failure: RunError | None = None
 
-    async def specimens(self) -> list[Specimen]:
+    async def preflight_tasks(self) -> list[PreflightTask]:
         return self._specimens
 
-    async def check_in(self, state: CheckIn, results: dict[LeaseId, Result]) -> tuple[Orders, int]:
+    async def heartbeat(self, state: Heartbeat, results: dict[LeaseId, Result]) -> tuple[Assignment, int]:
         revision, now = self.buffer.revision, time.monotonic()
         for lease, result in results.items():
             self._submit(lease, result)
-        orders = self.buffer.check_in(state, now)
+        orders = self.buffer.heartbeat(state, now)
         self.buffer.expire(now)
         if self.buffer.revision != revision:
             self._for_generators.ring()
@@ -66,11 +66,11 @@ class BufferService:
         self.buffer.dismiss(generator)
         self._for_generators.ring()
 
-    async def restore(self, cut: Cut, branch: bool) -> bool:
+    async def restore(self, cut: BufferState, branch: bool) -> bool:
         self.buffer.restore(cut, branch)
         return bool(self.buffer.held_out)
 
-    async def publish(self, snapshot: Snapshot, evaluate: bool) -> None:
+    async def publish(self, snapshot: WeightUpdate, evaluate: bool) -> None:
         self.buffer.publish(snapshot, evaluate)
         self._for_generators.ring()
         self._for_learner.ring()
@@ -81,5 +81,5 @@ class BufferService:
             raise self._failure
         return self.buffer.collect(step)
 
-    async def cut(self) -> Cut:
+    async def cut(self) -> BufferState:
         return self.buffer.cut()

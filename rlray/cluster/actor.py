@@ -30,11 +30,11 @@ Event = dict[str, Any] | tuple[int, str]
 
 
 @dataclass(frozen=True)
-class Assignment:
+class ActorSpec:
     name: str
     config: Config
     mode: Mode
-    incarnation: int
+    restart_id: int
     claim: str
     """Of the driver, on the run's folder."""
     gpus: float = 0
@@ -95,14 +95,14 @@ class Actor:
     _version_word = "version"
     _name = "not started"  # Ray asks for the repr even where it could not read the arguments.
 
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment, self._config, self._node = assignment, assignment.config, ray.util.get_node_ip_address()
-        self._name = assignment.name
+    def __init__(self, spec: ActorSpec) -> None:
+        self._spec, self._config, self._node = spec, spec.config, ray.util.get_node_ip_address()
+        self._name = spec.name
         self._link = BufferLink(self._config.recovery.heartbeat_timeout)
-        if not assignment.gpus:  # Ray leaves all of a node's GPUs visible to an actor that asked for none.
+        if not spec.gpus:  # Ray leaves all of a node's GPUs visible to an actor that asked for none.
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._events: deque[Event] = deque()
-        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(assignment.threads())
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(spec.threads())
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for torch's large tensors in host memory.
         # A waiting OpenMP thread would spin 30 times as long, on a core that a neighbour needs.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -131,7 +131,7 @@ class Actor:
             if isinstance(error, UserError | RunError):
                 return Exit("error", error)
             # Once others have started, the fault may be one node's, and a restart may land on another.
-            if isinstance(error, ImportError) and self._assignment.checks and not self._state().ready:
+            if isinstance(error, ImportError) and self._spec.checks and not self._state().ready:
                 return Exit("error", broken_install(error))
             return Exit("crash", RunError("".join(traceback.format_exception(error)).rstrip() + logged))
 

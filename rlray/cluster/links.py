@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
-from rlray.buffer.messages import CheckIn, Cut, Delivery, LeaseId, Orders, Result
+from rlray.buffer.messages import Assignment, BufferState, Delivery, Heartbeat, LeaseId, Result
 from rlray.cluster.session import several_nodes
-from rlray.data.task import Specimen
+from rlray.data.task import PreflightTask
 from rlray.errors import DisconnectedError
-from rlray.weights.snapshot import Snapshot
+from rlray.weights.update import WeightUpdate
 
 if TYPE_CHECKING:
-    from rlray.weights.collective import Ticket
+    from rlray.weights.broadcast import BroadcastInfo
 
 
 class BufferLink:
@@ -37,25 +37,25 @@ class BufferLink:
         except TimeoutError:
             raise DisconnectedError(f"The buffer did not answer `{method}` within {self._timeout:g} s") from None
 
-    async def specimens(self) -> list[Specimen]:
-        return await self._call("specimens")
+    async def preflight_tasks(self) -> list[PreflightTask]:
+        return await self._call("preflight_tasks")
 
-    async def check_in(self, state: CheckIn, results: dict[LeaseId, Result]) -> tuple[Orders, int]:
-        return await self._call("check_in", state, results)
+    async def heartbeat(self, state: Heartbeat, results: dict[LeaseId, Result]) -> tuple[Assignment, int]:
+        return await self._call("heartbeat", state, results)
 
     async def changed(self, revision: int) -> None:
         await self._call("changed", revision)
 
-    async def restore(self, cut: Cut, branch: bool) -> bool:
+    async def restore(self, cut: BufferState, branch: bool) -> bool:
         return await self._call("restore", cut, branch)
 
-    async def publish(self, snapshot: Snapshot, evaluate: bool) -> None:
+    async def publish(self, snapshot: WeightUpdate, evaluate: bool) -> None:
         await self._call("publish", snapshot, evaluate)
 
     async def collect(self, step: int | None) -> Delivery:
         return await self._call("collect", step)
 
-    async def cut(self) -> Cut:
+    async def cut(self) -> BufferState:
         return await self._call("cut")
 
 
@@ -105,7 +105,7 @@ class GeneratorLinks:
         self._present = dict(self.handles)
         return _affirmed({name: handle.roll_call.remote() for name, handle in self._present.items()}, timeout)
 
-    def invite(self, ticket: "Ticket") -> None:
+    def invite(self, ticket: "BroadcastInfo") -> None:
         self._attending = {name: self._present[name].attend.remote(ticket) for name in ticket.members}
 
     def confirmed(self, timeout: float) -> set[str]:

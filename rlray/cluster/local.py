@@ -23,7 +23,7 @@ from ray._private import ray_constants, services
 
 from rlray.errors import UserError
 from rlray.host import Tether, environment
-from rlray.weights.meeting import SCRATCH
+from rlray.weights.rendezvous import SCRATCH
 
 logger = logging.getLogger(__name__)
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}

@@ -8,25 +8,23 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from rlray.cluster.actor import Actor, Assignment, Event, Exit, Health, State
+from rlray.cluster.actor import Actor, ActorSpec, Event, Exit, Health, State
 from rlray.cluster.secrets import secret_values
 from rlray.errors import RunError
 from rlray.monitor.gauges import run_label
 
 
 class Member:
-    def __init__(
-        self, kind: type[Actor], role: str, assignment: Assignment, place: dict[str, Any], *arguments: Any
-    ) -> None:
-        self.role, self.name = role, assignment.name
-        self._recovery = assignment.config.recovery
+    def __init__(self, kind: type[Actor], role: str, spec: ActorSpec, place: dict[str, Any], *arguments: Any) -> None:
+        self.role, self.name = role, spec.name
+        self._recovery = spec.config.recovery
         # Nothing looks an actor up by name. In a namespace of its own, it clashes with no predecessor or other run.
-        name = f"{run_label(assignment.config).rpartition('/')[2]}/{self.name}"
+        name = f"{run_label(spec.config).rpartition('/')[2]}/{self.name}"
         options: Any = place | {"name": name, "namespace": uuid.uuid4().hex, "max_concurrency": 10_000}
         options["enable_task_events"] = role != "buffer"  # Recording its many small calls would cost it a tenth.
         remote: Any = ray.remote(**options)(kind)
-        self.handle: Any = remote.remote(assignment, *arguments)
-        self._run = self.handle.run.remote(secret_values(assignment.config))
+        self.handle: Any = remote.remote(spec, *arguments)
+        self._run = self.handle.run.remote(secret_values(spec.config))
         self._ping = self.handle.health.remote()
         self._started = self._asked = time.monotonic()
         self._returned: Exit | None = None

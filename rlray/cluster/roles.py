@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.service import BufferService
-from rlray.cluster.actor import Actor, Assignment, State
+from rlray.cluster.actor import Actor, ActorSpec, State
 from rlray.cluster.links import GeneratorLinks, RayObjects
 from rlray.cluster.vllm_metrics import stat_logger
 from rlray.envs.factory import RunTasks
@@ -20,13 +20,13 @@ from rlray.errors import UserError
 from rlray.host import Tether
 from rlray.monitor.gauges import run_label
 from rlray.store.run_folder import RunFolder
-from rlray.weights.meeting import Meeting
-from rlray.weights.snapshot import Snapshot, Stamp
+from rlray.weights.rendezvous import Rendezvous
+from rlray.weights.update import PolicyVersion, WeightUpdate
 
 if TYPE_CHECKING:
+    from rlray.generator.loop import Generator
     from rlray.learner.loop import LearnerLoop
-    from rlray.rollout.generator import Generator
-    from rlray.weights.collective import Ticket
+    from rlray.weights.broadcast import BroadcastInfo
 
 # How many of a dataset's longest prompts are checked at the start. `rlray check` takes the time for all.
 CHECKED_PROMPTS = 1000
@@ -50,8 +50,8 @@ class BufferActor(Actor):
 
     async def _open(self) -> BufferService:
         tasks = await asyncio.to_thread(RunTasks, self._config)
-        buffer = Buffer(self._config, tasks.training, tasks.evaluation, self._assignment.incarnation)
-        return BufferService(buffer, tasks.specimens(CHECKED_PROMPTS))
+        buffer = Buffer(self._config, tasks.training, tasks.evaluation, self._spec.restart_id)
+        return BufferService(buffer, tasks.preflight_tasks(CHECKED_PROMPTS))
 
     async def _work(self) -> bool:
         self._service = await self._open()
@@ -75,7 +75,7 @@ class EvaluatingBufferActor(BufferActor):
             raise UserError(
                 "There is nothing to evaluate. Set env.eval_path, env.holdout or eval.sets, and eval.tasks above 0."
             )
-        await service.publish(Snapshot(Stamp(self._assignment.incarnation, 0), None), evaluate=True)
+        await service.publish(WeightUpdate(PolicyVersion(self._spec.restart_id, 0), None), evaluate=True)
         self._service = service
         while not (delivery := await service.collect(None)).evaluations:
             self._awaited = delivery.awaited
@@ -90,13 +90,11 @@ class _Rank(Actor):
     _activity = "checking the run's folder"
 
     async def _join(self, rank: int, meeting: Any) -> Any:
-        await asyncio.to_thread(RunFolder(self._config.output).check_shared, self._assignment.claim, self._node)
+        await asyncio.to_thread(RunFolder(self._config.output).check_shared, self._spec.claim, self._node)
         self._activity = "importing its libraries"
         build = await _import("rlray.learner.build")
         self._activity = "meeting the other ranks"
-        self._team = await asyncio.to_thread(
-            build.form_team, self._config, rank, self._node, meeting, self._assignment.gpus
-        )
+        self._team = await asyncio.to_thread(build.form_team, self._config, rank, self._node, meeting, self._spec.gpus)
         return build
 
 
@@ -106,10 +104,10 @@ class LearnerActor(_Rank):
     _loop: "LearnerLoop | None" = None
     _version_word = "step"
 
-    def __init__(self, assignment: Assignment) -> None:
-        super().__init__(assignment)
+    def __init__(self, spec: ActorSpec) -> None:
+        super().__init__(spec)
         self._generators = GeneratorLinks()
-        self._meeting = Meeting(self._node) if self._config.learner.workers > 1 else None
+        self._meeting = Rendezvous(self._node) if self._config.learner.workers > 1 else None
 
     async def address(self) -> Any:
         """Where the other ranks meet it."""
@@ -125,9 +123,9 @@ class LearnerActor(_Rank):
     async def _work(self) -> bool:
         build = await self._join(0, self._meeting)
         sender = build.make_sender(self._config, RayObjects(), self._generators, self._node)
-        module, job, report = await _import("rlray.learner.loop"), self._assignment, self._events.append
+        module, job, report = await _import("rlray.learner.loop"), self._spec, self._events.append
         loop: LearnerLoop = module.LearnerLoop(
-            job.config, job.incarnation, self._link, sender, report, self._team, smoke=job.mode == "smoke"
+            job.config, job.restart_id, self._link, sender, report, self._team, smoke=job.mode == "smoke"
         )
         self._loop = loop
         return await loop.run()
@@ -143,8 +141,8 @@ class FollowerActor(_Rank):
 
     _following = False
 
-    def __init__(self, assignment: Assignment, rank: int, address: Any) -> None:
-        super().__init__(assignment)
+    def __init__(self, spec: ActorSpec, rank: int, address: Any) -> None:
+        super().__init__(spec)
         self._rank, self._address = rank, address
 
     async def _work(self) -> bool:
@@ -160,8 +158,8 @@ class GeneratorActor(Actor):
     _generator: "Generator | None" = None
     _checked = False
 
-    def __init__(self, assignment: Assignment) -> None:
-        super().__init__(assignment)
+    def __init__(self, spec: ActorSpec) -> None:
+        super().__init__(spec)
         self._turn = asyncio.Event()
 
     async def load(self) -> None:
@@ -175,7 +173,7 @@ class GeneratorActor(Actor):
     async def roll_call(self) -> bool:
         return bool(await self._receiver.ready())
 
-    async def attend(self, ticket: "Ticket") -> bool:
+    async def attend(self, ticket: "BroadcastInfo") -> bool:
         return bool(await self._receiver.attend(ticket))
 
     async def _work(self) -> bool:
@@ -183,7 +181,7 @@ class GeneratorActor(Actor):
         if os.getpgid(0) != os.getpid():
             os.setpgid(0, 0)
         self._tether = Tether(os.getpid())
-        build, job = await _import("rlray.rollout.build"), self._assignment
+        build, job = await _import("rlray.generator.build"), self._spec
         self._receiver = build.make_receiver(job.name, job.config, RayObjects(), self._node)
         stats = partial(stat_logger, run=run_label(job.config), generator=job.name) if job.mode == "train" else None
         async with build.open_generator(
@@ -203,7 +201,7 @@ class GeneratorActor(Actor):
 
     async def _before_loading(self) -> None:
         self._checked = True
-        if self._assignment.gpus % 1:
+        if self._spec.gpus % 1:
             await self._turn.wait()
 
     def _state(self) -> State:
@@ -212,7 +210,7 @@ class GeneratorActor(Actor):
                 "starting its engine" if self._checked else "checking the code and the tasks",
                 checked=self._checked,
             )
-        version, episodes = generator.serving and generator.serving.version, generator.episodes
+        version, episodes = generator.serving and generator.serving.number, generator.episodes
         return State(
             f"playing {episodes} episodes",
             ready=True,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rlray.cluster.actor import Assignment, Mode
+from rlray.cluster.actor import ActorSpec, Mode
 from rlray.cluster.budget import RestartBudget
 from rlray.cluster.member import Member
 from rlray.cluster.metrics import RunMetrics
@@ -40,7 +40,7 @@ class Supervisor:
         self._automatic = config.generators.count == "auto"
         self._count = self._placement.automatic_count if self._automatic else int(config.generators.count)
         self._serials = itertools.count()
-        self._incarnation = self._furthest = self._restarts = 0
+        self._restart_id = self._furthest = self._restarts = 0
         self._core: list[Member] = []
         self._generators: dict[str, Member] = {}
         """By seat. A successor takes its predecessor's seat, and with it its restart count."""
@@ -126,14 +126,14 @@ class Supervisor:
         for room in filter(None, [self._learner_room, *self._rooms.values()]):
             room.release()
 
-    def _assign(self, name: str, gpus: float = 0, cpus: float | None = None) -> Assignment:
+    def _assign(self, name: str, gpus: float = 0, cpus: float | None = None) -> ActorSpec:
         neighbours = self._placement.busiest(self._count)
-        return Assignment(
-            name, self._config, self._mode, self._incarnation, self._claim, gpus, cpus, neighbours, not self._checked
+        return ActorSpec(
+            name, self._config, self._mode, self._restart_id, self._claim, gpus, cpus, neighbours, not self._checked
         )
 
     def _start_core(self) -> None:
-        self._incarnation += 1
+        self._restart_id += 1
         self._said.clear()
         self._progressed = time.monotonic()
         self._audience = []

@@ -7,9 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rlray.data.advantage import Advantage, Advantages, by_turn
 from rlray.data.history import History
-from rlray.data.trajectory import Group, Segment, Trajectory, Turn
+from rlray.data.trajectory import Advantage, Advantages, Group, Segment, Trajectory, Turn, by_turn
 
 FORMAT_VERSION = 1
 

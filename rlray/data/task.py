@@ -25,7 +25,7 @@ class Task:
     """In a mix, the name of its environment."""
 
 
-class Specimen(NamedTuple):
+class PreflightTask(NamedTuple):
     """A task to check before training."""
 
     eval_set: str
@@ -41,11 +41,11 @@ class TaskSource(Protocol):
     def fingerprint(self) -> str:
         """Changes when the same draw would give another task."""
 
-    def draw(self, index: int) -> Task:
+    def task_at(self, index: int) -> Task:
         """Task number `index` of the endless training stream."""
 
     def held_out(self, count: int) -> list[Task]:
         """Up to `count` tasks that are never drawn; the same on every call."""
 
-    def specimens(self, longest: int | None) -> Iterator[tuple[str, Task]]:
+    def preflight_tasks(self, longest: int | None) -> Iterator[tuple[str, Task]]:
         """After where it came from: each task, or else the first and the `longest` by prompt."""

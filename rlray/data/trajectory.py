@@ -6,6 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from rlray.data.history import History
 
 FinishReason = Literal["stop", "length"]
@@ -28,26 +31,46 @@ def mean_by_name(figures: Iterable[Mapping[str, float | None]]) -> dict[str, flo
     return {name: statistics.fmean(numbers) for name, numbers in values.items()}
 
 
-@dataclass
+# The arrays of a Segment, and their types: 13 bytes a token.
+TOKEN_COLUMNS = {"token_ids": np.int32, "logprobs": np.float32, "versions": np.int32, "loss_mask": np.bool_}
+
+
 class Segment:
-    """One token sequence. Position i of each list describes token i."""
+    """One token sequence, as arrays of equal length. Position i of each describes token i."""
 
-    token_ids: list[int] = field(default_factory=list)
-    loss_mask: list[bool] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    def __init__(
+        self, token_ids: ArrayLike = (), loss_mask: ArrayLike = (), logprobs: ArrayLike = (), versions: ArrayLike = ()
+    ) -> None:
+        self.token_ids = np.asarray(token_ids, np.int32)
+        self.loss_mask = np.asarray(loss_mask, np.bool_)
+        """True where the model sampled the token. Only those tokens are trained."""
+        self.logprobs = np.asarray(logprobs, np.float32)
+        """The sampler's log-prob of each sampled token, and 0 elsewhere."""
+        self.versions = np.asarray(versions, np.int32)
+        """The weight version that sampled each token, and UNSAMPLED elsewhere."""
 
-    def add_context(self, token_ids: Sequence[int]) -> None:
-        self.token_ids += token_ids
-        self.loss_mask += [False] * len(token_ids)
-        self.logprobs += [0.0] * len(token_ids)
-        self.versions += [UNSAMPLED] * len(token_ids)
+    def add_context(self, token_ids: ArrayLike) -> None:
+        """Appends tokens that the model reads but did not sample."""
+        count = np.size(token_ids)
+        self._extend(Segment(token_ids, np.zeros(count), np.zeros(count), np.full(count, UNSAMPLED)))
 
-    def add_sampled(self, token_ids: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
-        self.token_ids += token_ids
-        self.loss_mask += [True] * len(token_ids)
-        self.logprobs += logprobs
-        self.versions += versions
+    def add_sampled(self, token_ids: ArrayLike, logprobs: ArrayLike, versions: ArrayLike) -> None:
+        """Appends a reply of the model."""
+        self._extend(Segment(token_ids, np.ones(np.size(token_ids)), logprobs, versions))
+
+    def _extend(self, more: "Segment") -> None:
+        self.token_ids = np.concatenate([self.token_ids, more.token_ids])
+        self.loss_mask = np.concatenate([self.loss_mask, more.loss_mask])
+        self.logprobs = np.concatenate([self.logprobs, more.logprobs])
+        self.versions = np.concatenate([self.versions, more.versions])
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Segment):
+            return NotImplemented
+        return all(np.array_equal(vars(self)[name], vars(other)[name]) for name in TOKEN_COLUMNS)
+
+    def __repr__(self) -> str:
+        return f"Segment({self.token_ids}, {self.loss_mask}, {self.logprobs}, {self.versions})"
 
 
 @dataclass
@@ -135,5 +158,20 @@ class Group:
 
     def version_range(self) -> tuple[int, int] | None:
         """The oldest and the newest version that sampled a token."""
-        versions = {v for t in self.trajectories for segment in t.segments for v in segment.versions} - {UNSAMPLED}
+        versions: list[int] = []
+        for trajectory in self.trajectories:
+            for segment in trajectory.segments:
+                sampled = segment.versions[segment.loss_mask]
+                if len(sampled):
+                    versions += [int(sampled.min()), int(sampled.max())]
         return (min(versions), max(versions)) if versions else None
+
+
+# One number for the whole episode, or one for each of its turns.
+Advantage = float | list[float]
+# For each play of a group. None leaves it out.
+Advantages = Sequence[Advantage | None]
+
+
+def by_turn(play: Trajectory, advantage: Advantage) -> list[float]:
+    return advantage if isinstance(advantage, list) else [advantage] * len(play.turns)

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from rlray.data.history import History, Message
 from rlray.data.task import Task
 from rlray.data.trajectory import EnvStep
-from rlray.errors import TaskError
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,6 @@ class Env(Protocol):
     async def reset(self, task: Task) -> History: ...
 
     async def step(self, reply: Message) -> Outcome: ...
-
-
-class EnvLostError(TaskError):
-    """The environment went away mid-episode, most likely through no fault of the task."""
 
 
 class EnvProvider(Protocol):

@@ -7,15 +7,16 @@ from typing import Any
 from rlray.config import Config
 from rlray.config.env import EnvConfig, MixConfig, OneEnv
 from rlray.config.evaluation import HELD_OUT
-from rlray.data.task import Specimen, Task, TaskSource, derive_seed
+from rlray.data.task import PreflightTask, Task, TaskSource, derive_seed
 from rlray.envs.base import EnvProvider
-from rlray.envs.dataset import Dataset, DatasetProvider, DatasetTasks
-from rlray.envs.mix import MixedTasks, naming_the_env
 from rlray.envs.openenv.env import OpenEnvProvider
 from rlray.envs.openenv.tasks import openenv_tasks
 from rlray.envs.own.python import GymProvider, PythonProvider
-from rlray.envs.seeds import SeededTasks
-from rlray.envs.tools import with_tools
+from rlray.envs.single_turn import DatasetProvider
+from rlray.envs.with_tools import with_tools
+from rlray.tasks.dataset import Dataset, DatasetTasks
+from rlray.tasks.mix import MixedTasks, naming_the_env
+from rlray.tasks.seeds import SeededTasks
 
 
 def _rows_or_seeds(env: OneEnv, seed: int) -> TaskSource:
@@ -63,13 +64,13 @@ class RunTasks:
             else:
                 self.evaluation[name] = self.training.held_out(each.tasks)
 
-    def specimens(self, longest: int | None) -> Iterator[Specimen]:
+    def preflight_tasks(self, longest: int | None) -> Iterator[PreflightTask]:
         """Tasks to check before training: all, or the first and the `longest` of each source."""
-        for where, task in self.training.specimens(longest):
-            yield Specimen(HELD_OUT, where, task)
+        for where, task in self.training.preflight_tasks(longest):
+            yield PreflightTask(HELD_OUT, where, task)
         for name, tasks in self.evaluation.items():
             if name in self._own_rows:
-                yield from (Specimen(name, *pair) for pair in itertools.islice(self._own_rows[name], len(tasks)))
+                yield from (PreflightTask(name, *pair) for pair in itertools.islice(self._own_rows[name], len(tasks)))
             elif name != HELD_OUT:
                 firsts = (next(of_one) for _, of_one in itertools.groupby(tasks, lambda task: task.env))
-                yield from (Specimen(name, f"task {task.id}", task) for task in firsts)
+                yield from (PreflightTask(name, f"task {task.id}", task) for task in firsts)

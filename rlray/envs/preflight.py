@@ -5,12 +5,12 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 from rlray.config.env import EnvConfig, OneEnv, members
-from rlray.envs.dataset import source_files
-from rlray.envs.mix import naming_the_env
 from rlray.envs.openenv.web import fetch_action_schema, secret_headers
-from rlray.envs.tools import Tools
 from rlray.errors import UserError
 from rlray.rewards.scorer import Scorer
+from rlray.tasks.mix import naming_the_env
+from rlray.tasks.sources import source_files
+from rlray.tools.toolbox import Tools
 
 
 def check_env(config: EnvConfig) -> None:

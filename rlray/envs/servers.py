@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rlray.config import Config
 from rlray.config.env import OneEnv, members, with_members
-from rlray.envs.mix import naming_the_env
 from rlray.envs.openenv.server import Server, launch_servers
+from rlray.tasks.mix import naming_the_env
 
 
 @contextlib.contextmanager

@@ -5,25 +5,25 @@ from typing import NoReturn
 
 from rlray.config import Config
 from rlray.learner.learner import Learner
-from rlray.learner.team import Team
+from rlray.learner.ranks import Ranks
 from rlray.models.device import keep_to_share, own_device
 from rlray.models.spec import ModelSpec
-from rlray.weights.collective import Audience, BroadcastSender
-from rlray.weights.meeting import Address, Meeting
-from rlray.weights.snapshot import Sender
-from rlray.weights.stored import ObjectStore, StoreSender
+from rlray.weights.broadcast import BroadcastSender, Receivers
+from rlray.weights.object_store import ObjectStore, StoreSender
+from rlray.weights.rendezvous import Address, Rendezvous
+from rlray.weights.update import Sender
 
 
-def form_team(config: Config, rank: int, host: str, meeting: Meeting | Address | None, gpus: float) -> Team:
+def form_team(config: Config, rank: int, host: str, meeting: Rendezvous | Address | None, gpus: float) -> Ranks:
     keep_to_share(gpus)
     if meeting is None:
-        return Team()
+        return Ranks()
     # The supervisor holds the deadlines. A rank waits for rank 0 for as long as that may wait for anything else.
     timeout = config.cluster.wait + 2 * config.recovery.start_timeout + config.recovery.progress_timeout
-    return Team.join(rank, config.learner.workers, host, meeting, timeout)
+    return Ranks.join(rank, config.learner.workers, host, meeting, timeout)
 
 
-def make_sender(config: Config, store: ObjectStore, audience: Audience, host: str) -> Sender:
+def make_sender(config: Config, store: ObjectStore, audience: Receivers, host: str) -> Sender:
     if config.weights.transport == "object_store":
         return StoreSender(store, config.weights.deltas)
     return BroadcastSender(
@@ -31,7 +31,7 @@ def make_sender(config: Config, store: ObjectStore, audience: Audience, host: st
     )
 
 
-def follow(config: Config, team: Team) -> NoReturn:
+def follow(config: Config, team: Ranks) -> NoReturn:
     """The life of a rank above 0. It ends with its process, or with a RuntimeError when another rank is gone."""
     spec, learner = ModelSpec.from_config(config), None
     while True:

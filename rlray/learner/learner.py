@@ -12,18 +12,18 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from rlray.algorithms.loss import Loss, summarise
 from rlray.config import Config
-from rlray.data.advantage import Advantages
-from rlray.data.trajectory import Group
+from rlray.data.trajectory import Advantages, Group
 from rlray.errors import RunError
-from rlray.learner import sharding, state
-from rlray.learner.loss import Loss, summarise
+from rlray.learner import checkpoint as state
+from rlray.learner import sharding
 from rlray.learner.model import PolicyModel
 from rlray.learner.optimizer import learning_rate, make_optimizer
 from rlray.learner.packing import Sample, Tree, balance
+from rlray.learner.ranks import Ranks, on_every_rank
 from rlray.learner.reference import load_reference, turn_samples, with_bonuses
 from rlray.learner.samples import weighted_samples
-from rlray.learner.team import Team, on_every_rank
 from rlray.models import adapter
 from rlray.models.cores import idle_cores
 from rlray.models.spec import ModelSpec, layers, named_weights
@@ -42,9 +42,9 @@ class Learner:
     """Used on rank 0 as if it were alone. On the other ranks, `build.follow` makes and drives it."""
 
     def __init__(
-        self, config: Config, spec: ModelSpec, checkpoint: Path | None = None, team: Team | None = None
+        self, config: Config, spec: ModelSpec, checkpoint: Path | None = None, team: Ranks | None = None
     ) -> None:
-        self._config, self._original, self.team = config, spec, team or Team()
+        self._config, self._original, self.team = config, spec, team or Ranks()
         if self.team.rank == 0:
             self.team.share(("__init__", (), {}))
         self._loss = Loss(config.loss)
@@ -74,7 +74,7 @@ class Learner:
             return groups, {}
         samples = turn_samples(groups)
         sums = self._log_ratio_sums(samples, of_reference=True)
-        tokens = sum(sum(sample.segment.loss_mask) for sample in samples)
+        tokens = sum(int(sample.segment.loss_mask.sum()) for sample in samples)
         bonuses = {turn: self._config.loss.kl * value for turn, value in sums.items()}
         return with_bonuses(groups, bonuses), {"kl": -math.fsum(sums.values()) / tokens}
 
@@ -119,7 +119,7 @@ class Learner:
         split = [sample for sample in samples if segments[int(sample.owner)] > 1]
         tokens: Counter[int] = Counter()
         for sample in split:
-            tokens[int(sample.owner)] += sum(sample.segment.loss_mask)
+            tokens[int(sample.owner)] += int(sample.segment.loss_mask.sum())
         means = {owner: value / tokens[owner] for owner, value in self._log_ratio_sums(split, False).items()}
         return [dataclasses.replace(s, episode_log_ratio=means.get(int(s.owner), math.nan)) for s in samples]
 

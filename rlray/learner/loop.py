@@ -8,25 +8,24 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from rlray.buffer.messages import Batch, BufferClient, Cut
+from rlray.algorithms.advantages import Estimator, alternating, make_estimator
+from rlray.buffer.messages import Batch, BufferClient, BufferState
 from rlray.buffer.results import group_of
 from rlray.config import Config
-from rlray.data.advantage import Advantages
 from rlray.data.arrow import group_rows, to_table
-from rlray.data.trajectory import Group
+from rlray.data.trajectory import Advantages, Group
 from rlray.errors import UserError
-from rlray.learner.advantages import Estimator, alternating, make_estimator
 from rlray.learner.cuts import load_cut, save_cut
 from rlray.learner.learner import Figures, Learner
 from rlray.learner.metrics import batch_metrics, wait_metrics
 from rlray.learner.probe import make_probe
-from rlray.learner.team import Team
+from rlray.learner.ranks import Ranks
 from rlray.learner.uses import record_uses, roll_back_uses
 from rlray.models.spec import ModelSpec
 from rlray.store.checkpoints import Checkpoint, Checksums, add_files, step_name
 from rlray.store.location import Location
 from rlray.store.run_folder import RunFolder
-from rlray.weights.snapshot import Sender, Sent, Snapshot, Stamp
+from rlray.weights.update import PolicyVersion, Sender, Sent, WeightUpdate
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -50,14 +49,14 @@ class LearnerLoop:
     def __init__(
         self,
         config: Config,
-        incarnation: int,
+        restart_id: int,
         buffer: BufferClient,
         sender: Sender,
         report: Callable[[dict[str, Any]], None],
-        team: Team | None = None,
+        team: Ranks | None = None,
         smoke: bool = False,
     ) -> None:
-        self._config, self._incarnation = config, incarnation
+        self._config, self._restart_id = config, restart_id
         self._buffer, self._sender, self._report = buffer, sender, report
         self._team, self._smoke = team, smoke
         self._folder = RunFolder(config.output)
@@ -112,7 +111,7 @@ class LearnerLoop:
         if own is None and config.init_from:
             run, step = config.branch
             source = await self._do("verifying init_from", RunFolder(run).checkpoints.whole, step)
-        cut = await self._do("reading the ledger", load_cut, source.path) if source else Cut()
+        cut = await self._do("reading the ledger", load_cut, source.path) if source else BufferState()
         if cut.step > config.train.steps:
             raise UserError(f"train.steps is {config.train.steps}, but the checkpoint is at step {cut.step}")
         self._evaluates = await self._buffer.restore(cut, source is not own)
@@ -189,7 +188,7 @@ class LearnerLoop:
 
         def record() -> None:
             replayed = [result for result in batch.results if result.steps[0] < step]
-            seen = {result.draw for result in replayed}
+            seen = {result.group_id for result in replayed}
             fresh = [pair for pair in zip(groups, advantages, strict=True) if pair[0].id not in seen]
             rows = [row for group, values in fresh for row in group_rows(group, step, values)]
             rows += [row for group in rejected for row in group_rows(group, filtered=True)]
@@ -215,11 +214,11 @@ class LearnerLoop:
         self, learner: Learner, version: int, evaluate: bool, probed: bool, lasting: bool = False
     ) -> Sent:
         """An evaluated version is sent as a lasting one, for any generator that joins in or takes over."""
-        activity, stamp = f"publishing version {version}", Stamp(self._incarnation, version)
+        activity, stamp = f"publishing version {version}", PolicyVersion(self._restart_id, version)
         evaluate = evaluate and self._evaluates
         sent = await self._do(activity, self._sender.send, stamp, learner.weights(), lasting or evaluate)
         probe = await self._do(activity, make_probe, learner, version, self._config.weights) if probed else None
-        await self._buffer.publish(Snapshot(stamp, sent.parcel, probe), evaluate)
+        await self._buffer.publish(WeightUpdate(stamp, sent.refs, probe), evaluate)
         self._version = version
         if evaluate:
             self._evaluating.add(version)

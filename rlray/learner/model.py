@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 
 from rlray.data.trajectory import Segment
 from rlray.learner import sharding
+from rlray.learner.attention import tree_attention
 from rlray.learner.packing import Sample, Tree, pack
-from rlray.learner.tree_attention import tree_attention
 from rlray.models import adapter
 from rlray.models.attention import adopt_custom_attention, hidden_states
 from rlray.models.head import set_head_precision, token_logprobs

@@ -30,7 +30,7 @@ class Sample:
     def inputs(self) -> list[int]:
         """What has to run: all before the last trained token."""
         mask = self.segment.loss_mask
-        return self.segment.token_ids[: len(mask) - 1 - mask[::-1].index(True)]
+        return self.segment.token_ids[: np.flatnonzero(mask)[-1]].tolist()
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class _Builder:
         self._trained.append(
             {
                 "nodes": self._path[places - 1],
-                "token_ids": np.array(sample.segment.token_ids)[places],
+                "token_ids": np.array(sample.segment.token_ids, np.int64)[places],
                 "sampler_logprobs": np.array(sample.segment.logprobs, np.float32)[places],
                 "advantages": column(sample.advantage),
                 "weights": column(sample.weight),

@@ -6,7 +6,7 @@ import torch
 
 from rlray.config.cluster import WeightsConfig
 from rlray.learner.learner import Learner
-from rlray.weights.snapshot import Probe
+from rlray.weights.update import Probe
 
 PROBE_TOKENS = 16
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.2}

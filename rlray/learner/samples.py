@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlray.config import Config
-from rlray.data.advantage import Advantage, Advantages, by_turn
-from rlray.data.trajectory import Group, Trajectory
+from rlray.data.trajectory import Advantage, Advantages, Group, Trajectory, by_turn
 from rlray.learner.packing import Sample
 
 

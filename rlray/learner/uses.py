@@ -12,7 +12,7 @@ from rlray.store.run_folder import RunFolder
 
 
 def record_uses(folder: RunFolder, replayed: Sequence[Result]) -> None:
-    uses = {result.draw: list(result.steps) for result in replayed}
+    uses = {result.group_id: list(result.steps) for result in replayed}
     for first in sorted({steps[0] for steps in uses.values()}):
         _rewrite(folder, first, lambda draw, steps: steps and uses.get(draw, steps))
 

@@ -21,7 +21,7 @@ def arguments(task: Task, plays: Sequence[Trajectory]) -> dict[str, Any]:
         "prompts": list(openings) if task.prompt is None else [task.prompt] * len(plays),
         "completions": [rest if as_messages else reply_text(rest) for rest in rests],
         "completion_ids": [
-            [id for turn in play.turns for id in play.segments[turn.segment].token_ids[turn.start : turn.end]]
+            [id for turn in play.turns for id in play.segments[turn.segment].token_ids[turn.start : turn.end].tolist()]
             for play in plays
         ],
     }

@@ -35,10 +35,10 @@ SHARING_SECONDS = 10
 
 
 class RunFolder:
-    def __init__(self, place: Path | str) -> None:
+    def __init__(self, place: Path | str, claim: str | None = None) -> None:
         self.root = root = _locate(place)
         self.model, self.snapshots = root / "model", root / "snapshots"
-        self.claim = uuid.uuid4().hex
+        self.claim = claim or uuid.uuid4().hex
         """Tells this object's `driving` or `writing` from any other."""
         self.checkpoints, self.status = Checkpoints(root), StatusBoard(root, self.claim)
 

@@ -5,36 +5,36 @@ import pytest
 from rlray import Config, RunError
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.evaluation import set_figures
-from rlray.buffer.messages import CheckIn, Cut, Result
+from rlray.buffer.messages import BufferState, Heartbeat, Result
 from rlray.buffer.results import evaluation_result
-from rlray.envs.seeds import SeededTasks
-from rlray.weights.snapshot import Snapshot, Stamp
+from rlray.tasks.seeds import SeededTasks
+from rlray.weights.update import PolicyVersion, WeightUpdate
 from tests.groups import make_group
 
 
-def start(cut=None, incarnation=1, evaluate=False, loss=(), **train):
+def start(cut=None, restart_id=1, evaluate=False, loss=(), **train):
     train = {"steps": 100, "groups_per_step": 2, "group_size": 4, "max_staleness": 2} | train
     config = Config(
         model="m", output="o", env={"url": "http://127.0.0.1:1"}, train=train, loss=dict(loss), eval={"tasks": 2}
     )
     tasks = SeededTasks(0)
-    buffer, cut = Buffer(config, tasks, {"": tasks.held_out(config.eval.tasks)}, incarnation), cut or Cut()
+    buffer, cut = Buffer(config, tasks, {"": tasks.held_out(config.eval.tasks)}, restart_id), cut or BufferState()
     buffer.restore(cut, branch=False)
-    buffer.publish(Snapshot(Stamp(incarnation, cut.step), []), evaluate)
+    buffer.publish(WeightUpdate(PolicyVersion(restart_id, cut.step), []), evaluate)
     return buffer
 
 
-def ask(buffer, name="a", version=0, held=(), room=999, now=0, incarnation=1):
-    serving = None if version is None else Stamp(incarnation, version)
-    return buffer.check_in(CheckIn(name, serving, None, frozenset(lease.id for lease in held), room), now)
+def ask(buffer, name="a", version=0, held=(), room=999, now=0, restart_id=1):
+    serving = None if version is None else PolicyVersion(restart_id, version)
+    return buffer.heartbeat(Heartbeat(name, serving, None, frozenset(lease.id for lease in held), room), now)
 
 
 def hand_in(buffer, lease, version=0, problem=None, flat=False):
-    return buffer.submit(lease.id, Result(lease.draw, problem, (version, version), 1.0, flat=flat))
+    return buffer.submit(lease.id, Result(lease.group_id, problem, (version, version), 1.0, flat=flat))
 
 
 def places(orders):
-    return [(lease.draw, lease.step) for lease in orders.leases]
+    return [(lease.group_id, lease.step) for lease in orders.leases]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_leases_go_lowest_step_first_up_to_the_bound_and_the_last_step(settings,
 def test_a_generator_gets_weights_before_any_task_and_no_more_than_it_has_room_for():
     buffer = start()
     orders = ask(buffer, version=None)
-    assert (orders.leases, orders.snapshot.stamp) == ([], (1, 0))
+    assert (orders.leases, orders.weights.version) == ([], (1, 0))
     assert len(ask(buffer, room=8).leases) == 2
 
 
@@ -82,7 +82,7 @@ def test_a_step_waits_for_its_slowest_task_and_says_so():
     delivery = buffer.collect(1)
     assert (delivery.batch, delivery.awaited) == (None, f"the batch of step 1 (task {slow.task.id} on a)")
     hand_in(buffer, slow)
-    assert [result.draw for result in buffer.collect(1).batch.results] == [0, 1]
+    assert [result.group_id for result in buffer.collect(1).batch.results] == [0, 1]
 
 
 def test_heartbeats_renew_a_lease_and_silence_has_it_reissued_unchanged():
@@ -106,13 +106,13 @@ def test_the_place_of_a_rejected_task_goes_to_the_next_unleased_one():
 
 
 def test_nothing_from_an_old_version_6_is_trained_after_a_rollback_to_4():
-    old = start(Cut(6, 12))
+    old = start(BufferState(6, 12))
     leases = ask(old, version=6).leases
-    new = start(Cut(4, 8), incarnation=2)
-    new.publish(Snapshot(Stamp(2, 6), []), False)
-    orders = ask(new, version=6, held=leases, incarnation=1)
-    assert (orders.leases, orders.snapshot.stamp, len(orders.revoked)) == ([], (2, 6), len(leases))
-    assert ask(new, "b", version=6, incarnation=2).leases
+    new = start(BufferState(4, 8), restart_id=2)
+    new.publish(WeightUpdate(PolicyVersion(2, 6), []), False)
+    orders = ask(new, version=6, held=leases, restart_id=1)
+    assert (orders.leases, orders.weights.version, len(orders.revoked)) == ([], (2, 6), len(leases))
+    assert ask(new, "b", version=6, restart_id=2).leases
     assert not any(hand_in(new, lease, 6) for lease in leases)
 
 
@@ -129,22 +129,22 @@ def test_an_evaluation_pins_its_generator_and_a_replacement_continues_on_the_sam
     buffer = start(evaluate=True)
     leases = ask(buffer, room=2).leases
     assert all(lease.evaluation and lease.task.seed >= 2**30 for lease in leases)
-    buffer.publish(Snapshot(Stamp(1, 1), []), False)
+    buffer.publish(WeightUpdate(PolicyVersion(1, 1), []), False)
     hand_in(buffer, leases[0])
-    assert ask(buffer, held=leases[1:], room=0).snapshot is None
+    assert ask(buffer, held=leases[1:], room=0).weights is None
     buffer.dismiss("a")
-    assert ask(buffer, "b", version=None).snapshot.stamp.version == 0
+    assert ask(buffer, "b", version=None).weights.version.number == 0
     (rest,) = ask(buffer, "b", room=1).leases
     hand_in(buffer, rest)
     assert buffer.collect(None).evaluations[0].items() >= {"reward": 1, "tasks": 2}.items()
-    assert ask(buffer, "b").snapshot.stamp.version == 1
+    assert ask(buffer, "b").weights.version.number == 1
 
 
 def test_an_evaluation_says_why_a_task_was_left_out(caplog):
     buffer = start(evaluate=True)
     first, second, *_ = ask(buffer).leases
     hand_in(buffer, first)
-    buffer.submit(second.id, Result(second.draw, "task 2: too long", None))
+    buffer.submit(second.id, Result(second.group_id, "task 2: too long", None))
     assert buffer.collect(None).evaluations[0]["failed"] == 1 and "task 2: too long" in caplog.text
 
 
@@ -154,11 +154,11 @@ def play(buffer, fails=lambda draw: False, flat=lambda draw: False):
     for step in range(1, 41):
         while True:
             for lease in ask(buffer, version=step - 1).leases:
-                hand_in(buffer, lease, step - 1, "broken" if fails(lease.draw) else None, flat(lease.draw))
+                hand_in(buffer, lease, step - 1, "broken" if fails(lease.group_id) else None, flat(lease.group_id))
             if batch := buffer.collect(step).batch:
                 break
-        batches.append([result.draw for result in batch.results])
-        buffer.publish(Snapshot(Stamp(1, step), []), False)
+        batches.append([result.group_id for result in batch.results])
+        buffer.publish(WeightUpdate(PolicyVersion(1, step), []), False)
     return batches
 
 
@@ -174,7 +174,7 @@ def test_a_majority_does_from_the_start_or_later(fails):
 
 
 def test_the_open_draws_of_a_checkpoint_count_among_those_that_may_fail():
-    buffer = start(Cut(0, 300, None, dict.fromkeys(range(300))), groups_per_step=100)
+    buffer = start(BufferState(0, 300, None, dict.fromkeys(range(300))), groups_per_step=100)
     leases = ask(buffer, room=9999).leases
     assert len(leases) == 300 and all(hand_in(buffer, lease, problem="too long") for lease in leases[::15])
 

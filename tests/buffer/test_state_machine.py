@@ -10,9 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from rlray import Config
 from rlray.buffer.buffer import Buffer
-from rlray.buffer.messages import CheckIn, Cut, Result
+from rlray.buffer.messages import BufferState, Heartbeat, Result
 from rlray.envs.factory import RunTasks
-from rlray.weights.snapshot import Snapshot, Stamp
+from rlray.weights.update import PolicyVersion, WeightUpdate
 
 STEPS, HELD_OUT, TIMEOUT = 7, 3, 10
 seats = st.integers(0, 2)
@@ -21,8 +21,8 @@ seats = st.integers(0, 2)
 @dataclass
 class SimulatedGenerator:
     name: str
-    serving: Stamp | None = None
-    loading: Stamp | None = None
+    serving: PolicyVersion | None = None
+    loading: PolicyVersion | None = None
     playing: dict = field(default_factory=dict)
     """For each lease: the lease, and every set of weights that was served while it was held."""
 
@@ -48,10 +48,10 @@ class Run(RuleBasedStateMachine):
             eval={"tasks": HELD_OUT, "every": every},
             recovery={"heartbeat_timeout": TIMEOUT},
         )
-        self.names, self.now, self.incarnation = map(str, itertools.count()), 0, 0
+        self.names, self.now, self.restart_id = map(str, itertools.count()), 0, 0
         self.generators = [SimulatedGenerator(next(self.names)) for _ in range(3)]
-        self.saved, self.batches, self.evaluated = Cut(), [], set()
-        self.weights = [Stamp(0, 0)]  # The surviving history: which incarnation made each version.
+        self.saved, self.batches, self.evaluated = BufferState(), [], set()
+        self.weights = [PolicyVersion(0, 0)]  # The surviving history: which incarnation made each version.
         self.late, self.seeds, self.failures = [], {}, 0
         self.restore()
         for _ in range(warm):
@@ -59,13 +59,13 @@ class Run(RuleBasedStateMachine):
 
     @rule()
     def restore(self):
-        self.incarnation += 1
+        self.restart_id += 1
         step = self.saved.step
         del self.batches[step:], self.weights[step + 1 :]
         self.evaluated = {version for version in self.evaluated if version <= step}
-        self.steps, self.accepted = dict(self.saved.steps), {result.draw for result in self.saved.results}
+        self.steps, self.accepted = dict(self.saved.steps), {result.group_id for result in self.saved.results}
         tasks = RunTasks(self.config)
-        self.buffer = Buffer(self.config, tasks.training, tasks.evaluation, self.incarnation)
+        self.buffer = Buffer(self.config, tasks.training, tasks.evaluation, self.restart_id)
         self.buffer.restore(self.saved, branch=False)
         for version in range(step + 1):
             if version == step or self.due(version):
@@ -76,22 +76,24 @@ class Run(RuleBasedStateMachine):
 
     def publish(self, version):
         # A snapshot's handle says which weights it really holds.
-        self.buffer.publish(Snapshot(Stamp(self.incarnation, version), [self.weights[version]]), self.due(version))
+        self.buffer.publish(
+            WeightUpdate(PolicyVersion(self.restart_id, version), [self.weights[version]]), self.due(version)
+        )
 
     @rule(seat=seats, room=st.integers(0, 9), reply_arrives=st.sampled_from([True, True, True, False]))
-    def check_in(self, seat, room, reply_arrives):
+    def heartbeat(self, seat, room, reply_arrives):
         g = self.generators[seat]
-        orders = self.buffer.check_in(CheckIn(g.name, g.serving, g.loading, frozenset(g.playing), room), self.now)
+        orders = self.buffer.heartbeat(Heartbeat(g.name, g.serving, g.loading, frozenset(g.playing), room), self.now)
         for lease in orders.leases:
-            assert self.seeds.setdefault((lease.evaluation, lease.draw), lease.seeds) == lease.seeds
-            assert lease.evaluation or self.steps.setdefault(lease.draw, lease.step) == lease.step <= STEPS
+            assert self.seeds.setdefault((lease.evaluation, lease.group_id), lease.seeds) == lease.seeds
+            assert lease.evaluation or self.steps.setdefault(lease.group_id, lease.step) == lease.step <= STEPS
         if not reply_arrives:
             return
         self.late += [g.playing.pop(revoked) for revoked in orders.revoked]
         g.playing |= {lease.id: (lease, {g.loaded}) for lease in orders.leases}
-        if orders.snapshot:
+        if orders.weights:
             assert g.loading is None
-            g.loading, g.fetched = orders.snapshot.stamp, orders.snapshot.parcel[0]
+            g.loading, g.fetched = orders.weights.version, orders.weights.refs[0]
 
     @rule(seat=seats)
     def finish_loading(self, seat):
@@ -112,21 +114,21 @@ class Run(RuleBasedStateMachine):
             self.late.append(play)
 
     def submit(self, lease, served, fails=False):
-        versions = [stamp.version for stamp in served]
+        versions = [stamp.number for stamp in served]
         result = Result(
-            lease.draw,
+            lease.group_id,
             "failed" if fails else None,
             (min(versions), max(versions)),
             1.0,
             served,
-            flat=lease.draw % 4 == 1,
+            flat=lease.group_id % 4 == 1,
         )
         accepted = self.buffer.submit(lease.id, result)
         if accepted and lease.evaluation:
             assert served == {self.weights[lease.step]}
         elif accepted:
-            assert lease.draw not in self.accepted
-            self.accepted.add(lease.draw)
+            assert lease.group_id not in self.accepted
+            self.accepted.add(lease.group_id)
         return accepted
 
     @precondition(lambda self: self.late)
@@ -154,7 +156,7 @@ class Run(RuleBasedStateMachine):
             self.evaluated.add(evaluation["step"])
         if delivery.batch:
             self.batches.append(delivery.batch)
-            self.weights.append(Stamp(self.incarnation, step))
+            self.weights.append(PolicyVersion(self.restart_id, step))
             self.publish(step)
         if checkpoint:
             self.saved = self.buffer.cut()
@@ -163,9 +165,9 @@ class Run(RuleBasedStateMachine):
     def round(self):
         """Everything works for a moment."""
         for seat, g in enumerate(self.generators):
-            self.check_in(seat, 4, True)
+            self.heartbeat(seat, 4, True)
             self.finish_loading(seat)
-            self.check_in(seat, 4, True)
+            self.heartbeat(seat, 4, True)
             while g.playing:
                 self.finish_playing(seat, 0, False)
         self.learn(False)
@@ -173,7 +175,7 @@ class Run(RuleBasedStateMachine):
     @invariant()
     def nothing_is_lost_or_counted_twice(self):
         cut = self.buffer.cut()
-        closed = [r.draw for batch in self.batches for r in batch.results + batch.rejected if len(r.steps) < 2]
+        closed = [r.group_id for batch in self.batches for r in batch.results + batch.rejected if len(r.steps) < 2]
         assert Counter([*closed, *cut.steps]) == Counter(range(cut.cursor))
 
     @invariant()
@@ -188,11 +190,11 @@ class Run(RuleBasedStateMachine):
         uses = defaultdict(list)
         for batch in self.batches:
             for result in batch.results:
-                uses[result.draw].append(batch.step)
-                assert list(result.steps) == uses[result.draw] == sorted(set(result.steps))
+                uses[result.group_id].append(batch.step)
+                assert list(result.steps) == uses[result.group_id] == sorted(set(result.steps))
                 assert len(result.steps) <= self.config.train.max_uses
                 assert not (result.flat and self.config.loss.replace_flat)
-        assert all(list(result.steps) == uses[result.draw] for result in self.buffer.cut().results)
+        assert all(list(result.steps) == uses[result.group_id] for result in self.buffer.cut().results)
 
     def teardown(self):
         """No deadlock: once the faults stop, the run ends."""

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from rlray import Config
-from rlray.cluster.actor import Assignment
+from rlray.cluster.actor import ActorSpec
 from rlray.cluster.plan import Node, NoRoomError, fitted, make_plan, needs_of
 
 
@@ -71,7 +71,7 @@ def test_the_actors_of_a_node_divide_its_cores_unless_they_take_turns_or_reserve
     found = plan(config := configure(), nodes(0))
 
     def threads(cpus=None, in_turns=False):
-        return Assignment("a", config, "train", 1, "", 0, cpus, found.busiest(1, in_turns)).threads()
+        return ActorSpec("a", config, "train", 1, "", 0, cpus, found.busiest(1, in_turns)).threads()
 
     assert (threads(), threads(in_turns=True), threads(cpus=3)) == (4, 8, 3)
 

@@ -1,7 +1,7 @@
 import pytest
 
+from rlray.chat.renderer import Renderer
 from rlray.data.history import History, Message, assistant, system, user
-from rlray.rollout.chat import ChatFormat
 from tests.tiny import make_tokenizer
 
 TALK = [system("Be brief.\n"), user(""), assistant("<think>\nhm</think> 4 "), user("\nuser\nWhy?")]
@@ -13,7 +13,7 @@ def begun(text):
 
 @pytest.mark.parametrize("last", [begun(""), begun("Because \n"), begun("<think>So")])
 def test_a_prompt_reads_back_with_its_unfinished_reply(last):
-    chat, history = ChatFormat(make_tokenizer()), History([*TALK, last])
+    chat, history = Renderer(make_tokenizer()), History([*TALK, last])
     assert History.from_text(chat.show(history)) == history
     assert History.from_dicts(history.to_dicts()) == history
 

@@ -8,21 +8,21 @@ import math
 import pytest
 import torch
 
+from rlray.chat.renderer import Renderer
 from rlray.config.cluster import BatchingConfig, GeneratorsConfig
 from rlray.config.sampling import SamplingConfig
 from rlray.data.history import History, user
 from rlray.data.trajectory import Segment
-from rlray.engines.proven import ProvenEngine
 from rlray.engines.transformers import TransformersEngine
+from rlray.engines.verified import VerifiedEngine
 from rlray.engines.vllm import VllmEngine, _set_defaults
 from rlray.errors import TaskError, UserError, WeightsError
+from rlray.generator.recorder import EpisodeRecorder
 from rlray.learner.model import PolicyModel
 from rlray.learner.packing import Sample
 from rlray.models.spec import named_weights
-from rlray.rollout.chat import ChatFormat
-from rlray.rollout.policy import Policy
 from rlray.weights.buckets import Bucket, Weights
-from rlray.weights.snapshot import Probe, Snapshot, Stamp
+from rlray.weights.update import PolicyVersion, Probe, WeightUpdate
 from tests import tiny as t
 from tests.marks import needs_vllm
 from tests.weights.links import ends
@@ -46,7 +46,7 @@ class Rig:
             if kind == "vllm"
             else TransformersEngine(self.spec, batching)
         )
-        self.proven = ProvenEngine(self.engine, self.spec.shapes())
+        self.proven = VerifiedEngine(self.engine, self.spec.shapes())
         self.models = {0: t.load_plain(folder)}
 
     async def serve(self, model=None):
@@ -124,14 +124,14 @@ async def test_every_transport_gives_the_learners_logprobs(either, transport):
         with torch.no_grad():  # A few percent of the elements change, as in a bf16 step.
             for parameter in model.parameters():
                 parameter += 0.1 * (torch.rand(parameter.shape, generator=torch.manual_seed(seed)) < 0.04)
-        stamp = Stamp(1, next(_versions))
-        either.models[stamp.version] = copy.deepcopy(model)
+        stamp = PolicyVersion(1, next(_versions))
+        either.models[stamp.number] = copy.deepcopy(model)
         sent = await asyncio.to_thread(sender.send, stamp, Weights(named_weights(model), torch.float32, 200_000), False)
-        async with receiver.receive(Snapshot(stamp, sent.parcel)) as buckets:
+        async with receiver.receive(WeightUpdate(stamp, sent.refs)) as buckets:
             probe = Probe(PROMPT[:16], t.plain_logprobs(model, PROMPT[:16])[1:], 1e-3)
-            await either.proven.update(buckets, stamp.version, probe)
+            await either.proven.update(buckets, stamp.number, probe)
         reply = await either.proven.generate(PROMPT, WARM, 1)
-        assert reply.logprobs == pytest.approx(either.learner_logprobs(stamp.version, PROMPT, reply, 0.7), abs=1e-3)
+        assert reply.logprobs == pytest.approx(either.learner_logprobs(stamp.number, PROMPT, reply, 0.7), abs=1e-3)
         assert reply.logprobs != before
         before = reply.logprobs
     assert sent.transport == transport
@@ -245,7 +245,7 @@ async def test_a_two_token_spelling_survives_into_the_next_prompt_and_the_traini
     h, i = tokenizer.convert_tokens_to_ids(["h", "i"])
     assert len(tokenizer.encode("hi")) == 1 and tokenizer.pad_token_id == t.END
     await rig.serve(t.bigram(rig.folder, {None: {h: 0}, h: {i: 0}, i: {t.END: 0}}))
-    policy = Policy(rig.engine, ChatFormat(tokenizer), t.CONTEXT, WARM, 0)
+    policy = EpisodeRecorder(rig.engine, Renderer(tokenizer), t.CONTEXT, WARM, 0)
     history = History([user("a")])
     history.extend([await policy.chat(history), user("b")])
     await policy.chat(history)
@@ -293,7 +293,7 @@ async def test_a_bad_request_fails_alone(rig, prompt):
 
 @pytest.mark.parametrize("fault", ["missing", "unknown", "misshapen", "does not score"])
 async def test_after_a_bad_update_nothing_is_served(rig, fault):
-    proven = ProvenEngine(rig.engine, rig.spec.shapes())
+    proven = VerifiedEngine(rig.engine, rig.spec.shapes())
     await rig.serve(t.bigram(rig.folder, {None: {5: 0}}))
     version = next(_versions)
     rig.models[version] = model = t.perturbed(rig.folder, version)

@@ -10,11 +10,11 @@ from transformers import GPT2Config
 from rlray.config.cluster import BatchingConfig
 from rlray.config.lora import LoraConfig
 from rlray.config.sampling import SamplingConfig
-from rlray.engines.proven import ProvenEngine
 from rlray.engines.transformers import TransformersEngine
+from rlray.engines.verified import VerifiedEngine
 from rlray.errors import UserError, WeightsError
 from rlray.models.lora import factor_names, merge
-from rlray.weights.snapshot import Probe
+from rlray.weights.update import Probe
 from tests import tiny as t
 from tests.adapters import adapted, adapter_buckets
 
@@ -30,7 +30,7 @@ def probe_of(model):
 async def serving(folder, lora=LORA, **options):
     spec = t.spec_of(folder, lora=lora, **options)
     async with contextlib.aclosing(TransformersEngine(spec, BatchingConfig())) as engine:
-        yield ProvenEngine(engine, spec.shapes())
+        yield VerifiedEngine(engine, spec.shapes())
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

@@ -81,7 +81,7 @@ class PlainCount(Count):
     reset, step = Count.opening, Count.answer
 
 
-class Meeting(PlainCount):
+class Rendezvous(PlainCount):
     """Its step blocks until three episodes are in it."""
 
     barrier = threading.Barrier(3, timeout=30)

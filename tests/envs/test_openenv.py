@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from rlray import RunError, UserError
+from rlray.chat.renderer import Renderer
 from rlray.config import load_config
 from rlray.config.episode import EnvSection, SteppedSection
 from rlray.config.openenv import OpenEnvConfig
@@ -29,11 +30,10 @@ from rlray.envs.openenv.server import launch_servers
 from rlray.envs.openenv.tasks import openenv_tasks
 from rlray.envs.preflight import check_env
 from rlray.errors import TaskError
+from rlray.generator import group_runner as doubts
+from rlray.generator.episode import play_env
+from rlray.generator.recorder import EpisodeRecorder
 from rlray.rewards.scorer import Scorer
-from rlray.rollout import doubts
-from rlray.rollout.chat import ChatFormat
-from rlray.rollout.episode import play_env
-from rlray.rollout.policy import Policy
 from tests import runs, tiny
 
 TOKENIZER = tiny.make_tokenizer()
@@ -53,7 +53,7 @@ class Script:
 
 
 def policy(replies):
-    return Policy(Script(replies), ChatFormat(TOKENIZER), 4096, SamplingConfig(max_tokens=400), 0)
+    return EpisodeRecorder(Script(replies), Renderer(TOKENIZER), 4096, SamplingConfig(max_tokens=400), 0)
 
 
 async def play(config, replies, task=TASK, training=True):
@@ -193,7 +193,7 @@ async def test_the_shops_tools_are_offered_and_calls_stop_at_the_end(samples):
 
 async def test_a_silent_tool_server_takes_its_prompt_from_rows_and_a_reply_without_calls_ends_the_episode(games):
     config = load_config("echo", ["env.server=null", f"env.url={games}/silent", "env.max_turns=9"]).env
-    task = openenv_tasks(config, 0).draw(0)
+    task = openenv_tasks(config, 0).task_at(0)
     phrase = task.payload["phrase"]
     mistakes = [call("absent"), call("echo_with_length", message=[]), "<tool_call>{</tool_call>"]
     episode = await play(config, [*mistakes, call("echo_with_length", message=phrase), str(len(phrase))], task)
@@ -207,7 +207,7 @@ async def test_a_tool_servers_results_are_cut_and_keep_no_secret(games, monkeypa
     overrides = ["env.server=null", f"env.url={games}/silent", "env.tool_max_chars=100", "env.headers={Key: '${KEY}'}"]
     config = load_config("echo", overrides).env
     replies = [call("echo_with_length", message="hush-hush-hush" + "x" * 200), "Done."]
-    _, result = heard(await play(config, replies, openenv_tasks(config, 0).draw(0)))
+    _, result = heard(await play(config, replies, openenv_tasks(config, 0).task_at(0)))
     assert "characters left out" in result and "${KEY}" in result and "hush" not in result
 
 
@@ -282,7 +282,7 @@ async def test_reset_arguments_come_from_rows(on, dataset):
     path = dataset([{"start": 4, "note": "x"}])["path"]
     for settings, total in [({}, 4), ({"reset_columns": ["note"]}, 1)]:
         config = on("counter", path=path, reset={"start": 1}, **settings)
-        assert heard(await play(config, ["11"], openenv_tasks(config, 0).draw(0)))[0].startswith(f"total: {total}")
+        assert heard(await play(config, ["11"], openenv_tasks(config, 0).task_at(0)))[0].startswith(f"total: {total}")
     with pytest.raises(UserError, match="no column 'begin'"):
         openenv_tasks(on("counter", path=path, reset_columns=["begin"]), 0)
 
@@ -290,7 +290,9 @@ async def test_reset_arguments_come_from_rows(on, dataset):
 async def test_reset_arguments_come_from_the_servers_task_list(on):
     config = on("counter", split="train", eval_split="test")
     tasks = openenv_tasks(config, 0)
-    firsts = [heard(await play(config, ["11"], task))[0] for task in [*map(tasks.draw, range(3)), *tasks.held_out(9)]]
+    firsts = [
+        heard(await play(config, ["11"], task))[0] for task in [*map(tasks.task_at, range(3)), *tasks.held_out(9)]
+    ]
     assert sorted(int(first.split()[1]) for first in firsts) == [0, 1, 2, 100]
     with pytest.raises(UserError, match=r"no split 'dev', only \['train', 'test'\]"):
         openenv_tasks(on("counter", split="dev"), 0)

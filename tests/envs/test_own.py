@@ -8,7 +8,7 @@ import pytest
 
 from rlray import UserError
 from rlray.envs.own import threads
-from tests.rollout.playing import CODE, own, play, texts
+from tests.generator.playing import CODE, own, play, texts
 
 BOTH = pytest.mark.parametrize("name", ["Count", "PlainCount"])
 

@@ -12,7 +12,7 @@ from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.install import server_python
 from rlray.envs.openenv.server import Server, launch_servers, server_folder
 from rlray.envs.openenv.web import fetch_action_schema
-from rlray.envs.seeds import SeededTasks
+from rlray.tasks.seeds import SeededTasks
 from tests import runs
 from tests.runs import GAMES
 
@@ -35,7 +35,7 @@ async def test_the_guess_sample_is_won_7_times_in_9_with_its_hints_and_3_times_w
         tasks = SeededTasks(0)
         heeding = [await play(task.seed, True) for task in tasks.held_out(108)]
         blind = [await play(task.seed, False) for task in tasks.held_out(9)]
-        trained = {(await play(tasks.draw(index).seed, True))[0] for index in range(100)}
+        trained = {(await play(tasks.task_at(index).seed, True))[0] for index in range(100)}
     finally:
         server.close()
     assert (sum(won for _, won, _ in heeding), sum(won for _, won, _ in blind)) == (7 * 12, 3)
@@ -60,7 +60,7 @@ async def test_the_sums_sample_hints_gives_a_second_try_and_holds_sums_out(tmp_p
         assert (await play(5, 1))[1][0].fields["text"].startswith("Too high.")
         tasks = SeededTasks(0)
         held_out = {(await play(task.seed))[0] for task in tasks.held_out(48)}
-        assert len(held_out) > 20 and not held_out & {(await play(tasks.draw(i).seed))[0] for i in range(150)}
+        assert len(held_out) > 20 and not held_out & {(await play(tasks.task_at(i).seed))[0] for i in range(150)}
     finally:
         server.close()
     assert server.process.poll() is not None

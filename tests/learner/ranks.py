@@ -8,7 +8,7 @@ import torch
 
 from rlray.learner import sharding
 from rlray.learner.learner import Learner
-from rlray.learner.team import Team, on_every_rank
+from rlray.learner.ranks import Ranks, on_every_rank
 from rlray.store.run_folder import RunFolder
 from tests.groups import backward, gradient_of
 
@@ -41,7 +41,7 @@ def lead(case, team):
 
 def main(folder, rank):
     Learner.look = look
-    team = Team.join(rank, 2, "127.0.0.1", str(folder / "meeting"), 300)
+    team = Ranks.join(rank, 2, "127.0.0.1", str(folder / "meeting"), 300)
     results = {}
     for name, case in pickle.loads((folder / "cases").read_bytes()).items():
         if rank == 0:

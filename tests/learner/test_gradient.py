@@ -11,8 +11,8 @@ from transformers import LlamaConfig
 
 from rlray.config.training import PRESETS
 from rlray.data.trajectory import Group
+from rlray.learner import attention as tree_attention
 from rlray.learner import model as model_module
-from rlray.learner import tree_attention
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 from tests import tiny as t

@@ -7,8 +7,8 @@ import pytest
 from pydantic import ValidationError
 
 from rlray import UserError
+from rlray.chat.renderer import Renderer
 from rlray.models.spec import ModelSpec
-from rlray.rollout.chat import ChatFormat
 from tests.runs import episodes, metrics, train
 from tests.tiny import CHATML, END, END_OF_TEXT, make_tokenizer
 
@@ -48,7 +48,7 @@ async def test_a_base_model_trains_on_plain_text_once_told_to(configure, dataset
     settings = {"model": base, "env": dataset([{"prompt": "2 + 2 ="}] * 2), "train": SHORT}
     config = configure(**settings, chat={"template": "plain"})
     with pytest.raises(UserError, match=r"Set chat\.template to plain"):
-        ChatFormat(ModelSpec.from_config(configure(**settings)).tokenizer)
+        Renderer(ModelSpec.from_config(configure(**settings)).tokenizer)
     assert await train(config)
     assert set(prompts_of(config)) == {"2 + 2 ="}
     assert metrics(config)[0]["logprob_gap"] < 1e-3
@@ -68,7 +68,7 @@ def test_a_bad_template_file_is_explained(tiny, tmp_path, content, message):
     if content is not None:
         (tmp_path / "chat.jinja").write_bytes(content)
     with pytest.raises(UserError, match=message):
-        ChatFormat(ModelSpec(tiny, chat_template=str(tmp_path / "chat.jinja")).tokenizer)
+        Renderer(ModelSpec(tiny, chat_template=str(tmp_path / "chat.jinja")).tokenizer)
 
 
 def test_an_argument_that_rlray_sets_is_refused(configure):

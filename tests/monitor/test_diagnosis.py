@@ -9,11 +9,11 @@ import pytest
 from rlray.cli import main
 from rlray.data.trajectory import Group
 from rlray.engines.transformers import TransformersEngine
+from rlray.generator.group_runner import Stopwatch
 from rlray.learner.learner import Learner
 from rlray.learner.metrics import wait_metrics
 from rlray.monitor.bottleneck import find_bottleneck
 from rlray.monitor.symptoms import Symptoms
-from rlray.rollout.stopwatch import Stopwatch
 from tests import runs
 
 # Seconds of injected delay: many times what a whole step of the tiny model takes.
@@ -103,7 +103,7 @@ def test_a_wait_is_put_down_to_the_group_that_ended_it():
 
 async def test_calls_that_overlap_are_counted_once(monkeypatch):
     now, answers = [0], [asyncio.Event(), asyncio.Event()]
-    monkeypatch.setattr("rlray.rollout.stopwatch.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("rlray.generator.group_runner.time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     class Waiting:
         async def generate(self, prompt, sampling, seed):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from rlray import UserError
-from rlray.check import score as scoring
+from rlray.commands import score as scoring
 from tests.marks import DATA, needs_data
 from tests.runs import REWARDS
 

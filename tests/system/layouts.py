@@ -18,8 +18,8 @@ from rlray.cluster.actor import Actor, State
 
 
 class Idle(Actor):
-    def __init__(self, assignment, *others):
-        super().__init__(assignment)
+    def __init__(self, spec, *others):
+        super().__init__(spec)
 
     async def address(self):
         pass

@@ -3,8 +3,8 @@
 import asyncio
 import concurrent.futures
 
-from rlray.weights.collective import BroadcastReceiver, BroadcastSender
-from rlray.weights.stored import StoreReceiver, StoreSender
+from rlray.weights.broadcast import BroadcastReceiver, BroadcastSender
+from rlray.weights.object_store import StoreReceiver, StoreSender
 
 
 class OtherNodes:

@@ -1,6 +1,6 @@
 import math
 
-from rlray.weights.snapshot import Probe
+from rlray.weights.update import Probe
 
 PROBE = Probe(list(range(16)), [-10.0] * 15, 1e-3)
 

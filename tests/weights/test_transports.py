@@ -5,9 +5,8 @@ import torch
 
 from rlray.errors import DisconnectedError, WeightsError
 from rlray.weights.buckets import Weights
-from rlray.weights.delta import Delta, difference
-from rlray.weights.snapshot import Snapshot, Stamp
-from rlray.weights.stored import StoreReceiver, StoreSender
+from rlray.weights.object_store import Delta, StoreReceiver, StoreSender, difference
+from rlray.weights.update import PolicyVersion, WeightUpdate
 from tests.weights.links import Listeners, OtherNodes
 
 
@@ -24,8 +23,8 @@ class Model:
         self.version += bool(lr)
         for tensor in self.tensors.values():
             tensor += lr * torch.randn_like(tensor).sign()
-        self.sent = await asyncio.to_thread(sender.send, Stamp(1, self.version), self.weights(), lasting)
-        return Snapshot(Stamp(1, self.version), self.sent.parcel)
+        self.sent = await asyncio.to_thread(sender.send, PolicyVersion(1, self.version), self.weights(), lasting)
+        return WeightUpdate(PolicyVersion(1, self.version), self.sent.refs)
 
     async def arrives(self, receiver, snapshot):
         async with receiver.receive(snapshot) as buckets:
@@ -39,7 +38,7 @@ async def test_a_bf16_step_travels_as_a_small_exact_delta(lr, most):
     receiver = StoreReceiver(store, True)
     first = await model.send(sender)
     assert await model.arrives(receiver, first) and model.sent.transport == "full"
-    whole, kept = model.sent.size, [bucket.flat.clone() for bucket in first.parcel.whole]
+    whole, kept = model.sent.size, [bucket.flat.clone() for bucket in first.refs.whole]
     model.tensors["a"][0, :2] = torch.tensor([-0.0, float("nan")]) if lr else model.tensors["a"][0, :2]
     for _ in range(5):
         store.fetched.clear()
@@ -47,7 +46,7 @@ async def test_a_bf16_step_travels_as_a_small_exact_delta(lr, most):
         assert await model.arrives(receiver, await model.send(sender, lr))
         assert model.sent.transport == "delta" and sum(part.nbytes for part in store.fetched) == model.sent.size
         assert model.sent.size < most * whole
-    assert all(torch.equal(bucket.flat, copy) for bucket, copy in zip(first.parcel.whole, kept, strict=True))
+    assert all(torch.equal(bucket.flat, copy) for bucket, copy in zip(first.refs.whole, kept, strict=True))
 
 
 async def test_a_newcomer_a_gap_and_the_learners_own_node_take_the_whole():
@@ -82,7 +81,7 @@ async def test_a_broadcast_keeps_its_group_and_forms_anew_as_generators_come_and
     for names in ("a", "a", "ab", "ab", "b"):
         listeners.receivers = {name: listeners.receivers.get(name) or listeners.add(name) for name in names}
         snapshot = await model.send(listeners.sender)
-        assert model.sent.transport == snapshot.parcel == "broadcast" and not listeners.sender.missed_someone()
+        assert model.sent.transport == snapshot.refs == "broadcast" and not listeners.sender.missed_someone()
         assert all([await model.arrives(receiver, snapshot) for receiver in listeners.receivers.values()])
         groups.append(listeners.ticket.group)
     assert [groups.index(group) for group in groups] == [0, 0, 2, 2, 4]

@@ -15,9 +15,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from rlray.config.openenv import OpenEnvConfig
-from rlray.envs.base import EnvLostError
 from rlray.envs.openenv.web import is_loopback, secret_headers, socket_url
-from rlray.errors import RunError, TaskError
+from rlray.errors import EnvLostError, RunError, TaskError
 from rlray.text import without_secrets
 
 logger = logging.getLogger(__name__)

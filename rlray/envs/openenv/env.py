@@ -11,7 +11,6 @@ from rlray.config.openenv import OpenEnvConfig
 from rlray.data.history import History, Message, ToolCall, tool_result, user
 from rlray.data.task import Task
 from rlray.envs.base import Outcome
-from rlray.envs.dataset import conversation
 from rlray.envs.macro import macro_instruction, run_actions, together, with_note, without_thinking
 from rlray.envs.openenv import tools
 from rlray.envs.openenv.actions import ActionError, ActionFormat
@@ -20,8 +19,9 @@ from rlray.envs.openenv.functions import UserFunctions
 from rlray.envs.openenv.observations import render_observation
 from rlray.envs.openenv.tasks import reset_arguments
 from rlray.envs.openenv.web import fetch_action_schema, from_any_replica
-from rlray.envs.tools.toolbox import MAX_CALLS, clipped, refusals
 from rlray.errors import TaskError
+from rlray.tasks.prompts import conversation
+from rlray.tools.toolbox import MAX_CALLS, clipped, refusals
 
 NO_TASK = "(The environment has said nothing yet.)"
 

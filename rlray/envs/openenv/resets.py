@@ -37,8 +37,8 @@ async def compare_resets(config: OpenEnvConfig, tasks: TaskSource) -> list[str]:
     """Warnings for `check`. It plays a few made-up actions in each of a few episodes, but calls no tool."""
     async with contextlib.aclosing(OpenEnvProvider(config)) as provider:
         await provider.start()
-        same = [await _trace(provider, tasks.draw(0)) for _ in range(REPEATS)]
-        others = [await _trace(provider, tasks.draw(index)) for index in range(1, TASKS)]
+        same = [await _trace(provider, tasks.task_at(0)) for _ in range(REPEATS)]
+        others = [await _trace(provider, tasks.task_at(index)) for index in range(1, TASKS)]
     first, traces, warnings = same[0], same + others, []
     if any(trace.prompt != first.prompt for trace in same):
         warnings.append(f"Resets with the same seed gave different first observations. {NO_BASELINE}")

@@ -10,12 +10,11 @@ from urllib.parse import quote
 
 from rlray.config.openenv import OpenEnvConfig
 from rlray.data.task import Task, TaskSource, derive_seed
-from rlray.envs.dataset import DatasetTasks
-from rlray.envs.dataset.order import shuffled
 from rlray.envs.openenv.web import RefusedError, fetch, from_any_replica
-from rlray.envs.seeds import FIRST_EVAL_SEED, SeededTasks
 from rlray.errors import UserError
 from rlray.rewards.function import RESERVED
+from rlray.tasks.dataset import DatasetTasks, shuffled
+from rlray.tasks.seeds import FIRST_EVAL_SEED, SeededTasks
 
 
 def openenv_tasks(config: OpenEnvConfig, seed: int) -> TaskSource:
@@ -25,7 +24,7 @@ def openenv_tasks(config: OpenEnvConfig, seed: int) -> TaskSource:
     if not config.path:
         return SeededTasks(seed)
     tasks = DatasetTasks(config, seed)
-    columns = list(tasks.draw(0).payload)
+    columns = list(tasks.task_at(0).payload)
     if missing := [name for name in config.reset_columns or () if name not in columns]:
         raise UserError(f"env.reset_columns: {config.path} has no column {missing[0]!r}, only {columns}")
     return tasks
@@ -50,7 +49,7 @@ class ServerTasks:
         self._columns = dict.fromkeys(name for entry in self._training + self._evaluation for name in entry)
         self.fingerprint = f"listed:{seed}:{hashlib.sha256(json.dumps(self._training).encode()).hexdigest()}"
 
-    def draw(self, index: int) -> Task:
+    def task_at(self, index: int) -> Task:
         epoch, place = divmod(index, len(self._training))
         number = shuffled(place, len(self._training), self._seed, epoch)
         seed = derive_seed(self._seed, epoch, number) % FIRST_EVAL_SEED
@@ -60,8 +59,8 @@ class ServerTasks:
         entries = enumerate(self._evaluation[:count])
         return [Task(f"eval-{number}", FIRST_EVAL_SEED + number, self._columns | entry) for number, entry in entries]
 
-    def specimens(self, longest: int | None) -> Iterator[tuple[str, Task]]:
-        yield f"task {self.draw(0).id} of the split {self._split}", self.draw(0)
+    def preflight_tasks(self, longest: int | None) -> Iterator[tuple[str, Task]]:
+        yield f"task {self.task_at(0).id} of the split {self._split}", self.task_at(0)
 
     def __str__(self) -> str:
         return f"{len(self._training)} in the server's split {self._split}"

@@ -7,9 +7,9 @@ from typing import Any
 from rlray.data.history import History, Message, user
 from rlray.data.task import Task
 from rlray.envs.base import Outcome
-from rlray.envs.dataset import conversation
 from rlray.envs.macro import with_note, without_thinking
 from rlray.envs.own.code import Closable
+from rlray.tasks.prompts import conversation
 
 
 class GymEnv:

@@ -1,0 +1,1 @@
+"""Conversations as tokens, and sampled tokens as replies."""

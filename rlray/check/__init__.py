@@ -1,1 +1,0 @@
-"""`rlray check`: finds out whether a run would work."""

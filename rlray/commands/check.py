@@ -1,0 +1,155 @@
+"""Checks all that can be checked without weights, and shows the first prompt."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlray.algorithms.advantages import make_estimator
+from rlray.algorithms.loss import Loss
+from rlray.buffer.buffer import other_tasks
+from rlray.chat.renderer import Renderer
+from rlray.cluster.paths import with_lasting_paths
+from rlray.cluster.placement import Placement
+from rlray.cluster.plan import Needs, Node, describe_needs, make_plan, needs_of
+from rlray.cluster.secrets import secret_values
+from rlray.cluster.session import on_a_cluster, ray_session
+from rlray.config import Config
+from rlray.config.env import UNMIXED, members
+from rlray.config.evaluation import HELD_OUT
+from rlray.config.paths import resolve
+from rlray.config.rules import check_extras, check_trainable
+from rlray.data.history import History
+from rlray.data.task import Task, TaskSource
+from rlray.envs.factory import RunTasks
+from rlray.envs.openenv.resets import NO_BASELINE, REPEATS, TASKS, compare_resets
+from rlray.envs.preflight import check_env
+from rlray.envs.servers import run_servers
+from rlray.errors import TaskError, UserError
+from rlray.extras import require
+from rlray.generator.env_runner import Stage, Stages, open_stages
+from rlray.generator.preflight import check_tasks
+from rlray.learner.cuts import saved_fingerprint
+from rlray.models.spec import ModelSpec
+from rlray.monitor.progress import Progress
+from rlray.monitor.trackers.feeds import check_trackers
+from rlray.store.run_folder import RunFolder
+from rlray.tasks.dataset import Dataset
+from rlray.tasks.mix import MixedTasks, naming_the_env
+
+logger = logging.getLogger(__name__)
+
+
+def parsed_rows(config: Config) -> Iterator[dict[str, Any]]:
+    """Each row of `env.path`, with the columns that a reward gets. One that a template has built gains `prompt`."""
+    envs = members(resolve(config).env)
+    if not any(env.path for env in envs.values()):
+        raise UserError("--tasks prints a dataset's rows, and this config's env is no dataset")
+    for name, env in envs.items():
+        column = "prompt" if env.prompt_template else env.prompt_column
+        with naming_the_env(name):
+            rows = Dataset(env, env.path, config.seed) if env.path else ()
+        for _, task in rows:
+            yield ({} if task.prompt is None else {column: task.prompt}) | task.payload
+
+
+async def try_envs(
+    config: Config, tasks: TaskSource, stages: Stages, chat: Renderer, say: Callable[[str], None]
+) -> None:
+    sources = tasks.sources if isinstance(tasks, MixedTasks) else {UNMIXED: tasks}
+    for name in members(config.env):
+        stage, (where, task) = stages[HELD_OUT, name], next(sources[name].preflight_tasks(0))
+        with naming_the_env(name):
+            try:
+                history = await _first_prompt(stage, task)
+                size, text, of = len(chat.token_ids(history)), chat.show(history), name and f" of {name}"
+                say(f"The first prompt{of}, of {size} tokens ({where}):\n{'-' * 40}\n{text}\n{'-' * 40}")
+                where = "comparing resets"
+                for warning in await _compare(stage, sources[name]):
+                    logger.warning("%s%s", name and f"env.mix.{name}: ", warning)
+            except TaskError as error:
+                raise UserError(f"{where}: {error}") from None
+
+
+async def _first_prompt(stage: Stage, task: Task) -> History:
+    try:
+        async with asyncio.timeout(timeout := stage.config.episode_timeout):
+            return await stage.episodes.first_prompt(task)
+    except TimeoutError:
+        raise TaskError(f"there was no prompt after {timeout:g} s (env.episode_timeout)") from None
+
+
+async def _compare(stage: Stage, tasks: TaskSource) -> list[str]:
+    """A server is probed with actions. Of the user's own code, only the first prompts can be compared."""
+    if stage.config.type == "dataset":
+        return []
+    if stage.config.type == "openenv":
+        return await compare_resets(stage.config, tasks)
+    first, *same = [await _first_prompt(stage, tasks.task_at(0)) for _ in range(REPEATS)]
+    if any(prompt != first for prompt in same):
+        return [f"The same task gave different first prompts. {NO_BASELINE}"]
+    if all([await _first_prompt(stage, tasks.task_at(index)) == first for index in range(1, TASKS)]):
+        return [
+            f"{TASKS} different tasks gave the same first prompt. That is right if their hidden parts come from the "
+            "task's seed or row. Otherwise they are one task repeated, which GRPO would learn by heart."
+        ]
+    return []
+
+
+def check(config: Config, say: Callable[[str], None]) -> None:
+    """Raises a UserError for what would stop `train`. It leaves nothing in `output`."""
+    config = with_lasting_paths(config)
+    check_trainable(config)
+    secret_values(config)
+    check_trackers(config)
+    with Progress(0, sys.stderr) as progress, contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        step = (folder := RunFolder(config.output)).check(config)
+        say(f"Output: {config.output}" + (f", resuming from step {step}" if step else ""))
+        check_env(config.env)
+        make_estimator(config.loss), Loss(config.loss)  # They import the user's own.
+        needs, count = _resources(config, scratch)
+        say(f"Resources: {describe_needs(needs, count)}")
+        config, servers = stack.enter_context(run_servers(config, scratch))
+        for server in servers:
+            server.wait_until_up()
+        tasks = RunTasks(config)
+        if step and saved_fingerprint(folder.checkpoints.of(step).location) not in (None, tasks.training.fingerprint):
+            raise other_tasks(config, step)
+        asyncio.run(_check_tasks(config, tasks, say))
+    say("Nothing would stop the run, but read the warnings." if progress.warned else "No problems found.")
+
+
+def _resources(config: Config, scratch: Path) -> tuple[Needs, int]:
+    count = config.generators.count
+    if on_a_cluster():
+        with ray_session(config, scratch):
+            placement = Placement(config, training=True)
+        return placement.needs, placement.automatic_count if count == "auto" else count
+    check_extras(config)
+    nodes = [Node("", os.cpu_count() or 1, torch.cuda.device_count())]
+    needs = needs_of(config, nodes, training=True)
+    if config.generators.engine == "auto" and needs.generator.gpus:
+        require("vllm")
+    # This machine's labels are known only to a running Ray.
+    plan = make_plan(needs.anywhere(), nodes, 1 if count == "auto" else count)
+    return needs, (len(plan.room) if needs.generator.gpus else 1) if count == "auto" else count
+
+
+async def _check_tasks(config: Config, tasks: RunTasks, say: Callable[[str], None]) -> None:
+    async with open_stages(config) as stages:
+        spec = ModelSpec.from_config(config, weights=False)
+        spec.shapes()  # Finds an architecture that cannot be built, and wrong lora.targets.
+        chat = Renderer(spec.tokenizer, config.chat.arguments)
+        say(f"Model: {config.model}, with a context of {spec.context} tokens")
+        evaluated = [f"{len(each)} {name or 'held-out'} tasks" for name, each in tasks.evaluation.items() if each]
+        say(f"Tasks: {tasks.training}. Evaluation: {', '.join(evaluated) or 'none'}")
+        await try_envs(config, tasks.training, stages, chat, say)
+        await check_tasks(tasks.preflight_tasks(None), stages, chat, spec.context)

@@ -1,0 +1,1 @@
+"""The generator: its loop, its episodes and the agents that drive them."""

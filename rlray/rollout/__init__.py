@@ -1,1 +1,0 @@
-"""Playing tasks: chat tokens, the episode loop and the generator."""

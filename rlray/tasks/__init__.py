@@ -1,0 +1,1 @@
+"""Where tasks come from: dataset files, the hub, seeds and mixes."""

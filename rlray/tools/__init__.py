@@ -1,0 +1,1 @@
+"""Tools for any Env or agent: Python functions, MCP servers and a Python interpreter."""

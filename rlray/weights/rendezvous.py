@@ -1,0 +1,49 @@
+"""Where the members of a process group find each other."""
+
+import os
+import socket
+import tempfile
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+# The variable that names a folder which goes with the run. Actors are killed, so they cannot tidy up.
+SCRATCH = "RLRAY_SCRATCH"
+# A file's path, or a host and a port.
+Address = str | tuple[str, int]
+
+
+class Rendezvous:
+    """Rank 0's end. It has its address before torch is imported.
+
+    On a loopback host all members are on this machine, and they meet in a small file.
+    torch's TCP store would ask the name server about each connection.
+    """
+
+    def __init__(self, host: str) -> None:
+        self.address: Address
+        if host.startswith("127."):
+            descriptor, self.address = tempfile.mkstemp(prefix="rlray-meeting-", dir=os.environ.get(SCRATCH))
+            os.close(descriptor)
+        else:  # Left to itself, the store would listen on every address of the machine.
+            self._listener = socket.create_server((host, 0))
+            self.address = host, self._listener.getsockname()[1]
+
+    def open(self, timeout: float) -> "Store":
+        if isinstance(self.address, str):
+            return join(self.address, timeout)
+        return join(
+            self.address, timeout, is_master=True, wait_for_workers=False, master_listen_fd=self._listener.detach()
+        )
+
+
+def join(address: Address, timeout: float, **options: Any) -> "Store":
+    import torch.distributed as dist
+
+    if not isinstance(address, str):
+        return dist.TCPStore(*address, timeout=timedelta(seconds=timeout), **options)
+    store = dist.FileStore(address)
+    store.set_timeout(timedelta(seconds=timeout))
+    return store
