@@ -30,7 +30,7 @@ import torch
 from benchmarks.common import publish
 from benchmarks.workload import advantages_of, config_of, parser_of, random_group
 from rlray import Config
-from rlray.config.sampling import SamplingConfig
+from rlray.config import SamplingConfig
 from rlray.engines.base import Completion, Engine
 from rlray.engines.transformers import TransformersEngine
 from rlray.engines.verified import VerifiedEngine

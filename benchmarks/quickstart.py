@@ -18,8 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import make_parser, running
 from rlray import Config
-from rlray.config import load_config
-from rlray.config.openenv import OpenEnvConfig
+from rlray.config import OpenEnvConfig, load_config
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.server import Server
 from rlray.models.hub import model_folder

@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import make_parser
-from rlray.config.env import DatasetConfig
+from rlray.config import DatasetConfig
 from rlray.tasks.dataset import DatasetTasks
 
 SUFFIXES = {"jsonl": "jsonl", "csv": "csv", "parquet": "parquet", "verl": "parquet", "json": "json"}

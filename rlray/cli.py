@@ -13,8 +13,7 @@ import rlray
 from rlray.cluster.paths import in_package, lasting_folder
 from rlray.cluster.secrets import take_secrets
 from rlray.commands.export import export
-from rlray.config import load_config
-from rlray.config.schema import place
+from rlray.config import load_config, run_location
 from rlray.errors import RunError, UserError
 from rlray.extras import broken_install
 from rlray.monitor.diagnosis import Diagnosis
@@ -174,7 +173,7 @@ def _ask(address: str, *command: str) -> int:
 @contextlib.contextmanager
 def _run_folder(run: str) -> Iterator[RunFolder]:
     try:
-        where = place(run)
+        where = run_location(run)
     except ValueError as error:
         raise UserError(f"RUN: {error}") from None
     if isinstance(where, Path) and not where.is_absolute() and in_package():

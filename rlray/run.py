@@ -9,9 +9,7 @@ from typing import Any
 from rlray.cluster.launch import launch, stop_requests
 from rlray.cluster.paths import with_lasting_paths
 from rlray.cluster.supervisor import Supervisor
-from rlray.config import Config
-from rlray.config.rules import check_trainable
-from rlray.config.schema import place
+from rlray.config import Config, check_trainable, run_location
 from rlray.errors import RunError, UserError
 from rlray.monitor.progress import Progress
 from rlray.monitor.watch import sum_up, watching
@@ -42,7 +40,7 @@ def train(config: Config) -> Path | str:
         if supervisor.outcome != "done":
             raise RunError(f"Stopped at step {status.step}. Run the same command to resume.")
         logger.info("Done. The model is in %s", folder.model)
-    return place(str(folder.model))
+    return run_location(str(folder.model))
 
 
 def evaluate(config: Config) -> dict[str, Any]:

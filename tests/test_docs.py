@@ -13,9 +13,8 @@ import pytest
 
 import rlray
 from rlray.cli import make_parser
-from rlray.config import load_config
+from rlray.config import check_trainable, load_config
 from rlray.config.load import settings
-from rlray.config.rules import check_trainable
 from rlray.config.yaml_text import parse_yaml
 
 ROOT = Path(__file__).parents[1]

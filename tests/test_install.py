@@ -13,9 +13,7 @@ import pytest
 
 import rlray
 from rlray.cli import main
-from rlray.config import load_config
-from rlray.config.rewards import RewardFunction
-from rlray.config.rules import check_extras
+from rlray.config import RewardFunction, check_extras, load_config
 from rlray.extras import EXTRAS
 from rlray.rewards.function import Function
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from rlray.cluster.plan import Node, make_plan, needs_of
-from rlray.config import load_config
-from rlray.config.rules import check_trainable
+from rlray.config import check_trainable, load_config
 from tests import runs, tiny
 from tests.marks import DATA, needs_data
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlray.algorithms.functions import users_function
-from rlray.config.training import BUILT_IN, LossConfig
+from rlray.config import BUILT_IN, LossConfig
 from rlray.data.trajectory import Advantage, Advantages, Group, Trajectory
 from rlray.errors import UserError
 

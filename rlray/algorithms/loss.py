@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlray.algorithms.functions import users_function
-from rlray.config.training import BUILT_IN, LossConfig
+from rlray.config import BUILT_IN, LossConfig
 from rlray.errors import UserError
 
 # Far beyond any clip range. It keeps an overflow from turning a clipped token's zero gradient into NaN.

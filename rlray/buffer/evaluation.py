@@ -5,7 +5,7 @@ import statistics
 from typing import Any
 
 from rlray.buffer.messages import Result
-from rlray.config.evaluation import HELD_OUT
+from rlray.config import HELD_OUT
 from rlray.data.trajectory import mean_by_name
 from rlray.errors import RunError
 from rlray.weights.update import WeightUpdate

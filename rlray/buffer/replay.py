@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from rlray.buffer.messages import Result
-from rlray.config.training import TrainConfig
+from rlray.config import TrainConfig
 from rlray.data.task import derive_seed
 
 

@@ -11,8 +11,7 @@ from rlray.cluster.actor import Mode
 from rlray.cluster.secrets import secret_values
 from rlray.cluster.session import on_a_cluster, ray_session, several_nodes
 from rlray.cluster.supervisor import Supervisor
-from rlray.config import Config
-from rlray.config.rules import check_extras
+from rlray.config import Config, check_extras
 from rlray.envs.preflight import check_env
 from rlray.envs.servers import run_servers
 from rlray.errors import UserError

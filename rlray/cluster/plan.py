@@ -6,8 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from rlray.config import Config
-from rlray.config.cluster import Resources
+from rlray.config import Config, Resources
 from rlray.errors import UserError
 
 logger = logging.getLogger(__name__)

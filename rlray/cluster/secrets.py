@@ -3,8 +3,7 @@
 import json
 import os
 
-from rlray.config import Config
-from rlray.config.env import members
+from rlray.config import Config, members
 from rlray.errors import UserError
 
 SECRETS_KEY = "RLRAY_SECRETS_KEY"

@@ -21,11 +21,8 @@ from rlray.cluster.placement import Placement
 from rlray.cluster.plan import Needs, Node, describe_needs, make_plan, needs_of
 from rlray.cluster.secrets import secret_values
 from rlray.cluster.session import on_a_cluster, ray_session
-from rlray.config import Config
-from rlray.config.env import UNMIXED, members
-from rlray.config.evaluation import HELD_OUT
+from rlray.config import HELD_OUT, UNMIXED, Config, check_extras, check_trainable, members
 from rlray.config.paths import resolve
-from rlray.config.rules import check_extras, check_trainable
 from rlray.data.history import History
 from rlray.data.task import Task, TaskSource
 from rlray.envs.factory import RunTasks

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from rlray.config.lora import LoraConfig
+from rlray.config import LoraConfig
 from rlray.errors import UserError
 from rlray.store.disk import Disk
 from rlray.store.run_folder import RunFolder

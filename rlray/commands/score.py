@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from rlray.config import RewardSettings
 from rlray.config.paths import anchor_paths
-from rlray.config.rewards import RewardSettings
 from rlray.config.yaml_text import parse_yaml
 from rlray.data.history import History, assistant, user
 from rlray.errors import TaskError, UserError

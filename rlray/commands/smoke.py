@@ -7,8 +7,7 @@ from typing import Any
 
 from rlray.cluster.launch import launch
 from rlray.cluster.paths import with_lasting_paths
-from rlray.config import Config
-from rlray.config.rules import check_trainable
+from rlray.config import Config, check_trainable
 from rlray.monitor.progress import Progress
 from rlray.store.run_folder import SMOKE, RunFolder
 

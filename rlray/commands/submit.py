@@ -12,8 +12,7 @@ import yaml
 from rlray.cluster.jobs import Jobs
 from rlray.cluster.package import Package
 from rlray.cluster.secrets import secret_values
-from rlray.config import Config
-from rlray.config.rules import check_trainable
+from rlray.config import Config, check_trainable
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
 from rlray.monitor.progress import Progress

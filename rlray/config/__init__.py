@@ -1,6 +1,91 @@
-"""Typed settings, and how they are read from YAML."""
+"""Typed settings, and how they are read from YAML. Other packages import the section classes from here."""
 
+from rlray.config.env import (
+    PLACEHOLDER,
+    UNMIXED,
+    AgentConfig,
+    CodeSection,
+    DatasetConfig,
+    EnvConfig,
+    EnvSection,
+    GymConfig,
+    MixConfig,
+    ObservationReward,
+    OneEnv,
+    OpenEnvConfig,
+    PythonConfig,
+    RowSettings,
+    SteppedSection,
+    is_hub,
+    members,
+    with_members,
+)
+from rlray.config.evaluation import HELD_OUT, EvalConfig, EvalSet, EvalSetConfig
 from rlray.config.load import load_config
-from rlray.config.schema import Config
+from rlray.config.rewards import ENV_PART, OVERLONG_PART, RewardFunction, RewardSettings
+from rlray.config.runtime import (
+    BatchingConfig,
+    GeneratorsConfig,
+    LearnerConfig,
+    RecoveryConfig,
+    Resources,
+    WeightsConfig,
+)
+from rlray.config.schema import Config, check_extras, check_trainable, run_location
+from rlray.config.section import VARIABLE, Count, Section
+from rlray.config.tools import FunctionTool, InterpreterTool, McpTool, ToolSettings
+from rlray.config.training import BUILT_IN, PRESETS, ChatConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
 
-__all__ = ["Config", "load_config"]
+__all__ = [
+    "BUILT_IN",
+    "ENV_PART",
+    "HELD_OUT",
+    "OVERLONG_PART",
+    "PLACEHOLDER",
+    "PRESETS",
+    "UNMIXED",
+    "VARIABLE",
+    "AgentConfig",
+    "BatchingConfig",
+    "ChatConfig",
+    "CodeSection",
+    "Config",
+    "Count",
+    "DatasetConfig",
+    "EnvConfig",
+    "EnvSection",
+    "EvalConfig",
+    "EvalSet",
+    "EvalSetConfig",
+    "FunctionTool",
+    "GeneratorsConfig",
+    "GymConfig",
+    "InterpreterTool",
+    "LearnerConfig",
+    "LoraConfig",
+    "LossConfig",
+    "McpTool",
+    "MixConfig",
+    "ObservationReward",
+    "OneEnv",
+    "OpenEnvConfig",
+    "PythonConfig",
+    "RecoveryConfig",
+    "Resources",
+    "RewardFunction",
+    "RewardSettings",
+    "RowSettings",
+    "SamplingConfig",
+    "Section",
+    "SteppedSection",
+    "ToolSettings",
+    "TrainConfig",
+    "WeightsConfig",
+    "check_extras",
+    "check_trainable",
+    "is_hub",
+    "load_config",
+    "members",
+    "run_location",
+    "with_members",
+]

@@ -1,14 +1,258 @@
-"""The `env` section: where tasks come from."""
+"""The `env` section in each of its types: where tasks come from, and how their episodes run."""
 
-from typing import Annotated, Any, Literal, Self
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
-from rlray.config.episode import EnvSection
-from rlray.config.openenv import OpenEnvConfig
-from rlray.config.own import AgentConfig, GymConfig, PythonConfig
-from rlray.config.rows import RowSettings
-from rlray.config.section import Name, Section
+from rlray.config.rewards import RewardSettings
+from rlray.config.section import VARIABLE, Count, Name, Seconds, Section
+from rlray.config.tools import ToolSettings
+
+PLACEHOLDER = re.compile(r"\{\{ *([^{}\s][^{}]*?) *\}\}")
+
+
+def is_hub(source: str) -> bool:
+    """Any other source of rows is a local file, folder or glob."""
+    return source.startswith("hf://")
+
+
+class RowSettings(Section):
+    """Tasks from rows. A dataset needs them. Any other kind of `env` plays seeds when it has no `path`."""
+
+    needs_prompt: ClassVar[bool] = False
+
+    path: str | None = Field(None, min_length=1)
+    """A JSONL, JSON, CSV, TSV or Parquet file, a folder, a glob, or `hf://datasets/OWNER/NAME[/SUBSET]/SPLIT`."""
+    prompt_column: str = "prompt"
+    """The column with the prompt: text, a list of messages, or a list of token ids. Only a dataset must have one."""
+    prompt_template: str | None = None
+    """Builds the prompt from columns, each written as `{{name}}`. `{{prompt}}` stands for `prompt_column`."""
+    eval_path: str | None = None
+    """Evaluation tasks, in any form that `path` takes."""
+    holdout: float = Field(0, ge=0, lt=1)
+    """The share of `path` that is kept out of training, for evaluation."""
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _names_a_column(cls, template: str | None) -> str | None:
+        if template is not None and not PLACEHOLDER.search(template):
+            raise ValueError("it names no column. Write one in double braces, as in {{question}}")
+        if template is not None and re.search(r"\\boxed\{\{(?!\{)", template):  # It could give the answer away.
+            raise ValueError(r"double braces stand for a column's value. Write \boxed{} with single ones")
+        return template
+
+    @model_validator(mode="after")
+    def _rows_to_read(self) -> Self:
+        if self.eval_path and self.holdout:
+            raise ValueError("give eval_path or holdout, not both (eval_path=null removes a recipe's own)")
+        for name, field in RowSettings.model_fields.items():
+            if self.path is None and vars(self)[name] != field.default:
+                raise ValueError(f"{name} needs a path")
+        return self
+
+    @property
+    def has_held_out(self) -> bool:
+        return self.path is None or bool(self.eval_path or self.holdout)
+
+
+class EnvSection(ToolSettings, RewardSettings):
+    """Tools, rewards and limits. Each environment of a mix has its own."""
+
+    system_prompt: str | None = None
+    """A system message for every conversation that has none."""
+    max_episode_tokens: Count | None = None
+    """Tokens that the model may write in one episode, over all its replies."""
+    invalid_reward: float = 0
+    """Added for a reply with an invalid action, so that it does not beat an honest loss. Not for agents."""
+    think_again_below: float | None = None
+    """A training episode with less reward than this gets a second try, which alone is scored. Not for agents."""
+    think_again_prompt: str = "That is not right yet. Think again, then give your answer."
+    """The message before the second try."""
+    episode_timeout: Seconds = 1800
+    """Seconds that one episode may take. Waiting for a place on the server does not count."""
+    attempts: Count = 3
+    """Tries of a failing episode or reward call before its task is set aside."""
+
+
+class ObservationReward(Section):
+    """One entry of `observation_rewards`."""
+
+    weight: float = 1
+    """Its factor in the episode's reward. At 0 it is only logged."""
+    over: Literal["sum", "last", "max"] = "sum"
+    """How the values of an episode's steps become one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number_or_mapping(cls, entry: object) -> object:
+        if isinstance(entry, dict) and (unknown := [key for key in entry if key not in cls.model_fields]):
+            raise ValueError(f"it has the keys weight and over, not {unknown[0]}. Write a nested field as a.b")
+        return entry if isinstance(entry, dict | cls) else {"weight": entry}
+
+
+class SteppedSection(EnvSection):
+    """An environment that answers actions with observations."""
+
+    max_actions: Count = 1
+    """Actions that one reply may hold. They run in order, until the end or an invalid one."""
+    macro_observations: Literal["last", "all"] = "last"
+    """What the model sees after a reply with several actions."""
+    observation_rewards: dict[str, ObservationReward] = {}
+    """Observation fields to add to the reward, each with its weight or `{weight, over}`. At 0 it is only logged."""
+
+
+class OpenEnvConfig(RowSettings, SteppedSection):
+    """Episodes on an OpenEnv server."""
+
+    type: Literal["openenv"] = "openenv"
+    """May be left out when `url` or `server` is given."""
+    url: list[str] = []
+    """The server's address, or a list of replicas."""
+    headers: dict[str, str] = {}
+    """Sent with every request. Each value takes its secret from an environment variable: `Bearer ${TOKEN}`."""
+    server: str | None = None
+    """A server for rlray to launch: a folder with an `openenv.yaml`, or the name of a shipped sample."""
+    replicas: Count = 1
+    """Copies of `server` to launch. Like the next key it is ignored with `url`, so that a recipe can take either."""
+    server_variables: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
+    """Environment variables for `server`, beside rlray's own. They are saved with the run, so put no secret here."""
+    reset: dict[str, JsonValue] = {}
+    """Arguments for every reset, beside the task's seed."""
+    reset_columns: list[str] | None = None
+    """The columns of `path` that are sent as reset arguments. By default all but the prompt."""
+    split: str | None = None
+    """Takes the tasks from this split of the server's own task list."""
+    eval_split: str | None = None
+    """The split of the server's task list to evaluate on."""
+    observation_fields: list[str] | None = Field(None, min_length=1)
+    """The fields that the model sees, a nested one as `a.b`. By default all but metadata and rewards."""
+    observation_template: str | None = None
+    """Builds what the model sees from fields, each written as `{{name}}`."""
+    render: str | None = None
+    """`file.py:function` or `module:function` that turns an observation into text."""
+    parse: str | None = None
+    """`file.py:function` or `module:function` that turns a reply into an action, or into a list of them."""
+    action_errors: str | None = r"(?i)\b(invalid|illegal|unknown) (action|move|literal)|\bis not a (valid|legal) "
+    """A pattern for the server's exceptions that mean a bad action. The model is told these; others are failures."""
+    max_turns: Count = 4
+    """Replies of the model per episode, not counting those that only call `env.tools`."""
+    step_timeout: Seconds = 120
+    """Seconds that one reset or step may take, and one call of `render` or `parse`."""
+    connect_timeout: Seconds = 120
+    """Seconds that the server may stay down or full before the run stops."""
+
+    @field_validator("url", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
+    @field_validator("action_errors")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"it is no regular expression: {error}") from None
+        return pattern
+
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_secret(cls, data: object) -> object:
+        """Before the fields' own checks, whose errors would repeat the value."""
+        if isinstance(data, dict):
+            if re.search(r"[@?]", str(data.get("url"))):
+                raise ValueError("url may hold no credentials or query, since it is logged. Use env.headers")
+            headers = data.get("headers", {})
+            if not isinstance(headers, dict) or not all(VARIABLE.search(str(value)) for value in headers.values()):
+                raise ValueError('each of headers should name a variable, as in {Authorization: "Bearer ${TOKEN}"}')
+        return data
+
+    @model_validator(mode="after")
+    def _one_server(self) -> Self:
+        if bool(self.url) == bool(self.server):
+            raise ValueError("give either url or server (server=null removes a recipe's own)")
+        for url in self.url:
+            if not re.match(r"(http|ws)s?://[^/]", url):
+                raise ValueError(f"url {url!r} must start with http://, https://, ws:// or wss://")
+        return self
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.path and self.split:
+            raise ValueError("give path or split, not both (null removes a recipe's own)")
+        if self.eval_split and not self.split:
+            raise ValueError("eval_split needs a split")
+        if self.reset_columns and not self.path:
+            raise ValueError("reset_columns needs a path")
+        if sum(map(bool, (self.observation_fields, self.observation_template, self.render))) > 1:
+            raise ValueError("give only one of observation_fields, observation_template and render")
+        if self.observation_template is not None and not PLACEHOLDER.search(self.observation_template):
+            raise ValueError("observation_template names no field. Write one in double braces, as in {{board}}")
+        if "seed" in self.reset:
+            raise ValueError("reset may not hold a seed, which would make every task the same; set the run's seed")
+        return self
+
+    @property
+    def has_held_out(self) -> bool:
+        return bool(self.eval_split) if self.split else super().has_held_out
+
+    @property
+    def secrets(self) -> list[str]:
+        """The environment variables that the section names."""
+        return super().secrets + [name for value in self.headers.values() for name in VARIABLE.findall(value)]
+
+
+class CodeSection(RowSettings, EnvSection):
+    """[Your own code](environments.md#your-own-code): an Env class, a Gymnasium-style environment or an agent loop."""
+
+    type: Literal["python", "gym", "agent"]
+    """`python`, `gym` or `agent`."""
+    code: str
+    """`file.py:name` or `module:name`: the class, the function that makes a Gym environment, or the agent."""
+    options: dict[str, JsonValue] = {}
+    """Keyword arguments for it."""
+    max_turns: Count = 32
+    """Replies of the model per episode. Those that only call `env.tools` count for an agent alone."""
+    block_timeout: Seconds = 120
+    """Seconds that the code may run without returning or awaiting."""
+
+    @field_validator("code")
+    @classmethod
+    def _source_and_name(cls, code: str) -> str:
+        source, _, name = code.rpartition(":")
+        if not (source and name.isidentifier()):
+            raise ValueError("write file.py:name or module:name")
+        return code
+
+
+class PythonConfig(CodeSection, SteppedSection):
+    type: Literal["python"]
+    """Your own Env class."""
+
+
+class GymConfig(CodeSection, SteppedSection):
+    type: Literal["gym"]
+    """A text environment with Gymnasium's `reset` and `step`."""
+
+
+class AgentConfig(CodeSection):
+    type: Literal["agent"]
+    """Your own `async def run(task, llm)`."""
+
+    @field_validator("invalid_reward")
+    @classmethod
+    def _nothing_is_invalid(cls, value: float) -> float:
+        if value:
+            raise ValueError("an agent judges its own actions, so it has to count this into its reward itself")
+        return value
+
+    @field_validator("think_again_below")
+    @classmethod
+    def _not_for_agents(cls, value: float | None) -> None:
+        if value is not None:
+            raise ValueError("an agent writes its own turns, so it has to ask for a second try itself")
+
 
 # The name of a run's only environment, among those of a mix.
 UNMIXED = ""

@@ -5,11 +5,10 @@ from typing import Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from rlray.config.env import DatasetConfig, EnvConfig, MixConfig, OneEnv, members, with_members
-from rlray.config.episode import EnvSection
+from rlray.config.env import DatasetConfig, EnvConfig, EnvSection, MixConfig, OneEnv, members, with_members
 from rlray.config.rewards import RewardFunction, RewardSettings
-from rlray.config.sampling import SamplingConfig
 from rlray.config.section import Count, Name, Section
+from rlray.config.training import SamplingConfig
 
 # The name of the run's own held-out tasks among the evaluation sets.
 HELD_OUT = ""

@@ -1,6 +1,7 @@
 """Reads a config from YAML and `key=value` overrides, and explains what is wrong with it."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,9 +13,10 @@ from pydantic_core import ErrorDetails
 from rlray.config.env import ENV_SECTIONS
 from rlray.config.evaluation import EvalSetConfig
 from rlray.config.paths import anchor_paths, unmixed_key
-from rlray.config.saved import follow_its_run, leave_to_preset
+from rlray.config.resume import KEPT_SETTINGS
 from rlray.config.schema import Config
 from rlray.config.section import Section
+from rlray.config.training import PRESETS, LossConfig
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
 
@@ -116,3 +118,19 @@ def _nearest(key: str, known: list[str]) -> str:
     misplaced = [candidate for candidate in known if candidate.rpartition(".")[2] == name]
     sections = [candidate.rpartition(".")[0] for candidate in known if "." in candidate]
     return difflib.get_close_matches(key, misplaced or known + sections, n=1, cutoff=0)[0]
+
+
+def follow_its_run(data: dict[str, Any], path: Path) -> None:
+    """The run may have been copied or moved. An `output` that was edited stays."""
+    kept = path.with_name(KEPT_SETTINGS)
+    if path.name == "config.yaml" and kept.is_file() and json.loads(kept.read_bytes())["output"] == data.get("output"):
+        data["output"] = str(path.parent)
+
+
+def leave_to_preset(loss: Any) -> None:
+    """A run's saved config spells its preset out, which would leave another `loss.type` nothing to fill in."""
+    keys = {key for preset in PRESETS.values() for key in preset}
+    if isinstance(loss, dict) and loss.keys() >= keys and (kind := str(loss.get("type"))) in PRESETS:
+        implied = dict(LossConfig.model_validate({"type": kind}))
+        for key in [key for key in keys if loss[key] == implied[key]]:
+            del loss[key]

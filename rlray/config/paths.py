@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rlray.config.chat import NAMED_TEMPLATES
 from rlray.config.schema import Config
+from rlray.config.training import NAMED_TEMPLATES
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 # The keys whose paths are Python files or modules, before a colon and a name.

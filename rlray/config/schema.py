@@ -2,44 +2,29 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rlray.config.chat import ChatConfig
-from rlray.config.cluster import ClusterConfig, GeneratorsConfig, LearnerConfig, RecoveryConfig, WeightsConfig
 from rlray.config.env import EnvConfig, members
 from rlray.config.evaluation import EvalConfig, EvalSet, eval_sets
-from rlray.config.lora import LoraConfig
-from rlray.config.monitor import MonitorConfig
-from rlray.config.sampling import SamplingConfig
-from rlray.config.section import Count, Section
-from rlray.config.training import LossConfig, TrainConfig
+from rlray.config.runtime import (
+    CheckpointConfig,
+    ClusterConfig,
+    GeneratorsConfig,
+    LearnerConfig,
+    MonitorConfig,
+    PrecisionConfig,
+    RecoveryConfig,
+    WeightsConfig,
+)
+from rlray.config.section import Section
+from rlray.config.training import ChatConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
+from rlray.errors import UserError
+from rlray.extras import require
 
 
-class CheckpointConfig(Section):
-    """Checkpoints. One is also written for each evaluated step, at the end, and on Ctrl-C or SIGTERM."""
-
-    every: Count = 10
-    """Steps between checkpoints."""
-    keep: Count = 2
-    """How many of the newest to keep."""
-    keep_best: bool = True
-    """Also keep the one with the best evaluation."""
-    snapshot_every: Count | None = None
-    """Steps between weights-only snapshots, which are never removed."""
-
-
-class PrecisionConfig(Section):
-    """The arithmetic of the learner and the engines. Master weights are always fp32."""
-
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 where the learner and the generators have GPUs that support it, and otherwise float32."""
-    fp32_head: bool = True
-    """Compute logits in fp32 under bfloat16, which narrows the log-prob gap."""
-
-
-def place(run: Path | str) -> Path | str:
+def run_location(run: Path | str) -> Path | str:
     """A run's folder as a Path, or its URI as text."""
     if isinstance(run, Path) or "://" not in run:
         return Path(run)
@@ -82,20 +67,20 @@ class Config(Section):
     def _folder_or_uri(cls, value: object) -> Path | str:
         if not isinstance(value, str | Path) or not value:
             raise ValueError("should be a folder or a URI")
-        return place(value)
+        return run_location(value)
 
     @field_validator("init_from")
     @classmethod
     def _of_a_folder_or_uri(cls, value: str | None) -> str | None:
         if value:
-            place(value.rpartition("@")[0])
+            run_location(value.rpartition("@")[0])
         return value
 
     @property
     def branch(self) -> tuple[Path | str, int]:
         """The run and the step of `init_from`."""
         run, _, step = str(self.init_from).rpartition("@")
-        return place(run), int(step)
+        return run_location(run), int(step)
 
     @model_validator(mode="after")
     def _sets_suit_the_env(self) -> Self:
@@ -123,3 +108,24 @@ class Config(Section):
             k: each.model_dump(mode="json", exclude_unset=True) for k, each in self.eval.sets.items()
         }
         return data
+
+
+def check_trainable(config: Config) -> None:
+    sampling = config.sampling
+    if sampling.temperature == 0:
+        raise UserError("sampling.temperature is 0, so a group's replies would all be the same. Raise it to train.")
+    if sampling.top_p < 1 or sampling.top_k:
+        raise UserError(
+            "sampling.top_p and sampling.top_k cannot be used for training: the learner scores the whole vocabulary, "
+            "so its ratios would be biased. Set them under eval.sampling instead."
+        )
+
+
+def check_extras(config: Config) -> None:
+    """For what would otherwise be missed only once a model has loaded."""
+    if config.generators.engine == "vllm":
+        require("vllm")
+    if config.lora.quantize:
+        require("nf4")
+    if config.lora.rank:
+        require("lora")

@@ -1,10 +1,63 @@
-"""The sections that say what is learned from the episodes. docs/algorithms.md has the formulas."""
+"""The sections that say what is learned: chat, sampling, train, loss and lora."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from rlray.config.section import Count, Section
+
+NAMED_TEMPLATES = ("model", "plain")
+"""Any other value of `chat.template` is a path."""
+_RESERVED = {
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversation",
+    "messages",
+    "strftime_now",
+    "tokenize",
+}
+
+
+class ChatConfig(Section):
+    """How a conversation becomes tokens."""
+
+    template: str = Field("model", min_length=1)
+    """`model` for the model's own chat template, `plain` for text as it is (base models), or a Jinja file."""
+    arguments: dict[str, JsonValue] = {}
+    """Variables for the template, such as `enable_thinking`."""
+
+    @field_validator("arguments")
+    @classmethod
+    def _not_reserved(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := sorted(_RESERVED & value.keys()):
+            raise ValueError(f"{taken[0]} is set by rlray")
+        return value
+
+
+# vLLM raises a lower temperature to this one, and the learner would then score another distribution.
+MIN_TEMPERATURE = 0.01
+
+
+class SamplingConfig(Section):
+    """How replies are sampled. The model's `generation_config.json` gives only its stop ids."""
+
+    temperature: float = Field(1.0, ge=0)
+    """At least 0.01. Evaluation also takes 0, which is greedy."""
+    max_tokens: Count = 512
+    """Tokens per reply."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Nucleus sampling. For evaluation only."""
+    top_k: int = Field(0, ge=0)
+    """Sample from the k likeliest tokens; 0 is all. For evaluation only."""
+
+    @field_validator("temperature")
+    @classmethod
+    def _not_tiny(cls, value: float) -> float:
+        if 0 < value < MIN_TEMPERATURE:
+            raise ValueError(f"should be 0 or at least {MIN_TEMPERATURE}")
+        return value
+
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -130,3 +183,23 @@ class LossConfig(Section):
         if value and not 0 <= value[0] < 1 < value[1]:
             raise ValueError("should be [low, high], with 0 <= low < 1 < high")
         return value
+
+
+class LoraConfig(Section):
+    """Trains an adapter on a frozen model. See [LoRA](algorithms.md#lora)."""
+
+    rank: int = Field(0, ge=0)
+    """The adapter's rank. 0 trains all of the model's weights, without an adapter."""
+    alpha: Count = 32
+    """A layer computes with `W + alpha / rank * B @ A`."""
+    targets: list[str] | None = Field(None, min_length=1)
+    """The linear layers to adapt, by the end of their names, such as `q_proj`. By default all but the head."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` rounds the frozen linear layers to 4 bits, which saves the learner memory. Needs bitsandbytes."""
+
+    @model_validator(mode="after")
+    def _needs_a_rank(self) -> Self:
+        changed = [name for name, field in type(self).model_fields.items() if dict(self)[name] != field.default]
+        if changed and not self.rank:
+            raise ValueError(f"{changed[0]} has no effect unless lora.rank is set")
+        return self

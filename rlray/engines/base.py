@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from rlray.config.sampling import SamplingConfig
+from rlray.config import SamplingConfig
 from rlray.data.trajectory import FinishReason
 from rlray.errors import TaskError
 from rlray.models.spec import ModelSpec

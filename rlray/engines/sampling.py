@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rlray.config.sampling import SamplingConfig
+from rlray.config import SamplingConfig
 from rlray.models.head import token_logprobs
 
 

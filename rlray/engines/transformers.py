@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from rlray.config.cluster import BatchingConfig
-from rlray.config.sampling import SamplingConfig
+from rlray.config import BatchingConfig, SamplingConfig
 from rlray.engines.base import Completion, check_prompt
 from rlray.engines.kv_cache import BatchedDecoder, Decoder, PlainDecoder
 from rlray.engines.sampling import sample

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from rlray.config.sampling import SamplingConfig
+from rlray.config import SamplingConfig
 from rlray.engines.base import Completion, Engine
 from rlray.errors import WeightsError
 from rlray.weights.buckets import Bucket

@@ -13,8 +13,7 @@ from typing import IO, Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from rlray.config.cluster import GeneratorsConfig
-from rlray.config.sampling import SamplingConfig
+from rlray.config import GeneratorsConfig, SamplingConfig
 from rlray.engines.base import Completion, check_prompt
 from rlray.errors import TaskError, UserError
 from rlray.extras import require

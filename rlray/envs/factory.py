@@ -4,9 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rlray.config import Config
-from rlray.config.env import EnvConfig, MixConfig, OneEnv
-from rlray.config.evaluation import HELD_OUT
+from rlray.config import HELD_OUT, Config, EnvConfig, MixConfig, OneEnv
 from rlray.data.task import PreflightTask, Task, TaskSource, derive_seed
 from rlray.envs.base import EnvProvider
 from rlray.envs.openenv.env import OpenEnvProvider

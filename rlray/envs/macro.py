@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from rlray.config.episode import SteppedSection
+from rlray.config import SteppedSection
 from rlray.data.history import History, Message, user
 from rlray.data.task import Task
 from rlray.envs.base import Env, Outcome

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-from rlray.config.env import EnvConfig, OneEnv, members
+from rlray.config import EnvConfig, OneEnv, members
 from rlray.envs.openenv.web import fetch_action_schema, secret_headers
 from rlray.errors import UserError
 from rlray.rewards.scorer import Scorer

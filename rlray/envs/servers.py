@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlray.config import Config
-from rlray.config.env import OneEnv, members, with_members
+from rlray.config import Config, OneEnv, members, with_members
 from rlray.envs.openenv.server import Server, launch_servers
 from rlray.tasks.mix import naming_the_env
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from rlray.config.env import DatasetConfig
+from rlray.config import DatasetConfig
 from rlray.data.history import History, Message
 from rlray.data.task import Task
 from rlray.envs.base import Env, Outcome

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from rlray.config.tools import ToolSettings
+from rlray.config import ToolSettings
 from rlray.data.history import History, Message
 from rlray.data.task import Task
 from rlray.envs.base import Env, EnvProvider, Outcome

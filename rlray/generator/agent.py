@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rlray.config.own import AgentConfig
-from rlray.config.rewards import ENV_PART
+from rlray.config import ENV_PART, AgentConfig
 from rlray.data.history import History, Message
 from rlray.data.task import Task
 from rlray.data.trajectory import Ending, EnvStep, Parts, Trajectory

@@ -6,9 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from rlray.config import Config
-from rlray.config.env import OneEnv, members
-from rlray.config.evaluation import HELD_OUT
+from rlray.config import HELD_OUT, Config, OneEnv, members
 from rlray.data.history import History
 from rlray.data.task import Task
 from rlray.envs.factory import make_provider

@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from rlray.config.episode import EnvSection
+from rlray.config import EnvSection
 from rlray.data.history import History, tool_result, user
 from rlray.data.task import Task
 from rlray.data.trajectory import Ending, EnvStep, Trajectory

@@ -9,12 +9,7 @@ from functools import partial
 
 from rlray.buffer.messages import Lease
 from rlray.chat.renderer import Renderer
-from rlray.config import Config
-from rlray.config.env import OneEnv, members
-from rlray.config.episode import SteppedSection
-from rlray.config.evaluation import HELD_OUT
-from rlray.config.rewards import ENV_PART
-from rlray.config.sampling import SamplingConfig
+from rlray.config import ENV_PART, HELD_OUT, Config, OneEnv, SamplingConfig, SteppedSection, members
 from rlray.data.trajectory import Group, Trajectory
 from rlray.engines.base import Completion
 from rlray.envs.openenv.resets import NO_BASELINE

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from rlray.chat.lengths import unplayable
 from rlray.chat.renderer import Renderer, Schemas
-from rlray.config.env import DatasetConfig
+from rlray.config import DatasetConfig
 from rlray.data.history import History
 from rlray.data.task import PreflightTask
 from rlray.errors import UserError

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Protocol
 
 from rlray.chat.renderer import Renderer
-from rlray.config.sampling import SamplingConfig
+from rlray.config import SamplingConfig
 from rlray.data.history import History, Message
 from rlray.data.task import derive_seed
 from rlray.data.trajectory import Segment, Turn

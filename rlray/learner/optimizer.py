@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from rlray.config.training import TrainConfig
+from rlray.config import TrainConfig
 
 
 def make_optimizer(parameters: Iterable[torch.Tensor], train: TrainConfig) -> torch.optim.Optimizer:

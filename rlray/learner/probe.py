@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from rlray.config.cluster import WeightsConfig
+from rlray.config import WeightsConfig
 from rlray.learner.learner import Learner
 from rlray.weights.update import Probe
 

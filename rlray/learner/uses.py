@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlray.buffer.messages import Result
-from rlray.config.training import TrainConfig
+from rlray.config import TrainConfig
 from rlray.store.checkpoints import step_name
 from rlray.store.run_folder import RunFolder
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rlray.config.lora import LoraConfig
+from rlray.config import LoraConfig
 from rlray.errors import UserError
 
 

@@ -13,8 +13,7 @@ from typing import Any, Self
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from rlray.config import Config
-from rlray.config.lora import LoraConfig
+from rlray.config import Config, LoraConfig
 from rlray.errors import UserError
 from rlray.models.device import compute_dtype, own_device
 from rlray.models.hub import model_folder

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rlray.config.rewards import RewardFunction
+from rlray.config import RewardFunction
 from rlray.errors import UserError
 from rlray.extras import EXTRAS, require
 from rlray.user_code import find_callable

@@ -5,7 +5,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from rlray.config.rewards import RewardSettings
+from rlray.config import RewardSettings
 from rlray.errors import TaskError
 from rlray.workers import Pool, Worker, WorkerLostError
 

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlray.config.episode import EnvSection, SteppedSection
-from rlray.config.rewards import ENV_PART, OVERLONG_PART, RewardSettings
+from rlray.config import ENV_PART, OVERLONG_PART, EnvSection, RewardSettings, SteppedSection
 from rlray.data.fields import field_at
 from rlray.data.history import History, assistant, user
 from rlray.data.task import Task

@@ -5,7 +5,7 @@ import inspect
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from rlray.config.rewards import RewardFunction
+from rlray.config import RewardFunction
 from rlray.rewards.function import Call, Function
 from rlray.workers import Service
 

@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from rlray.config import Config
-from rlray.config.lora import LoraConfig
-from rlray.config.rules import changed_meaning, same_place
-from rlray.config.saved import KEPT_SETTINGS
+from rlray.config import Config, LoraConfig
+from rlray.config.resume import KEPT_SETTINGS, changed_meaning, same_location
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import RunError, UserError
 from rlray.store.checkpoints import Checkpoints, by_step, step_name
@@ -223,7 +221,7 @@ def _check_branch(config: Config) -> None:
     if not source.is_run:
         raise UserError(f"init_from: {source} is no rlray run")
     settings = source.saved_config()
-    if not same_place(model := settings["model"], settings["output"], config.model, str(source)):
+    if not same_location(model := settings["model"], settings["output"], config.model, str(source)):
         raise UserError(f"init_from: {source} was trained from {model}, so model must be the same")
     if (lora := LoraConfig(**settings["lora"])) != config.lora:
         raise UserError(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic_core import from_json, to_json
 
-from rlray.config.env import OneEnv
+from rlray.config import OneEnv
 from rlray.data.task import Task, derive_seed
 from rlray.errors import UserError
 from rlray.rewards.function import RESERVED

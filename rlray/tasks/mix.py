@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
-from rlray.config.env import UNMIXED
+from rlray.config import UNMIXED
 from rlray.data.task import Task, TaskSource
 from rlray.errors import UserError
 

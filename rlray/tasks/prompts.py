@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from rlray.config.rows import PLACEHOLDER, RowSettings
+from rlray.config import PLACEHOLDER, RowSettings
 from rlray.data.history import History, Message, user
 from rlray.tasks.csv_reader import column_name
 

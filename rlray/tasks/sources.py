@@ -15,7 +15,7 @@ from huggingface_hub import HfUri, get_cached_repo_tree, metadata_load, parse_hf
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfUriError, HTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
-from rlray.config.rows import is_hub
+from rlray.config import is_hub
 from rlray.errors import UserError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")

@@ -18,8 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp.types import CallToolResult, Tool
 
-from rlray.config.section import VARIABLE
-from rlray.config.tools import McpTool
+from rlray.config import VARIABLE, McpTool
 from rlray.host import Tether
 from rlray.tools.source import CallError, too_slow
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from rlray.config.tools import ToolSettings
+from rlray.config import ToolSettings
 from rlray.errors import TaskError
 from rlray.tools.source import Caller, CallError, too_slow
 from rlray.workers import Pool

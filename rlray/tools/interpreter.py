@@ -7,7 +7,7 @@ import secrets
 from collections.abc import AsyncIterator
 from typing import Any
 
-from rlray.config.tools import InterpreterTool, ToolSettings
+from rlray.config import InterpreterTool, ToolSettings
 from rlray.errors import TaskError, UserError
 from rlray.tools.kernel import OUT_OF_MEMORY
 from rlray.tools.sandbox import run_kernel

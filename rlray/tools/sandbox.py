@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from rlray.config.tools import InterpreterTool
+from rlray.config import InterpreterTool
 from rlray.host import Tether
 from rlray.tools import kernel
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mcp.types import CallToolResult, EmbeddedResource, ResourceLink, TextContent, TextResourceContents
 
-from rlray.config.tools import McpTool
+from rlray.config import McpTool
 from rlray.errors import EnvLostError, UserError
 from rlray.text import check_secret, without_secrets
 from rlray.tools.connection import Connection, UnreachableError

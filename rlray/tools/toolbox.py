@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any
 
-from rlray.config.tools import FunctionTool, InterpreterTool, McpTool, ToolSettings
+from rlray.config import FunctionTool, InterpreterTool, McpTool, ToolSettings
 from rlray.data.history import Message, ToolCall, tool_result
 from rlray.errors import UserError
 from rlray.extras import require

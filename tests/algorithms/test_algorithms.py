@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from rlray import RunError
-from rlray.config.training import PRESETS
+from rlray.config import PRESETS
 from tests import runs
 from tests import tiny as t
 from tests.runs import Crash, crash_after, episodes, metrics, versions

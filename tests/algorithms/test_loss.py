@@ -11,7 +11,7 @@ from rlray import Config, UserError
 from rlray.algorithms.advantages import alternating, make_estimator
 from rlray.algorithms.loss import Loss, summarise
 from rlray.commands.smoke import smoke_config
-from rlray.config.training import PRESETS, LossConfig
+from rlray.config import PRESETS, LossConfig
 from rlray.data.trajectory import Group
 from rlray.learner import model as model_module
 from rlray.learner.learner import Learner

@@ -10,7 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from rlray.algorithms.advantages import make_estimator, rewards_to_go
 from rlray.algorithms.loss import Loss
-from rlray.config.training import LossConfig
+from rlray.config import LossConfig
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 from tests import tiny as t

@@ -4,16 +4,23 @@ import itertools
 import json
 from typing import Literal, get_args, get_origin
 
-from rlray.config.env import DatasetConfig, MixConfig
-from rlray.config.episode import EnvSection, ObservationReward, SteppedSection
-from rlray.config.evaluation import EvalSetConfig
+from rlray.config import (
+    CodeSection,
+    Config,
+    DatasetConfig,
+    EnvSection,
+    EvalSetConfig,
+    FunctionTool,
+    InterpreterTool,
+    McpTool,
+    MixConfig,
+    ObservationReward,
+    OpenEnvConfig,
+    RewardFunction,
+    RowSettings,
+    SteppedSection,
+)
 from rlray.config.load import settings
-from rlray.config.openenv import OpenEnvConfig
-from rlray.config.own import CodeSection
-from rlray.config.rewards import RewardFunction
-from rlray.config.rows import RowSettings
-from rlray.config.schema import Config
-from rlray.config.tools import FunctionTool, InterpreterTool, McpTool
 
 INTRODUCTION = r"""# Configuration
 

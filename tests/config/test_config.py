@@ -5,10 +5,10 @@ import pytest
 import yaml
 
 from rlray import Config, UserError
-from rlray.config import load_config
+from rlray.config import check_trainable, load_config
 from rlray.config.load import settings
 from rlray.config.paths import resolve
-from rlray.config.rules import changed_meaning, check_trainable
+from rlray.config.resume import changed_meaning
 from tests.config.reference import page
 
 ROOT = Path(__file__).parents[2]

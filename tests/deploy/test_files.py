@@ -16,8 +16,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start as ray_start
 
 from rlray.cli import make_parser
-from rlray.config import Config, load_config
-from rlray.config.rules import check_trainable
+from rlray.config import Config, check_trainable, load_config
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

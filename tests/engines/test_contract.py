@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from rlray.chat.renderer import Renderer
-from rlray.config.cluster import BatchingConfig, GeneratorsConfig
-from rlray.config.sampling import SamplingConfig
+from rlray.config import BatchingConfig, GeneratorsConfig, SamplingConfig
 from rlray.data.history import History, user
 from rlray.data.trajectory import Segment
 from rlray.engines.transformers import TransformersEngine

@@ -7,9 +7,7 @@ import pytest
 import torch
 from transformers import GPT2Config
 
-from rlray.config.cluster import BatchingConfig
-from rlray.config.lora import LoraConfig
-from rlray.config.sampling import SamplingConfig
+from rlray.config import BatchingConfig, LoraConfig, SamplingConfig
 from rlray.engines.transformers import TransformersEngine
 from rlray.engines.verified import VerifiedEngine
 from rlray.errors import UserError, WeightsError

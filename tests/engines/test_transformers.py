@@ -3,8 +3,7 @@ import asyncio
 import pytest
 import torch
 
-from rlray.config.cluster import BatchingConfig
-from rlray.config.sampling import SamplingConfig
+from rlray.config import BatchingConfig, SamplingConfig
 from rlray.engines.transformers import TransformersEngine
 from rlray.errors import TaskError
 from tests import tiny as t

@@ -13,10 +13,7 @@ import pytest
 
 from rlray import RunError, UserError
 from rlray.chat.renderer import Renderer
-from rlray.config import load_config
-from rlray.config.episode import EnvSection, SteppedSection
-from rlray.config.openenv import OpenEnvConfig
-from rlray.config.sampling import SamplingConfig
+from rlray.config import EnvSection, OpenEnvConfig, SamplingConfig, SteppedSection, load_config
 from rlray.data.history import History, user
 from rlray.data.task import Task
 from rlray.data.trajectory import Group

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from rlray import UserError
-from rlray.config.openenv import OpenEnvConfig
+from rlray.config import OpenEnvConfig
 from rlray.config.paths import SAMPLES
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.install import server_python

@@ -1,6 +1,6 @@
 import pytest
 
-from rlray.config.openenv import OpenEnvConfig
+from rlray.config import OpenEnvConfig
 from rlray.envs.macro import without_thinking
 from rlray.envs.openenv.actions import ActionError, ActionFormat
 from rlray.envs.openenv.client import _parse

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 
 from rlray.chat.renderer import Renderer
-from rlray.config.sampling import SamplingConfig
+from rlray.config import SamplingConfig
 from rlray.engines.base import Completion
 from rlray.generator.recorder import EpisodeRecorder
 from tests.tiny import END, END_OF_TEXT

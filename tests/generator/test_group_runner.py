@@ -9,7 +9,7 @@ import pytest
 from rlray import RunError
 from rlray.buffer.messages import Lease, LeaseId
 from rlray.chat.renderer import Renderer
-from rlray.config.openenv import OpenEnvConfig
+from rlray.config import OpenEnvConfig
 from rlray.data.task import Task
 from rlray.engines.base import Completion
 from rlray.envs.openenv.client import SessionPool

@@ -7,7 +7,7 @@ from tokenizers import pre_tokenizers, processors
 
 from rlray import UserError
 from rlray.chat.renderer import Renderer
-from rlray.config.sampling import SamplingConfig
+from rlray.config import SamplingConfig
 from rlray.data.history import History, user
 from rlray.errors import TaskError
 from rlray.generator.recorder import EpisodeRecorder

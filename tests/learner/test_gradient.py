@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig
 
-from rlray.config.training import PRESETS
+from rlray.config import PRESETS
 from rlray.data.trajectory import Group
 from rlray.learner import attention as tree_attention
 from rlray.learner import model as model_module

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from rlray.config.training import TrainConfig
+from rlray.config import TrainConfig
 from rlray.errors import RunError
 from rlray.learner.learner import Learner
 from rlray.learner.optimizer import learning_rate

@@ -10,8 +10,7 @@ import torch
 from transformers import Gemma2Config, Qwen3MoeConfig
 
 from rlray import Config
-from rlray.config.lora import LoraConfig
-from rlray.config.training import PRESETS
+from rlray.config import PRESETS, LoraConfig
 from rlray.learner.learner import Learner
 from rlray.learner.packing import Sample, balance, pack
 from rlray.models.spec import ModelSpec, named_weights

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from rlray import UserError
-from rlray.config.rewards import RewardSettings
+from rlray.config import RewardSettings
 from rlray.errors import TaskError
 from rlray.rewards.pool import RewardPool
 from tests.runs import REWARDS

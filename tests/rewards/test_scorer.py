@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from rlray import RunError, UserError
 from rlray.buffer.evaluation import set_figures
 from rlray.buffer.results import evaluation_result
-from rlray.config.rewards import RewardSettings
+from rlray.config import RewardSettings
 from rlray.data.history import History, assistant, user
 from rlray.data.task import Task
 from rlray.data.trajectory import Group, Segment, Trajectory, Turn

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from rlray import UserError
-from rlray.config.env import DatasetConfig
+from rlray.config import DatasetConfig
 from rlray.data.history import History, Message, system, user
 from rlray.envs.single_turn import DatasetProvider
 from rlray.tasks.dataset import Dataset, DatasetTasks, shuffled

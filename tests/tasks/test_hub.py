@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from rlray import UserError
-from rlray.config.env import DatasetConfig
+from rlray.config import DatasetConfig
 from rlray.envs.preflight import check_env
 from rlray.tasks.dataset import DatasetTasks
 from rlray.tasks.readers import read_rows

@@ -14,7 +14,7 @@ from rlray.cli import main
 from rlray.cluster.package import Package
 from rlray.cluster.secrets import secret_values
 from rlray.config import load_config
-from rlray.config.rules import changed_meaning
+from rlray.config.resume import changed_meaning
 from rlray.envs.factory import RunTasks
 from rlray.tasks.mix import MixedTasks
 from rlray.tasks.seeds import SeededTasks

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rlray import UserError
-from rlray.config.env import DatasetConfig
+from rlray.config import DatasetConfig
 from rlray.tasks.dataset import DatasetTasks
 from rlray.tasks.readers import read_rows
 from rlray.tasks.sources import source_files

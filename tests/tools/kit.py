@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rlray.config.tools import ToolSettings
+from rlray.config import ToolSettings
 from rlray.data.history import ToolCall
 from rlray.tools.toolbox import Tools
 

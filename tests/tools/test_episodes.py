@@ -7,10 +7,8 @@ import socket
 import pytest
 from transformers import LlamaConfig
 
-from rlray.config.episode import EnvSection
-from rlray.config.load import load_config
-from rlray.config.rules import changed_meaning
-from rlray.config.tools import ToolSettings
+from rlray.config import EnvSection, ToolSettings, load_config
+from rlray.config.resume import changed_meaning
 from rlray.data.history import History, tool_result, user
 from rlray.data.task import Task
 from rlray.envs.base import Outcome

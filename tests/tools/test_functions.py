@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from pydantic import ValidationError
 
-from rlray.config.tools import ToolSettings
+from rlray.config import ToolSettings
 from rlray.data.history import Message, ToolCall
 from rlray.errors import TaskError, UserError
 from tests.tools.kit import FUNCTIONS, call, started

@@ -14,7 +14,7 @@ from typing import Any
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from rlray.config.openenv import OpenEnvConfig
+from rlray.config import OpenEnvConfig
 from rlray.envs.openenv.web import is_loopback, secret_headers, socket_url
 from rlray.errors import EnvLostError, RunError, TaskError
 from rlray.text import without_secrets

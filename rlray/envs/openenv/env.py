@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from rlray.config.openenv import OpenEnvConfig
+from rlray.config import OpenEnvConfig
 from rlray.data.history import History, Message, ToolCall, tool_result, user
 from rlray.data.task import Task
 from rlray.envs.base import Outcome

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from rlray.config.openenv import OpenEnvConfig
+from rlray.config import OpenEnvConfig
 from rlray.envs.openenv.actions import ActionError
 from rlray.errors import TaskError
 from rlray.user_code import find_callable

@@ -4,8 +4,7 @@ import json
 import re
 from typing import Any
 
-from rlray.config.openenv import OpenEnvConfig
-from rlray.config.rows import PLACEHOLDER
+from rlray.config import PLACEHOLDER, OpenEnvConfig
 from rlray.data.fields import field_at
 
 _HIDDEN = re.compile(r"^(metadata|done)$|(^|_)rewards?(_|$)")

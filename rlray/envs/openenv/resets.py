@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlray.config.openenv import OpenEnvConfig
-from rlray.config.rows import PLACEHOLDER
+from rlray.config import PLACEHOLDER, OpenEnvConfig
 from rlray.data.fields import field_at
 from rlray.data.task import Task, TaskSource
 from rlray.envs.openenv.client import ServerError

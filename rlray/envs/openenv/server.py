@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from rlray.config.openenv import OpenEnvConfig
+from rlray.config import OpenEnvConfig
 from rlray.config.paths import SAMPLES
 from rlray.envs.openenv.install import inherited_variables, server_python, tail
 from rlray.envs.openenv.web import RefusedError, fetch, fetch_action_schema

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from rlray.config.openenv import OpenEnvConfig
+from rlray.config import OpenEnvConfig
 from rlray.data.task import Task, TaskSource, derive_seed
 from rlray.envs.openenv.web import RefusedError, fetch, from_any_replica
 from rlray.errors import UserError

@@ -11,8 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from rlray.config.openenv import OpenEnvConfig
-from rlray.config.section import VARIABLE
+from rlray.config import VARIABLE, OpenEnvConfig
 from rlray.errors import RunError
 from rlray.text import check_secret
 

@@ -7,7 +7,7 @@ import math
 from functools import partial
 from typing import Any, Protocol, SupportsFloat, runtime_checkable
 
-from rlray.config.own import CodeSection
+from rlray.config import CodeSection
 from rlray.envs.own.threads import run_async
 from rlray.errors import TaskError, UserError
 from rlray.user_code import find_callable

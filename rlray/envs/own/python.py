@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from rlray.config.own import GymConfig, PythonConfig
+from rlray.config import GymConfig, PythonConfig
 from rlray.data.history import History, Message
 from rlray.data.task import Task
 from rlray.envs.base import Env, Outcome

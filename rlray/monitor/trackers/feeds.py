@@ -14,8 +14,7 @@ import time
 from types import TracebackType
 from typing import Any, Self
 
-from rlray.config import Config
-from rlray.config.env import members
+from rlray.config import Config, members
 from rlray.extras import require
 from rlray.host import Tether
 from rlray.monitor.trackers.figures import EVENTS, JOURNAL

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from rlray.config.schema import place
+from rlray.config import run_location
 from rlray.monitor.trackers.figures import Row
 from rlray.store.run_folder import RunFolder
 
@@ -14,7 +14,7 @@ from rlray.store.run_folder import RunFolder
 def _serve(name: str) -> Iterator[str]:
     requests = map(json.loads, sys.stdin)
     opening = next(requests)
-    folder = RunFolder(place(opening["output"]))
+    folder = RunFolder(run_location(opening["output"]))
     copy: Callable[[list[Row]], None]
     with contextlib.ExitStack() as stack:
         if name == "tensorboard":

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from rlray.config.section import Section
+from rlray.config import Section
 from rlray.errors import UserError
 from rlray.rewards.builtin.reading import Completion, after_thinking, in_answer_tag, in_box, references, reply_text
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError, validate_call
 
-from rlray.config.section import Section
+from rlray.config import Section
 from rlray.errors import UserError
 from rlray.rewards.builtin.instructions import KINDS
 from rlray.rewards.builtin.reading import Completion, after_thinking, reply_text

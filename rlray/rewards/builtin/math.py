@@ -6,7 +6,7 @@ from typing import Any
 
 from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
-from rlray.config.section import Count, Section
+from rlray.config import Count, Section
 from rlray.errors import UserError
 from rlray.rewards.builtin.reading import Completion, after_thinking, in_answer_tag, in_box, references, reply_text
 

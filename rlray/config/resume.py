@@ -1,4 +1,4 @@
-"""What a config must satisfy to train, and to continue a run that another config began."""
+"""Compares a config with the one that its run was started with."""
 
 import os
 import re
@@ -6,8 +6,10 @@ from typing import Any
 
 from rlray.config.paths import map_inputs, unmixed_key
 from rlray.config.schema import Config
-from rlray.errors import UserError
-from rlray.extras import require
+
+# Users edit config.yaml and train with it, so a resume is compared with this copy.
+KEPT_SETTINGS = ".settings.json"
+
 
 # What is learned depends on these keys and sections. All others may change between starts.
 MEANING = ("model", "seed", "init_from", "env", "chat", "sampling", "train", "loss", "lora")
@@ -39,27 +41,6 @@ OPERATIONAL_IN_TOOL = {"url", "headers", "variables", "max_sessions", "connect_t
 CHOSEN = re.compile(r"chat\.arguments\.|env\.(type$|(reset|options|weights|server_variables|observation_rewards)\.)")
 
 
-def check_trainable(config: Config) -> None:
-    sampling = config.sampling
-    if sampling.temperature == 0:
-        raise UserError("sampling.temperature is 0, so a group's replies would all be the same. Raise it to train.")
-    if sampling.top_p < 1 or sampling.top_k:
-        raise UserError(
-            "sampling.top_p and sampling.top_k cannot be used for training: the learner scores the whole vocabulary, "
-            "so its ratios would be biased. Set them under eval.sampling instead."
-        )
-
-
-def check_extras(config: Config) -> None:
-    """For what would otherwise be missed only once a model has loaded."""
-    if config.generators.engine == "vllm":
-        require("vllm")
-    if config.lora.quantize:
-        require("nf4")
-    if config.lora.rank:
-        require("lora")
-
-
 def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     """One line for each setting that would make `config` another experiment than the saved one."""
     old, new = (_flatten(map_inputs(data, _wherever)) for data in (before, config.to_dict()))
@@ -69,7 +50,7 @@ def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     # A key that the saved config lacks was added by a later release, unless the user chose it.
     keys = old.keys() | {key for key in new if CHOSEN.match(unmixed_key(key))}
     for key in ("model", "init_from"):
-        if same_place(str(old.get(key)), old["output"], str(new[key]), new["output"]):
+        if same_location(str(old.get(key)), old["output"], str(new[key]), new["output"]):
             keys.discard(key)
     return [
         f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
@@ -78,7 +59,7 @@ def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     ]
 
 
-def same_place(old: str, old_run: str, new: str, new_run: str) -> bool:
+def same_location(old: str, old_run: str, new: str, new_run: str) -> bool:
     """Whether a path is the same, or has moved together with the run. Names say little: each result is a `model`."""
     local = all(map(os.path.isabs, (old, old_run, new, new_run)))
     return old == new or (local and os.path.relpath(old, old_run) == os.path.relpath(new, new_run))

@@ -1,4 +1,4 @@
-"""The sections that say where and how a run is carried out. None of them changes what it learns."""
+"""The sections that say where and how a run is carried out."""
 
 from typing import Annotated, Literal, Self
 
@@ -151,3 +151,36 @@ class RecoveryConfig(Section):
     """Seconds that the run may go without finishing a step or an evaluation."""
     stop_timeout: Seconds = 120
     """Seconds for the checkpoint on Ctrl-C or SIGTERM, and for a leaving generator to finish its work."""
+
+
+class CheckpointConfig(Section):
+    """Checkpoints. One is also written for each evaluated step, at the end, and on Ctrl-C or SIGTERM."""
+
+    every: Count = 10
+    """Steps between checkpoints."""
+    keep: Count = 2
+    """How many of the newest to keep."""
+    keep_best: bool = True
+    """Also keep the one with the best evaluation."""
+    snapshot_every: Count | None = None
+    """Steps between weights-only snapshots, which are never removed."""
+
+
+class PrecisionConfig(Section):
+    """The arithmetic of the learner and the engines. Master weights are always fp32."""
+
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 where the learner and the generators have GPUs that support it, and otherwise float32."""
+    fp32_head: bool = True
+    """Compute logits in fp32 under bfloat16, which narrows the log-prob gap."""
+
+
+class MonitorConfig(Section):
+    """Where a run's figures go, besides `metrics.jsonl` and Ray's metrics."""
+
+    prometheus_port: int | None = Field(None, ge=1024, le=65535)
+    """The loopback port on which a run's private Ray serves its metrics. By default any free one."""
+    tensorboard: bool = False
+    """Write TensorBoard's event files to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
+    wandb: str | None = Field(None, pattern=r"^([^/\\#?%:]+/)?[^/\\#?%:]+$")
+    """The Weights & Biases `entity/project`, or `project`, to log to. Needs the `wandb` extra and `WANDB_API_KEY`."""
