@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import rlray
-from rlray.cluster.paths import in_package, lasting_folder
-from rlray.cluster.secrets import take_secrets
+from rlray.cluster.job_context import in_package, lasting_folder, take_secrets
 from rlray.commands.export import export
 from rlray.config import load_config, run_location
 from rlray.errors import RunError, UserError

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rlray.cluster.job_context import with_lasting_paths
 from rlray.cluster.launch import launch, stop_requests
-from rlray.cluster.paths import with_lasting_paths
 from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config, check_trainable, run_location
 from rlray.errors import RunError, UserError

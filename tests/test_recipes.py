@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rlray.cluster.plan import Node, make_plan, needs_of
+from rlray.cluster.resources import Node, make_layout, needs_of
 from rlray.config import check_trainable, load_config
 from tests import runs, tiny
 from tests.marks import DATA, needs_data
@@ -38,5 +38,5 @@ async def test_a_recipe_trains_on_a_local_file(tmp_path, recipe, part, staleness
 @pytest.mark.parametrize(("recipe", "gpus"), [("1gpu", [1]), ("8gpus", [8]), ("2nodes", [8, 8])])
 def test_a_hardware_recipe_fills_its_hardware(recipe, gpus):
     config, nodes = load_config(recipe), [Node(str(index), 8, count) for index, count in enumerate(gpus)]
-    plan = make_plan(needs_of(config, nodes, True), nodes, config.generators.count)
-    assert len(plan.room) == config.generators.count and len(set(plan.ranks)) == 1
+    plan = make_layout(needs_of(config, nodes, True), nodes, config.generators.count)
+    assert len(plan.generators) == config.generators.count and len(set(plan.ranks)) == 1

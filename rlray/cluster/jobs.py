@@ -18,9 +18,8 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 from ray.runtime_env import RuntimeEnv
 
+from rlray.cluster.job_context import SECRETS_KEY, SUBMITTED_FROM
 from rlray.cluster.package import Package
-from rlray.cluster.paths import SUBMITTED_FROM
-from rlray.cluster.secrets import SECRETS_KEY
 from rlray.errors import RunError, UserError
 from rlray.host import environment
 

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from rlray.cluster.actor import Mode
-from rlray.cluster.secrets import secret_values
+from rlray.cluster.job_context import secret_values
 from rlray.cluster.session import on_a_cluster, ray_session, several_nodes
 from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config, check_extras

@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError
 
 from rlray.cluster.actor import Actor, ActorSpec, Event, Exit, Health, State
-from rlray.cluster.secrets import secret_values
+from rlray.cluster.job_context import secret_values
 from rlray.errors import RunError
 from rlray.monitor.gauges import run_label
 

@@ -9,7 +9,7 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rlray.cluster.plan import Need, Needs, Node, NoRoomError, Plan, describe, make_plan, needs_of
+from rlray.cluster.resources import Layout, Need, Needs, NoCapacityError, Node, describe, make_layout, needs_of
 from rlray.config import Config
 from rlray.errors import UserError
 
@@ -57,7 +57,7 @@ class Placement:
     def __init__(self, config: Config, training: bool) -> None:
         self._config, self._training = config, training
         self._count = 1 if config.generators.count == "auto" else config.generators.count
-        self.plan: Plan | None = None
+        self.plan: Layout | None = None
         """None while the nodes cannot hold the learner and a generator."""
         self._reviewed: list[Node] | None = None
         deadline = time.monotonic() + SETTLING_SECONDS
@@ -78,12 +78,12 @@ class Placement:
         if not settled and any(taken["GPU"] for taken in self._others.values()):
             return False
         try:
-            self.plan = make_plan(self.needs, self.nodes(), self._count)
-        except NoRoomError as error:
+            self.plan = make_layout(self.needs, self.nodes(), self._count)
+        except NoCapacityError as error:
             if not settled and self.nodes() != everything:
                 return False
             if not self._config.cluster.wait:
-                raise NoRoomError(f"{error} To wait for an autoscaler, set cluster.wait.") from None
+                raise NoCapacityError(f"{error} To wait for an autoscaler, set cluster.wait.") from None
             logger.info("%s Waiting for the cluster to grow.", error)
             self.review()
         return True
@@ -102,20 +102,20 @@ class Placement:
             return
         self._reviewed = nodes
         try:
-            self.plan = make_plan(self.needs, nodes, 1)
-        except NoRoomError:
+            self.plan = make_layout(self.needs, nodes, 1)
+        except NoCapacityError:
             self.plan = None
 
     def check(self, generators: int) -> None:
         if not self._config.cluster.wait:
-            make_plan(self.needs, self.nodes(), generators)
+            make_layout(self.needs, self.nodes(), generators)
 
     def shortage(self) -> str:
         return describe(self.needs, self.nodes(), 1)
 
     @property
     def automatic_count(self) -> int:
-        return len(self.plan.room) if self.plan and self.needs.generator.gpus else 1
+        return len(self.plan.generators) if self.plan and self.needs.generator.gpus else 1
 
     def busiest(self, generators: int) -> int:
         """Without staleness the learner and the generators take turns."""

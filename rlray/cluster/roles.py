@@ -14,7 +14,7 @@ from rlray.buffer.buffer import Buffer
 from rlray.buffer.service import BufferService
 from rlray.cluster.actor import Actor, ActorSpec, State
 from rlray.cluster.links import GeneratorLinks, RayObjects
-from rlray.cluster.vllm_metrics import stat_logger
+from rlray.cluster.metrics import stat_logger
 from rlray.envs.factory import RunTasks
 from rlray.errors import UserError
 from rlray.host import Tether

@@ -14,9 +14,9 @@ from ray._private import worker
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray.exceptions import AuthenticationError
 
+from rlray.cluster.job_context import in_package
 from rlray.cluster.local import QUIET, own_sigterm, private_ray
 from rlray.cluster.package import Package
-from rlray.cluster.paths import in_package
 from rlray.config import Config
 from rlray.errors import UserError
 

@@ -11,7 +11,7 @@ from rlray.cluster.budget import RestartBudget
 from rlray.cluster.member import Member
 from rlray.cluster.metrics import RunMetrics
 from rlray.cluster.placement import Placement, Reservation, beside_the_driver
-from rlray.cluster.plan import fitted
+from rlray.cluster.resources import fitted
 from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, FollowerActor, GeneratorActor, LearnerActor
 from rlray.config import Config
 from rlray.envs.openenv.server import Server

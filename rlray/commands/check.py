@@ -16,10 +16,9 @@ from rlray.algorithms.advantages import make_estimator
 from rlray.algorithms.loss import Loss
 from rlray.buffer.buffer import other_tasks
 from rlray.chat.renderer import Renderer
-from rlray.cluster.paths import with_lasting_paths
+from rlray.cluster.job_context import secret_values, with_lasting_paths
 from rlray.cluster.placement import Placement
-from rlray.cluster.plan import Needs, Node, describe_needs, make_plan, needs_of
-from rlray.cluster.secrets import secret_values
+from rlray.cluster.resources import Needs, Node, describe_needs, make_layout, needs_of
 from rlray.cluster.session import on_a_cluster, ray_session
 from rlray.config import HELD_OUT, UNMIXED, Config, check_extras, check_trainable, members
 from rlray.config.paths import resolve
@@ -136,8 +135,8 @@ def _resources(config: Config, scratch: Path) -> tuple[Needs, int]:
     if config.generators.engine == "auto" and needs.generator.gpus:
         require("vllm")
     # This machine's labels are known only to a running Ray.
-    plan = make_plan(needs.anywhere(), nodes, 1 if count == "auto" else count)
-    return needs, (len(plan.room) if needs.generator.gpus else 1) if count == "auto" else count
+    plan = make_layout(needs.anywhere(), nodes, 1 if count == "auto" else count)
+    return needs, (len(plan.generators) if needs.generator.gpus else 1) if count == "auto" else count
 
 
 async def _check_tasks(config: Config, tasks: RunTasks, say: Callable[[str], None]) -> None:

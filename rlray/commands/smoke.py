@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from rlray.cluster.job_context import with_lasting_paths
 from rlray.cluster.launch import launch
-from rlray.cluster.paths import with_lasting_paths
 from rlray.config import Config, check_trainable
 from rlray.monitor.progress import Progress
 from rlray.store.run_folder import SMOKE, RunFolder

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from rlray.cluster.job_context import secret_values
 from rlray.cluster.jobs import Jobs
 from rlray.cluster.package import Package
-from rlray.cluster.secrets import secret_values
 from rlray.config import Config, check_trainable
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError

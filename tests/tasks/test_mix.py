@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from rlray import UserError
 from rlray.cli import main
+from rlray.cluster.job_context import secret_values
 from rlray.cluster.package import Package
-from rlray.cluster.secrets import secret_values
 from rlray.config import load_config
 from rlray.config.resume import changed_meaning
 from rlray.envs.factory import RunTasks

@@ -18,7 +18,7 @@ TOKEN_CPU = 0.01
 SHARED_GPU = (0.65, 0.35)
 
 
-class NoRoomError(UserError):
+class NoCapacityError(UserError):
     """The cluster, as it is now, cannot hold the run."""
 
 
@@ -71,15 +71,15 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Layout:
     ranks: list[str]
     """The node of each learner rank."""
-    room: list[str]
+    generators: list[str]
     """The node of each generator that fits beside them, spread evenly."""
 
     def busiest(self, generators: int, in_turns: bool) -> int:
         """The most actors that compute on one node at a time."""
-        ranks, others = Counter(self.ranks), Counter(self.room[:generators])
+        ranks, others = Counter(self.ranks), Counter(self.generators[:generators])
         return max((ranks | others if in_turns else ranks + others).values(), default=1)
 
 
@@ -102,7 +102,7 @@ def fitted(config: Config, needs: Needs) -> Config:
     return config
 
 
-def make_plan(needs: Needs, nodes: list[Node], generators: int) -> Plan:
+def make_layout(needs: Needs, nodes: list[Node], generators: int) -> Layout:
     """Packs the learner onto as few nodes as can be, in the way that leaves room for the most generators."""
     plans = []
     for first in nodes:
@@ -115,10 +115,10 @@ def make_plan(needs: Needs, nodes: list[Node], generators: int) -> Plan:
         while taken := [id for id, room in rooms.items() if room.take(needs.generator)]:
             places += taken
         if len(ranks) == needs.ranks and len(places) >= generators:
-            plans.append(Plan(ranks, places))
+            plans.append(Layout(ranks, places))
     if not plans:
-        raise NoRoomError(f"The run does not fit. {describe(needs, nodes, generators)}")
-    return min(plans, key=lambda plan: (len(set(plan.ranks)), -len(plan.room)))
+        raise NoCapacityError(f"The run does not fit. {describe(needs, nodes, generators)}")
+    return min(plans, key=lambda plan: (len(set(plan.ranks)), -len(plan.generators)))
 
 
 def describe_needs(needs: Needs, generators: int) -> str:

@@ -6,7 +6,7 @@ import pytest
 
 from rlray import Config
 from rlray.cluster.actor import ActorSpec
-from rlray.cluster.plan import Node, NoRoomError, fitted, make_plan, needs_of
+from rlray.cluster.resources import NoCapacityError, Node, fitted, make_layout, needs_of
 
 
 def nodes(*gpus, cpus=8, **labels):
@@ -17,7 +17,7 @@ def nodes(*gpus, cpus=8, **labels):
 
 def plan(config, cluster):
     count = config.generators.count
-    return make_plan(needs_of(config, cluster, True), cluster, 1 if count == "auto" else count)
+    return make_layout(needs_of(config, cluster, True), cluster, 1 if count == "auto" else count)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_by_default_a_gpu_is_shared_only_where_there_is_a_single_one(configure, 
     config = configure(generators={"count": count})
     needs = needs_of(config, nodes(gpus), True)
     assert (needs.rank.gpus, needs.generator.gpus, needs.shared) == (*each, gpus == 1)
-    assert len(plan(config, nodes(gpus)).room) >= count
+    assert len(plan(config, nodes(gpus)).generators) >= count
 
 
 @pytest.mark.parametrize(
@@ -42,13 +42,13 @@ def test_by_default_a_gpu_is_shared_only_where_there_is_a_single_one(configure, 
 )
 def test_ranks_are_packed_and_generators_take_the_rest(configure, cluster, ranks, gpus, expected):
     found = plan(configure(learner={"workers": ranks}, generators={"count": "auto", "gpus": gpus}), nodes(*cluster))
-    assert ("".join(found.ranks), Counter(found.room)) == expected
+    assert ("".join(found.ranks), Counter(found.generators)) == expected
 
 
 @pytest.mark.parametrize(("rule", "room"), [("x", "a"), ("!x", "bc"), ("in(x, z)", "ac"), ("!in(x,z)", "b")])
 def test_label_rules_are_rays(configure, rule, room):
     found = plan(configure(generators={"labels": {"pool": rule}}), nodes(0, 0, 0, pool="xyz"))
-    assert set(found.room) == set(room)
+    assert set(found.generators) == set(room)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_label_rules_are_rays(configure, rule, room):
     ],
 )
 def test_what_cannot_fit_is_refused_with_wanted_and_available(configure, settings, cluster, message):
-    with pytest.raises(NoRoomError, match=re.escape(message)):
+    with pytest.raises(NoCapacityError, match=re.escape(message)):
         plan(configure(**settings), cluster)
 
 
