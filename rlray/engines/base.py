@@ -1,8 +1,10 @@
 """The protocol that both engines implement."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from rlray.config import SamplingConfig
 from rlray.data.trajectory import FinishReason
@@ -10,40 +12,59 @@ from rlray.errors import TaskError
 from rlray.models.spec import ModelSpec
 from rlray.weights.buckets import Bucket
 
+TokenIds = NDArray[np.int32] | Sequence[int]
+"""Token ids as an engine accepts them: an int32 array, or a list that it converts to one."""
 
-@dataclass(frozen=True)
+
 class Completion:
-    token_ids: list[int]
-    """Ends with the stop id, if one was sampled."""
-    logprobs: list[float]
-    """Under the distribution that was sampled: after temperature, top-k and top-p. At temperature 1 if greedy."""
-    versions: list[int]
-    finish_reason: FinishReason
+    """One sampled reply, as three arrays of equal length. Position i of each describes token i."""
+
+    def __init__(
+        self, token_ids: ArrayLike, logprobs: ArrayLike, versions: ArrayLike, finish_reason: FinishReason
+    ) -> None:
+        self.token_ids = np.asarray(token_ids, np.int32)
+        """The sampled tokens, including the stop id if one was sampled."""
+        self.logprobs = np.asarray(logprobs, np.float32)
+        """Each token's log-prob after temperature, top-k and top-p. Greedy sampling reports it at temperature 1."""
+        self.versions = np.asarray(versions, np.int32)
+        """The weight version that sampled each token."""
+        self.finish_reason = finish_reason
+
+    def __repr__(self) -> str:
+        return f"Completion({self.token_ids}, {self.logprobs}, {self.versions}, {self.finish_reason!r})"
 
 
 class Engine(Protocol):
-    """Serves version 0, the model's own files, until it loads another."""
+    """An inference engine. It serves version 0, the model's own files, until it loads another version."""
 
-    async def generate(self, prompt: list[int], sampling: SamplingConfig, seed: int) -> Completion:
-        """Samples until a stop id, `max_tokens` or the end of the context. A TaskError concerns this request alone."""
+    async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
+        """Samples a reply until a stop id, `max_tokens` or the end of the context.
 
-    async def score(self, token_ids: list[int]) -> list[float]:
-        """The log-prob of each token after the first, at temperature 1."""
+        A TaskError means that this request failed and the engine still works.
+        """
+
+    async def score(self, token_ids: TokenIds) -> list[float]:
+        """Returns the log-prob of each token after the first, at temperature 1. Used to verify a weight update."""
 
     async def load(self, buckets: Sequence[Bucket], version: int) -> None:
-        """Applies a whole set of weights and drops the KV cache. Requests in flight go on under the new version.
+        """Replaces all weights with those in `buckets`, and drops the KV cache.
 
-        With LoRA the set is an adapter. It is merged into a copy of the base that never changes, so nothing drifts.
+        Requests in flight continue under the new version. With LoRA, the buckets hold an adapter. It is merged into
+        a copy of the base model that never changes, so rounding errors do not add up over updates.
         """
 
     async def ping(self) -> None:
-        """Returns once the engine shows that it is neither dead nor stuck."""
+        """Returns once the engine has shown that it is neither dead nor stuck."""
 
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """Stops the engine."""
 
 
-def check_prompt(prompt: list[int], spec: ModelSpec) -> None:
-    if not 0 < len(prompt) < spec.context:
-        raise TaskError(f"A prompt has {len(prompt)} tokens, but the context takes 1 to {spec.context - 1}")
-    if min(prompt) < 0 or max(prompt) >= spec.vocab_size:
+def validated_prompt(prompt: TokenIds, spec: ModelSpec) -> NDArray[np.int32]:
+    """Returns the prompt as an int32 array. Raises TaskError if the model cannot reply to it."""
+    token_ids = np.asarray(prompt)
+    if not 0 < len(token_ids) < spec.context:
+        raise TaskError(f"A prompt has {len(token_ids)} tokens, but the context takes 1 to {spec.context - 1}")
+    if token_ids.min() < 0 or token_ids.max() >= spec.vocab_size:
         raise TaskError(f"A prompt has token ids outside the model's vocabulary of {spec.vocab_size}")
+    return token_ids.astype(np.int32, copy=False)

@@ -6,175 +6,258 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from rlray.config import BatchingConfig, SamplingConfig
-from rlray.engines.base import Completion, check_prompt
+from rlray.data.trajectory import FinishReason
+from rlray.engines.base import Completion, TokenIds, validated_prompt
 from rlray.engines.kv_cache import BatchedDecoder, Decoder, PlainDecoder
-from rlray.engines.sampling import sample
 from rlray.errors import TaskError
-from rlray.models.attention import adopt_custom_attention, causal_attention
-from rlray.models.cores import IdleCores
-from rlray.models.head import set_head_precision, token_logprobs
+from rlray.models.device import IdleCores
+from rlray.models.forward import adopt_custom_attention, causal_attention, set_head_precision, token_logprobs
 from rlray.models.lora import merge, merge_settings
 from rlray.models.spec import ModelSpec, layers, named_weights
 from rlray.weights.buckets import Bucket
 
 T = TypeVar("T")
 
-# Prompt tokens admitted to one pass, which bounds its memory and the wait of the requests that are decoding.
+# Prompt tokens admitted to one pass. This bounds its memory, and the wait of the requests that are decoding.
 PREFILL_TOKENS = 8192
 
 
-@dataclass(eq=False)
+class _SampledToken(NamedTuple):
+    token_id: int
+    logprob: float
+    version: int
+
+
 class _Request:
-    tokens: list[int]
-    """The prompt and what has been sampled."""
-    sampling: SamplingConfig
-    seed: int
-    result: asyncio.Future[Completion]
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    """One call of `generate`. Its arrays are allocated for the longest reply, and filled token by token."""
+
+    def __init__(self, prompt: np.ndarray, sampling: SamplingConfig, seed: int, context: int) -> None:
+        self.sampling = sampling
+        self.result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+        """Done once the reply is complete, the request has failed, or its caller has given up."""
+        self._seed = seed
+        self._prompt_length = len(prompt)
+        self._reply_length = 0
+        self._max_reply_length = min(sampling.max_tokens, context - len(prompt))
+        self._token_ids = np.concatenate([prompt, np.zeros(self._max_reply_length, np.int32)])
+        self._logprobs = np.zeros(self._max_reply_length, np.float32)
+        self._versions = np.zeros(self._max_reply_length, np.int32)
 
     @property
-    def uniform(self) -> float:
-        return random.Random(f"{self.seed}/{len(self.logprobs)}").random()
+    def token_ids(self) -> np.ndarray:
+        """The prompt and the reply so far."""
+        return self._token_ids[: self._prompt_length + self._reply_length]
+
+    def next_uniform(self) -> float:
+        """Returns the random number for the next token. It depends only on the seed and the token's index."""
+        return random.Random(f"{self._seed}/{self._reply_length}").random()
+
+    def append(self, token: _SampledToken, stop_ids: frozenset[int]) -> None:
+        """Adds a token to the reply, and sets `result` if that ends it."""
+        self._token_ids[self._prompt_length + self._reply_length] = token.token_id
+        self._logprobs[self._reply_length] = token.logprob
+        self._versions[self._reply_length] = token.version
+        self._reply_length += 1
+        if token.token_id in stop_ids:
+            self._finish("stop")
+        elif self._reply_length == self._max_reply_length:
+            self._finish("length")
+
+    def _finish(self, reason: FinishReason) -> None:
+        # Copies, so that a short reply does not keep the full-length arrays alive.
+        token_ids = self.token_ids[self._prompt_length :].copy()
+        logprobs = self._logprobs[: self._reply_length].copy()
+        versions = self._versions[: self._reply_length].copy()
+        self.result.set_result(Completion(token_ids, logprobs, versions, reason))
 
 
 class TransformersEngine:
-    """The event loop schedules; one thread owns the model, so a pass, a score and a load never overlap."""
+    """An `Engine` that runs a Transformers model in this process.
+
+    The event loop schedules requests. One thread owns the model, so a forward pass, a score and a load never overlap.
+    """
 
     def __init__(self, spec: ModelSpec, batching: BatchingConfig, cores: IdleCores | None = None) -> None:
-        self._spec, self._batching = spec, batching
+        self._spec = spec
+        self._batching = batching
         self._model = spec.load(spec.dtype).requires_grad_(False)
-        self._base = named_weights(spec.base(spec.dtype)) if spec.lora.rank else None
+        self._lora_base = named_weights(spec.base(spec.dtype)) if spec.lora.rank else None
+        """With LoRA, the original weights in host memory. Each adapter is merged into these."""
         set_head_precision(self._model, spec)
         self._decoder = self._choose_decoder()
         if cores:
             cores.follow(layers(self._model))
-        self._stop_ids, self._version = spec.stop_ids, 0
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
+        self._stop_ids = spec.stop_ids
+        self._version = 0
+        self._model_thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._waiting: deque[_Request] = deque()
-        self._arrived = asyncio.Event()
+        self._request_arrived = asyncio.Event()
         self._scheduler: asyncio.Task[None] | None = None
 
-    async def generate(self, prompt: list[int], sampling: SamplingConfig, seed: int) -> Completion:
-        check_prompt(prompt, self._spec)
-        request = _Request(list(prompt), sampling, seed, asyncio.get_running_loop().create_future())
+    async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
+        request = _Request(validated_prompt(prompt, self._spec), sampling, seed, self._spec.context)
         self._waiting.append(request)
-        self._arrived.set()
+        self._request_arrived.set()
         if self._is_idle():
             self._scheduler = asyncio.create_task(self._schedule())
         return await request.result
 
-    async def score(self, token_ids: list[int]) -> list[float]:
-        check_prompt(token_ids, self._spec)
-        return await self._in_thread(self._score, token_ids)
+    async def score(self, token_ids: TokenIds) -> list[float]:
+        return await self._in_model_thread(self._score, validated_prompt(token_ids, self._spec))
 
     async def load(self, buckets: Sequence[Bucket], version: int) -> None:
-        await self._in_thread(self._load, buckets, version)
+        """Copies the new weights into the model between two forward passes."""
+        await self._in_model_thread(self._copy_weights, buckets, version)
+
+    @torch.no_grad()
+    def _copy_weights(self, buckets: Sequence[Bucket], version: int) -> None:
+        received: dict[str, Tensor] = {}
+        for bucket in buckets:
+            received.update(bucket.tensors())
+
+        new_weights: Iterable[tuple[str, Tensor]] = received.items()
+        if self._lora_base is not None:  # What was received is an adapter.
+            scale, transposed = merge_settings(self._model, self._spec.lora)
+            new_weights = merge(self._lora_base.items(), received, scale, transposed, self._model.device)
+
+        model_weights = named_weights(self._model)
+        for name, tensor in new_weights:
+            model_weights[name].copy_(tensor)
+        self._decoder.clear()  # The KV cache was computed by the old weights.
+        self._version = version
 
     async def ping(self) -> None:
         if not self._is_idle():
-            await self._in_thread(lambda: None)
+            await self._in_model_thread(lambda: None)
 
     async def aclose(self) -> None:
         if self._scheduler is not None:
             self._scheduler.cancel()
-        self._thread.shutdown(cancel_futures=True)
+        self._model_thread.shutdown(cancel_futures=True)
 
     def _is_idle(self) -> bool:
-        """Raises what killed the scheduler, if something did, so that its requests do not wait in silence."""
+        """Returns whether no scheduler runs. If it died, raises its error, so that requests do not wait in silence."""
         if self._scheduler is not None and self._scheduler.done():
             self._scheduler.result()
             self._scheduler = None
         return self._scheduler is None
 
-    async def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+    async def _in_model_thread(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._model_thread, function, *args)
 
     async def _schedule(self) -> None:
-        """Runs passes until no request is left."""
-        await self._gather()
-        running: list[_Request] = []
-        while running := self._admit([request for request in running if not request.result.done()]):
-            for request, outcome in zip(running, await self._in_thread(self._step, running), strict=True):
-                if request.result.done():  # Its caller gave up.
+        """Runs forward passes until no request is left. Each pass adds one token to every request in the batch."""
+        await self._wait_for_min_batch()
+        batch = self._next_batch([])
+        while batch:
+            outcomes = await self._in_model_thread(self._step, batch)
+            for request, outcome in zip(batch, outcomes, strict=True):
+                if request.result.done():  # Its caller gave up during the pass.
                     continue
                 if isinstance(outcome, TaskError):
                     request.result.set_exception(outcome)
                 else:
-                    self._record(request, *outcome)
+                    request.append(outcome, self._stop_ids)
+            batch = self._next_batch(batch)
 
-    async def _gather(self) -> None:
+    async def _wait_for_min_batch(self) -> None:
+        """Waits until `min_size` requests have arrived, but for at most `max_wait` seconds."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._batching.max_wait):
                 while len(self._waiting) < self._batching.min_size:
-                    self._arrived.clear()
-                    await self._arrived.wait()
+                    self._request_arrived.clear()
+                    await self._request_arrived.wait()
 
-    def _admit(self, running: list[_Request]) -> list[_Request]:
-        """First come, first served."""
-        budget = PREFILL_TOKENS
-        while self._waiting and len(running) < self._batching.max_size and budget > 0:
+    def _next_batch(self, previous_batch: list[_Request]) -> list[_Request]:
+        """Returns the unfinished requests of the previous batch, then as many waiting ones as fit, oldest first."""
+        batch = [request for request in previous_batch if not request.result.done()]
+        prefill_budget = PREFILL_TOKENS
+        while self._waiting and len(batch) < self._batching.max_size and prefill_budget > 0:
             request = self._waiting.popleft()
             if not request.result.done():
-                running.append(request)
-                budget -= len(request.tokens)
-        return running
-
-    def _record(self, request: _Request, token: int, logprob: float, version: int) -> None:
-        request.tokens.append(token)
-        request.logprobs.append(logprob)
-        request.versions.append(version)
-        stopped, count = token in self._stop_ids, len(request.logprobs)
-        if stopped or count == request.sampling.max_tokens or len(request.tokens) == self._spec.context:
-            request.result.set_result(
-                Completion(request.tokens[-count:], request.logprobs, request.versions, "stop" if stopped else "length")
-            )
+                batch.append(request)
+                prefill_budget -= len(request.token_ids)
+        return batch
 
     @torch.inference_mode()
-    def _step(self, requests: list[_Request]) -> list[tuple[int, float, int] | TaskError]:
+    def _step(self, batch: list[_Request]) -> list[_SampledToken | TaskError]:
+        """Samples one token for each request. If the pass fails, retries each request alone to find the cause."""
         try:
-            logits = self._decoder.next_logits({request: request.tokens for request in requests})
-            return [(*sample(logits[i], r.sampling, r.uniform), self._version) for i, r in enumerate(requests)]
+            logits = self._decoder.next_logits({request: request.token_ids for request in batch})
+            outcomes: list[_SampledToken | TaskError] = []
+            for index, request in enumerate(batch):
+                token_id, logprob = sample(logits[index], request.sampling, request.next_uniform())
+                outcomes.append(_SampledToken(token_id, logprob, self._version))
+            return outcomes
         except Exception as error:  # noqa: BLE001 - Whatever a model raises, only the request that caused it may fail.
             self._decoder.clear()
-            if len(requests) == 1:
-                self._score([0, 0])  # If this fails too, the engine is broken: `ping` raises it, and no task is blamed.
+            if len(batch) == 1:
+                # If a trivial input fails too, the engine is broken: `ping` raises that error, and no task is blamed.
+                self._score(np.zeros(2, np.int32))
                 return [TaskError(f"The engine failed on a request: {error!r}")]
-        return [self._step([request])[0] for request in requests]
+        return [self._step([request])[0] for request in batch]
 
     @torch.inference_mode()
-    def _score(self, token_ids: list[int]) -> list[float]:
-        ids = torch.tensor(token_ids, device=self._model.device)
+    def _score(self, token_ids: np.ndarray) -> list[float]:
+        ids = torch.tensor(token_ids, dtype=torch.long, device=self._model.device)
         options = {"attend": causal_attention} if isinstance(self._decoder, BatchedDecoder) else {}
         logits = self._model(input_ids=ids[None, :-1], use_cache=False, **options).logits[0]
-        return token_logprobs(logits, 1.0).gather(1, ids[1:, None])[:, 0].tolist()
-
-    @torch.no_grad()
-    def _load(self, buckets: Sequence[Bucket], version: int) -> None:
-        weights = named_weights(self._model)
-        tensors: Iterable[tuple[str, torch.Tensor]] = (pair for bucket in buckets for pair in bucket.tensors())
-        if self._base is not None:
-            settings = merge_settings(self._model, self._spec.lora)
-            tensors = merge(self._base.items(), dict(tensors), *settings, self._model.device)
-        for name, tensor in tensors:
-            weights[name].copy_(tensor)
-        self._decoder.clear()
-        self._version = version
+        logprobs = token_logprobs(logits, 1.0)  # [tokens - 1, vocabulary]
+        return logprobs.gather(1, ids[1:, None])[:, 0].tolist()
 
     @torch.no_grad()
     def _choose_decoder(self) -> Decoder:
-        def two_passes(decoder: Decoder) -> torch.Tensor:
-            passes = [{"a": [5, 6, 7], "b": [5, 6, 8, 9]}, {"b": [5, 6, 8, 9, 4], "c": [5, 6, 7, 3]}]
-            logprobs = token_logprobs(torch.cat([decoder.next_logits(dict(p.items())) for p in passes]), 1.0)
-            decoder.clear()
-            return logprobs
+        """Returns the batched decoder if it gives this model's own log-probs, and otherwise the plain one."""
+        plain = PlainDecoder(self._model)
+        batched = BatchedDecoder(self._model)
+        expected = _self_check_logprobs(plain)
+        if adopt_custom_attention(self._model, self._spec, lambda: _self_check_logprobs(batched), expected):
+            return batched
+        return plain
 
-        plain, batched = PlainDecoder(self._model), BatchedDecoder(self._model)
-        exact = adopt_custom_attention(self._model, self._spec, lambda: two_passes(batched), two_passes(plain))
-        return batched if exact else plain
+
+def _self_check_logprobs(decoder: Decoder) -> Tensor:
+    """Runs two passes that cover a shared prefix, a decoding step, and the reuse of a sequence that has ended."""
+    first = decoder.next_logits({"a": np.array([5, 6, 7]), "b": np.array([5, 6, 8, 9])})
+    second = decoder.next_logits({"b": np.array([5, 6, 8, 9, 4]), "c": np.array([5, 6, 7, 3])})
+    decoder.clear()
+    return token_logprobs(torch.cat([first, second]), 1.0)
+
+
+def sample(logits: Tensor, sampling: SamplingConfig, uniform: float) -> tuple[int, float]:
+    """Samples a token from `logits`, and returns it with its log-prob.
+
+    `uniform` is a random number in [0, 1). Each request brings its own, so the rest of the batch cannot affect it.
+    """
+    greedy = sampling.temperature == 0
+    logprobs = token_logprobs(logits, 1.0 if greedy else sampling.temperature)
+    if logprobs[0].isnan():  # One NaN among the logits spreads to all log-probs.
+        raise FloatingPointError("the model's logits are not finite")
+    if greedy:
+        token_id = int(logprobs.argmax())
+        return token_id, logprobs[token_id].item()
+
+    if 0 < sampling.top_k < len(logprobs):
+        lowest_kept = logprobs.topk(sampling.top_k).values[-1]
+        logprobs = _truncate(logprobs, lowest_kept)
+    if sampling.top_p < 1:
+        ranked = logprobs.sort(descending=True).values
+        ranks_below_top_p = int((ranked.exp().cumsum(0) < sampling.top_p).sum())
+        lowest_kept = ranked[min(ranks_below_top_p, len(ranked) - 1)]
+        logprobs = _truncate(logprobs, lowest_kept)
+
+    cumulative = logprobs.exp().cumsum(0, dtype=torch.float64)
+    token_id = int(torch.searchsorted(cumulative, uniform * cumulative[-1], right=True))
+    return token_id, logprobs[token_id].item()
+
+
+def _truncate(logprobs: Tensor, lowest_kept: Tensor) -> Tensor:
+    """Removes the tokens that are less likely than `lowest_kept`, and renormalises the rest."""
+    return logprobs.masked_fill(logprobs < lowest_kept, -torch.inf).log_softmax(0)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from rlray.config import SamplingConfig
-from rlray.engines.base import Completion, Engine
+from rlray.engines.base import Completion, Engine, TokenIds
 from rlray.errors import WeightsError
 from rlray.weights.buckets import Bucket
 from rlray.weights.update import Probe
@@ -27,7 +27,7 @@ class VerifiedEngine:
         self.held_seconds = 0.0
         """For how long updates have held replies back, in all."""
 
-    async def generate(self, prompt: list[int], sampling: SamplingConfig, seed: int) -> Completion:
+    async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
         await self._proven()
         completion = await self.engine.generate(prompt, sampling, seed)
         await self._proven()

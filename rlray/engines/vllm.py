@@ -14,7 +14,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from rlray.config import GeneratorsConfig, SamplingConfig
-from rlray.engines.base import Completion, check_prompt
+from rlray.engines.base import Completion, TokenIds, validated_prompt
 from rlray.errors import TaskError, UserError
 from rlray.extras import require
 from rlray.host import cache_folder
@@ -145,7 +145,7 @@ class VllmEngine:
             staged.append((_path(self._files.enter_context(_stage(bucket))), bucket.entries))
         return staged, *merge_settings(model, self._spec.lora)
 
-    async def generate(self, prompt: list[int], sampling: SamplingConfig, seed: int) -> Completion:
+    async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
         result = await self._request(
             prompt,
             temperature=sampling.temperature,
@@ -171,19 +171,19 @@ class VllmEngine:
             raise RuntimeError(f"vLLM gave versions for {len(versions)} of {len(token_ids)} tokens")
         return Completion(token_ids, logprobs, versions, "stop" if token_ids[-1] in self._stop_ids else "length")
 
-    async def score(self, token_ids: list[int]) -> list[float]:
+    async def score(self, token_ids: TokenIds) -> list[float]:
         result = await self._request(token_ids, priority=-1, max_tokens=1, prompt_logprobs=0)
         return [c[token].logprob for token, c in zip(token_ids[1:], result.prompt_logprobs[1:], strict=True)]
 
-    async def _request(self, prompt: list[int], priority: int = 0, **options: Any) -> Any:
+    async def _request(self, prompt: TokenIds, priority: int = 0, **options: Any) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
         from vllm.v1.engine.exceptions import EngineGenerateError
 
-        check_prompt(prompt, self._spec)
+        token_ids = validated_prompt(prompt, self._spec).tolist()
         parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **options)
         # Cancelling this iteration aborts the request in vLLM.
         outputs = self._llm.generate(
-            {"prompt_token_ids": prompt}, parameters, str(next(self._request_ids)), priority=priority
+            {"prompt_token_ids": token_ids}, parameters, str(next(self._request_ids)), priority=priority
         )
         try:
             return [output async for output in outputs][-1]

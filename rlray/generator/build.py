@@ -16,8 +16,7 @@ from rlray.generator.env_runner import open_stages
 from rlray.generator.group_runner import GroupRunner
 from rlray.generator.loop import Generator
 from rlray.generator.preflight import check_tasks
-from rlray.models.cores import idle_cores
-from rlray.models.device import keep_to_share, own_device
+from rlray.models.device import idle_cores, keep_to_share, own_device
 from rlray.models.spec import ModelSpec
 from rlray.weights.broadcast import BroadcastReceiver
 from rlray.weights.object_store import ObjectStore, StoreReceiver

@@ -11,7 +11,7 @@ from rlray.buffer.messages import Lease
 from rlray.chat.renderer import Renderer
 from rlray.config import ENV_PART, HELD_OUT, Config, OneEnv, SamplingConfig, SteppedSection, members
 from rlray.data.trajectory import Group, Trajectory
-from rlray.engines.base import Completion
+from rlray.engines.base import Completion, TokenIds
 from rlray.envs.openenv.resets import NO_BASELINE
 from rlray.errors import EnvLostError, TaskError
 from rlray.generator.env_runner import Stage, Stages
@@ -27,7 +27,7 @@ class Stopwatch:
         self._sampler, self._calls, self._since = sampler, 0, time.monotonic()
         self.seconds = {"generation": 0.0, "environment": 0.0}
 
-    async def generate(self, prompt: list[int], sampling: SamplingConfig, seed: int) -> Completion:
+    async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
         self.lap()
         self._calls += 1
         try:

@@ -5,17 +5,19 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Protocol
 
+import numpy as np
+
 from rlray.chat.renderer import Renderer
 from rlray.config import SamplingConfig
 from rlray.data.history import History, Message
 from rlray.data.task import derive_seed
 from rlray.data.trajectory import Segment, Turn
-from rlray.engines.base import Completion
+from rlray.engines.base import Completion, TokenIds
 from rlray.errors import ContextFullError
 
 
 class Sampler(Protocol):
-    async def generate(self, prompt: list[int], sampling: SamplingConfig, seed: int) -> Completion: ...
+    async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion: ...
 
 
 class EpisodeRecorder:
@@ -50,15 +52,17 @@ class EpisodeRecorder:
             if start == prompt.start and prompt.text.startswith(text)
         ]
         known, index = max(extended, default=(0, None))
-        kept = list(prompt.start if index is None else self.segments[index].token_ids.tolist())
-        ids = kept + self._chat.encode(prompt.text[known:], after=None if index is None else kept[-1])
+        kept = np.array(prompt.start, np.int32) if index is None else self.segments[index].token_ids
+        new_ids = self._chat.encode(prompt.text[known:], after=None if index is None else int(kept[-1]))
+        ids = np.concatenate([kept, np.array(new_ids, np.int32)])
         if len(ids) >= self._context:
             raise ContextFullError(f"the prompt has {len(ids)} tokens, and the context holds {self._context}")
 
         seed = next(self._seeds)
         completion = await self._sampler.generate(ids, sampling, seed)
 
-        sampled, stopped = completion.token_ids, completion.finish_reason == "stop"
+        sampled = completion.token_ids.tolist()  # For the tokenizer.
+        stopped = completion.finish_reason == "stop"
         reply = _with_call_ids(self._chat.reply(prompt, sampled[:-1] if stopped else sampled), seed)
         text = prompt.text + self._chat.decode(sampled, prompt.mid_text)
         if reply.tool_calls and stopped and (stop := self._chat.decode(sampled[-1:])):
@@ -71,7 +75,7 @@ class EpisodeRecorder:
             self._contents.append(content)
         segment, self._contents[index] = self.segments[index], content
         segment.add_context(ids[len(segment.token_ids) :])
-        segment.add_sampled(sampled, completion.logprobs, completion.versions)
+        segment.add_sampled(completion.token_ids, completion.logprobs, completion.versions)
         self.turns.append(Turn(index, len(ids), len(segment.token_ids), completion.finish_reason))
         return reply
 

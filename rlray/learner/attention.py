@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rlray.learner.packing import Tree
-from rlray.models.attention import Attend, causal_attention, grouped_attention
+from rlray.models.forward import Attend, causal_attention, grouped_attention
 
 # Smaller blocks skip more masked pairs, but each keeps its own copy of its ancestors' keys for the backward pass.
 MIN_BLOCK, MAX_BLOCKS = 128, 8

@@ -25,7 +25,7 @@ from rlray.learner.ranks import Ranks, on_every_rank
 from rlray.learner.reference import load_reference, turn_samples, with_bonuses
 from rlray.learner.samples import weighted_samples
 from rlray.models import adapter
-from rlray.models.cores import idle_cores
+from rlray.models.device import idle_cores
 from rlray.models.spec import ModelSpec, layers, named_weights
 from rlray.store.checkpoints import Checksums, add_files
 from rlray.store.location import Location

@@ -17,8 +17,7 @@ from rlray.learner import sharding
 from rlray.learner.attention import tree_attention
 from rlray.learner.packing import Sample, Tree, pack
 from rlray.models import adapter
-from rlray.models.attention import adopt_custom_attention, hidden_states
-from rlray.models.head import set_head_precision, token_logprobs
+from rlray.models.forward import adopt_custom_attention, hidden_states, set_head_precision, token_logprobs
 from rlray.models.spec import ModelSpec, layers
 
 # Logits in one chunk: 256 MiB in fp32.

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlray.data.trajectory import Segment
-from rlray.models.attention import common_prefix
+from rlray.models.forward import common_prefix
 
 
 @dataclass(frozen=True)

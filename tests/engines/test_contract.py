@@ -55,7 +55,7 @@ class Rig:
         return version
 
     def gap(self, prompt, completion, temperature=0.7):
-        tokens = prompt + completion.token_ids
+        tokens = prompt + completion.token_ids.tolist()
         return t.worst_gap(self.models, tokens, completion.logprobs, completion.versions, temperature)
 
     def learner_logprobs(self, version, prompt, completion, temperature):
@@ -112,7 +112,7 @@ async def test_a_cached_prompt_is_answered_by_the_new_weights(either):
     assert set(after.versions) == {version}
     assert either.gap(PROMPT, after) < 1e-3
     assert after.logprobs == pytest.approx(either.learner_logprobs(version, PROMPT, after, 0.7), abs=1e-3)
-    stale = t.plain_logprobs(either.models[before.versions[0]], PROMPT + after.token_ids, 0.7)[len(PROMPT) :]
+    stale = t.plain_logprobs(either.models[before.versions[0]], PROMPT + after.token_ids.tolist(), 0.7)[len(PROMPT) :]
     assert after.logprobs != pytest.approx(stale, abs=0.05)
 
 
@@ -185,7 +185,7 @@ async def test_score_is_a_plain_forward_pass(either):
 async def test_a_later_turn_continues_from_an_earlier_one_exactly(rig):
     await rig.serve()
     first = await rig.engine.generate(PROMPT[:140], WARM, 0)
-    prompt = PROMPT[:140] + first.token_ids + [9, 10, 11]
+    prompt = PROMPT[:140] + first.token_ids.tolist() + [9, 10, 11]
     assert rig.gap(prompt, await rig.engine.generate(prompt, WARM, 1)) < 1e-3
 
 

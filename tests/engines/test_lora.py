@@ -48,7 +48,7 @@ async def test_each_adapter_gives_pefts_logprobs_also_in_mid_generation(tiny, tm
             await proven.update(adapter_buckets(models[version]), version, probe_of(models[version]))
         replies = await requests
     assert {version for reply in replies for version in reply.versions} == {1, 2, 3}
-    assert max(t.worst_gap(models, PROMPT + r.token_ids, r.logprobs, r.versions, 1.0) for r in replies) < 1e-3
+    assert max(t.worst_gap(models, PROMPT + r.token_ids.tolist(), r.logprobs, r.versions, 1.0) for r in replies) < 1e-3
 
 
 async def test_in_bf16_an_adapter_gives_the_same_bits_after_many_others(tiny):

@@ -29,7 +29,7 @@ async def test_a_shared_prompt_is_prefilled_once_and_nothing_is_padded(tiny):
 
 async def test_a_later_turn_computes_only_its_new_tokens(tiny):
     engine, passes = start(tiny)
-    reply = (await engine.generate(PROMPT, FEW, 0)).token_ids
+    reply = (await engine.generate(PROMPT, FEW, 0)).token_ids.tolist()
     await engine.generate(PROMPT + reply + [7, 8], ONE, 0)
     assert passes[-1] == [reply[-1], 7, 8]
 
@@ -80,7 +80,10 @@ async def test_a_request_that_breaks_the_forward_pass_fails_alone(untied, fault)
     first, bad, last = await asyncio.gather(*(engine.generate(p, FEW, 1) for p in prompts), return_exceptions=True)
     assert isinstance(bad, TaskError)
     for prompt, good in ((prompts[0], first), (prompts[2], last)):
-        assert t.worst_gap([t.load_plain(untied)], prompt + good.token_ids, good.logprobs, good.versions, 0.7) < 1e-3
+        assert (
+            t.worst_gap([t.load_plain(untied)], prompt + good.token_ids.tolist(), good.logprobs, good.versions, 0.7)
+            < 1e-3
+        )
 
 
 async def test_a_broken_engine_fails_its_health_check_and_blames_no_request(untied):
@@ -102,7 +105,7 @@ async def test_sequences_that_come_and_go_keep_their_own_caches(tiny):
     completions = await asyncio.gather(*map(engine.generate, prompts, samplings, range(60)))
     models = [t.load_plain(tiny)]
     for prompt, c in zip(prompts, completions, strict=True):
-        assert t.worst_gap(models, prompt + c.token_ids, c.logprobs, c.versions, 0.7) < 1e-3
+        assert t.worst_gap(models, prompt + c.token_ids.tolist(), c.logprobs, c.versions, 0.7) < 1e-3
 
 
 @pytest.mark.parametrize(("config", "shares"), ARCHITECTURES)
@@ -113,5 +116,5 @@ async def test_other_architectures_are_exact_with_or_without_shared_prefixes(tmp
     assert t.spec_of(tmp_path).shapes().keys() == {e.name for b in t.buckets_of(models[1]) for e in b.entries}
     await engine.load(t.buckets_of(models[1]), 1)
     for c in await asyncio.gather(*(engine.generate(PROMPT, FEW, seed) for seed in range(3))):
-        assert t.worst_gap(models, PROMPT + c.token_ids, c.logprobs, c.versions, 0.7) < 1e-3
+        assert t.worst_gap(models, PROMPT + c.token_ids.tolist(), c.logprobs, c.versions, 0.7) < 1e-3
     assert await engine.score(PROMPT) == pytest.approx(t.plain_logprobs(models[1], PROMPT)[1:], abs=1e-3)

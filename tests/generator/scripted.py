@@ -15,7 +15,7 @@ class Script:
         self.replies, self.stops, self.prompts, self.seeds = iter(replies), stops, [], []
 
     async def generate(self, prompt, sampling, seed):
-        self.prompts.append(prompt)
+        self.prompts.append(prompt.tolist())
         self.seeds.append(seed)
         ids = next(self.replies)
         await asyncio.sleep(0)
@@ -30,7 +30,7 @@ def scripted_policy(tokenizer, replies, stops=(END, END_OF_TEXT), **arguments):
 def assert_sampled_contexts(policy, script, replies):
     """Each turn stands in its segment after the very prompt that it was sampled from. Nothing else is trained."""
     for turn, prompt, reply in zip(policy.turns, script.prompts, replies, strict=True):
-        ids = policy.segments[turn.segment].token_ids
+        ids = policy.segments[turn.segment].token_ids.tolist()
         assert (ids[: turn.start], ids[turn.start : turn.end]) == (prompt, reply)
     trained = [id for segment in policy.segments for id in itertools.compress(segment.token_ids, segment.loss_mask)]
     assert sorted(trained) == sorted(itertools.chain(*replies))
