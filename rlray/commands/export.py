@@ -12,20 +12,27 @@ from rlray.store.run_folder import RunFolder
 
 
 def export(run: RunFolder, step: int | None, target: Path, adapter: bool) -> int:
-    """Writes a checkpoint's model, or only its adapter, and gives its step. By default that is the newest."""
-    settings = run.edited_config()  # Where the base has moved, its new place can be written there.
+    """Writes a checkpoint's model, or only its adapter, and returns its step. The default is the newest step."""
+    settings = run.edited_config()  # If the base model has moved, the user can write its new path there.
     lora = LoraConfig(**settings["lora"])
     if adapter and not lora.rank:
         raise UserError(f"--adapter: {run} was trained without LoRA")
     checkpoint = run.checkpoints.whole(step)
-    # A folder that is there may be a link, a mount or the working folder, so it is filled and not replaced.
-    place = contextlib.nullcontext(Disk(target, target)) if target.exists() else Disk(target, target.parent).draft()
-    with place as draft, draft.receiving() as folder:
+    saved = checkpoint.location / ("adapter" if lora.rank else "model")
+    source = saved.fetch(owner=checkpoint)
+    with _destination(target) as destination, destination.receiving() as folder:
         if lora.rank and not adapter:
-            _write_merged(folder, checkpoint.path / "adapter", settings, lora)
+            _write_merged(folder, source, settings, lora)
         else:
-            shutil.copytree(checkpoint.path / ("adapter" if adapter else "model"), folder, dirs_exist_ok=True)
+            shutil.copytree(source, folder, dirs_exist_ok=True)
     return checkpoint.step
+
+
+def _destination(target: Path) -> contextlib.AbstractContextManager[Disk]:
+    if target.exists():
+        # An existing folder may be a link, a mount or the working folder, so it is filled and not replaced.
+        return contextlib.nullcontext(Disk(target, scratch=target))
+    return Disk(target, scratch=target.parent).draft()
 
 
 def _write_merged(target: Path, adapter: Path, settings: dict[str, Any], lora: LoraConfig) -> None:

@@ -1,4 +1,4 @@
-"""Checkpoint folders: whole or absent, verified before use, and stamped with a format version."""
+"""Checkpoint folders. Each is complete or absent, carries a format version, and is verified before use."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,10 @@ from rlray.store.location import Location
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+# For each file's path within a checkpoint, its "bytes" and its "crc32".
 Checksums = dict[str, dict[str, int]]
+# In a bucket each block is one request.
+_BLOCK_BYTES = 2**25
 
 
 def step_name(step: int) -> str:
@@ -24,24 +28,34 @@ def step_name(step: int) -> str:
 
 
 def by_step(folder: Location) -> dict[int, Location]:
-    """The entries of a folder that are named for a step, in order."""
-    matches = (re.fullmatch(r"step-(\d+)(\.parquet)?", name) for name in folder.names())
-    return {step: folder / name for step, name in sorted((int(match[1]), match[0]) for match in matches if match)}
+    """Returns the entries of a folder that are named for a step, in the order of their steps."""
+    entries = {}
+    for name in folder.names():
+        match = re.fullmatch(r"step-(\d+)(\.parquet)?", name)
+        if match:
+            entries[int(match[1])] = folder / name
+    return {step: entries[step] for step in sorted(entries)}
 
 
 def add_files(folder: Location, fill: Callable[[Path], None]) -> Checksums:
-    """Adds what `fill` writes to a checkpoint in the making. Each rank of the learner does so for its own part."""
+    """Adds the files that `fill` writes to an unfinished checkpoint. Each rank calls this for its own files."""
+    checksums = {}
     with folder.receiving() as local:
         fill(local)
-        return {str(path.relative_to(local)): _checksum(path) for path in sorted(local.rglob("*")) if path.is_file()}
+        for path in sorted(local.rglob("*")):
+            if path.is_file():
+                with path.open("rb") as file:
+                    checksums[str(path.relative_to(local))] = _checksum(file)
+    return checksums
 
 
-def _checksum(path: Path) -> dict[str, int]:
+def _checksum(file: BufferedIOBase) -> dict[str, int]:
+    size = 0
     crc = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            crc = zlib.crc32(block, crc)
-    return {"bytes": path.stat().st_size, "crc32": crc}
+    while block := file.read(_BLOCK_BYTES):
+        size += len(block)
+        crc = zlib.crc32(block, crc)
+    return {"bytes": size, "crc32": crc}
 
 
 @dataclass(frozen=True)
@@ -51,95 +65,124 @@ class Checkpoint:
 
     @cached_property
     def path(self) -> Path:
-        """Its files on this machine, for as long as this object lives."""
+        """The checkpoint's files on this machine, for as long as this object lives."""
         return self.location.fetch(self)
-
-    def _manifest(self) -> dict[str, Any] | None:
-        try:
-            manifest = json.loads((self.location / MANIFEST).read() or b"")
-            newer = manifest["format_version"] > FORMAT_VERSION
-        except (ValueError, KeyError, TypeError):
-            return None
-        if newer:
-            raise UserError(f"{self.location} has format {manifest['format_version']}, which needs a newer rlray")
-        return manifest if manifest.keys() >= {"step", "evaluated", "files"} else None
 
     @property
     def evaluated(self) -> bool:
-        """Whether an evaluation of this version was begun."""
-        return bool((self._manifest() or {}).get("evaluated"))
+        """Whether an evaluation of the checkpoint's weights was begun."""
+        manifest = self._manifest()
+        return manifest is not None and bool(manifest["evaluated"])
 
-    def damage(self) -> str | None:
-        """What is wrong with the files, if anything. Reads them all."""
+    def damage(self, rank: int = 0, ranks: int = 1) -> str | None:
+        """Reads the files and says what is wrong with them, or returns None if they are intact.
+
+        Several ranks can divide the work: each then reads only its share of the files.
+        """
         manifest = self._manifest()
         if manifest is None or manifest["step"] != self.step:
             return f"{MANIFEST} is missing or unreadable"
-        for name, expected in manifest["files"].items():
-            if not (self.path / name).is_file():
+        files: Checksums = manifest["files"]
+        # Taking turns from the largest file down gives each rank about equally many bytes.
+        names = sorted(files, key=lambda name: -files[name].get("bytes", 0))
+        for name in names[rank::ranks]:
+            try:
+                with (self.location / name).open() as file:
+                    found = _checksum(file)
+            except FileNotFoundError:
                 return f"{name} is missing"
-            if _checksum(self.path / name) != expected:
+            if found != files[name]:
                 return f"{name} does not match its checksum"
         return None
 
+    def _manifest(self) -> dict[str, Any] | None:
+        """Returns the manifest, or None if it is missing or unreadable."""
+        try:
+            manifest = json.loads((self.location / MANIFEST).read() or b"")
+            is_newer = manifest["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError):
+            return None
+        if is_newer:
+            raise UserError(f"{self.location} has format {manifest['format_version']}, which needs a newer rlray")
+        return manifest if manifest.keys() >= {"step", "evaluated", "files"} else None
+
+
+# Says what is wrong with a checkpoint, or returns None.
+FindDamage = Callable[[Checkpoint], str | None]
+
 
 class Checkpoints:
+    """The `checkpoints/` folder of a run."""
+
     def __init__(self, run: Location) -> None:
-        self._run, self._folder = run, run / "checkpoints"
+        self._run = run
+        self._folder = run / "checkpoints"
 
     def all(self) -> list[Checkpoint]:
-        """Oldest first. In a bucket, a folder without its manifest is an upload that was cut short."""
-        found = by_step(self._folder).items()
-        return [Checkpoint(step, at) for step, at in found if at.whole_folders or (at / MANIFEST).read() is not None]
+        """Lists the checkpoints, oldest first. In a bucket, a folder without a manifest is an interrupted upload."""
+        return [
+            Checkpoint(step, folder)
+            for step, folder in by_step(self._folder).items()
+            if folder.atomic_folders or (folder / MANIFEST).read() is not None
+        ]
 
     def steps(self) -> list[int]:
         return [checkpoint.step for checkpoint in self.all()]
 
     def write(self, step: int, evaluated: bool, fill: Callable[[Location], Checksums]) -> None:
+        """Writes a checkpoint. `fill` adds its files, and the manifest with their checksums comes last."""
         with (self._folder / step_name(step)).draft() as folder:
-            manifest = {"format_version": FORMAT_VERSION, "step": step, "evaluated": evaluated, "files": fill(folder)}
+            files = fill(folder)
+            manifest = {"format_version": FORMAT_VERSION, "step": step, "evaluated": evaluated, "files": files}
             (folder / MANIFEST).write(json.dumps(manifest, indent=1).encode())
 
     def remove(self, step: int) -> None:
         folder = self._folder / step_name(step)
-        if not folder.whole_folders:
+        if not folder.atomic_folders:
+            # Without its manifest, a half-removed folder does not count as a checkpoint.
             (folder / MANIFEST).remove()
         folder.remove()
 
-    def sweep(self) -> None:
+    def remove_incomplete(self) -> None:
         """Removes what is left of interrupted uploads and removals."""
         for step in by_step(self._folder).keys() - set(self.steps()):
             self.remove(step)
 
     def of(self, step: int | None) -> Checkpoint:
-        """The checkpoint of `step`, or the newest."""
+        """Returns the checkpoint of `step`, or the newest for None, without verifying it."""
         known = {checkpoint.step: checkpoint for checkpoint in self.all()}
         if not known:
             raise UserError(f"{self._run} has no checkpoint")
-        checkpoint = known.get(max(known) if step is None else step)
-        if checkpoint is None:
+        if step is None:
+            return known[max(known)]
+        if step not in known:
             raise UserError(f"{self._run} has no checkpoint of step {step}, only of {', '.join(map(str, known))}")
-        return checkpoint
+        return known[step]
 
-    def whole(self, step: int | None) -> Checkpoint:
-        """The same, verified."""
-        if damage := (checkpoint := self.of(step)).damage():
+    def whole(self, step: int | None, find_damage: FindDamage = Checkpoint.damage) -> Checkpoint:
+        """Returns the checkpoint of `step`, or the newest for None. A damaged one is an error."""
+        checkpoint = self.of(step)
+        damage = find_damage(checkpoint)
+        if damage:
             raise UserError(f"{checkpoint.location} is damaged: {damage}")
         return checkpoint
 
-    def newest_whole(self) -> Checkpoint | None:
-        """The checkpoint to resume from. Damaged ones after it are moved aside, not deleted."""
+    def newest_whole(self, find_damage: FindDamage = Checkpoint.damage) -> Checkpoint | None:
+        """Returns the checkpoint to resume from, if there is one. Damaged ones after it are moved to `damaged/`."""
         damaged: list[tuple[Checkpoint, str]] = []
         for checkpoint in reversed(self.all()):
-            if damage := checkpoint.damage():
+            damage = find_damage(checkpoint)
+            if damage:
                 damaged.append((checkpoint, damage))
                 continue
-            for bad, damage in damaged:
-                logger.warning("Checkpoint %d is damaged (%s). Going back to %d.", bad.step, damage, checkpoint.step)
-                bad.location.move(self._run / "damaged" / step_name(bad.step))
+            for later, damage in damaged:
+                logger.warning("Checkpoint %d is damaged (%s). Going back to %d.", later.step, damage, checkpoint.step)
+                later.location.move(self._run / "damaged" / step_name(later.step))
             return checkpoint
         if damaged:
+            newest, damage = damaged[0]
             raise RunError(
-                f"{damaged[0][0].location} is damaged ({damaged[0][1]}), and no earlier checkpoint is whole. "
+                f"{newest.location} is damaged ({damage}), and no earlier checkpoint is intact. "
                 f"To train from the start, remove {self._folder}."
             )
         return None

@@ -1,4 +1,4 @@
-"""A run in a folder. Writes are whole or absent, whenever the process or the machine stops."""
+"""A run on a file system. Writes are atomic, whenever the process or the machine stops."""
 
 import contextlib
 import errno
@@ -8,6 +8,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from io import BufferedIOBase
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -18,11 +19,13 @@ from rlray.store.location import LockedError
 
 @dataclass(frozen=True)
 class Disk:
+    """The `Location` of a file or a folder on a file system."""
+
     path: Path
     scratch: Path
-    """Where things are made, on the same file system, before they get their name."""
-    whole_folders = True
-    pace = 0.0
+    """A folder on the same file system, in which files are written before they are renamed into place."""
+    atomic_folders = True
+    poll_seconds = 0.0
 
     def __truediv__(self, name: str) -> "Disk":
         return Disk(self.path / name, self.scratch)
@@ -36,10 +39,15 @@ class Disk:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
+    def open(self) -> BufferedIOBase:
+        if not self.path.is_file():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        return self.path.open("rb")
+
     def write(self, data: bytes, durable: bool = True) -> None:
-        with self._aside() as path:
+        with self._temporary_path() as path:
             path.write_bytes(data)
-            _put(path, self.path, durable)
+            _rename(path, self.path, durable)
 
     def append(self, data: bytes) -> None:
         with self._reporting_full_disk(), self.path.open("ab") as file:
@@ -55,27 +63,30 @@ class Disk:
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[Path]:
-        with self._aside() as folder:
+        with self._temporary_path() as folder:
             folder.mkdir()
             yield folder
-            for file in [path for path in folder.rglob("*") if path.is_file()]:
-                _put(file, self.path / file.relative_to(folder))
+            files = [path for path in folder.rglob("*") if path.is_file()]
+            for file in files:
+                _rename(file, self.path / file.relative_to(folder))
 
     @contextlib.contextmanager
     def draft(self) -> Iterator["Disk"]:
-        with self._aside() as folder:
+        with self._temporary_path() as folder:
             folder.mkdir()
-            yield (draft := Disk(folder, self.scratch))
+            draft = Disk(folder, self.scratch)
+            yield draft
             draft.move(self)
 
     def move(self, target: "Disk") -> None:
         if target.names():
             target.remove()
-        _put(self.path, target.path)
+        _rename(self.path, target.path)
 
     def remove(self) -> None:
         if self.path.is_dir():
-            with self._aside() as path:  # Never leaves half of it under its name.
+            # The folder is renamed first, so that half of it never stays under its own name.
+            with self._temporary_path() as path:
                 self.path.rename(path)
         self.path.unlink(missing_ok=True)
 
@@ -89,7 +100,7 @@ class Disk:
             yield
 
     def is_locked(self) -> bool:
-        """Needs no leave to write, so that anyone may look at a run."""
+        """Tests the lock without write permission, so that anyone may look at a run."""
         try:
             with self.path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -100,7 +111,8 @@ class Disk:
         return False
 
     @contextlib.contextmanager
-    def _aside(self) -> Iterator[Path]:
+    def _temporary_path(self) -> Iterator[Path]:
+        """Yields an unused path in the scratch folder, and removes whatever is left there afterwards."""
         path = self.scratch / f".{self.path.name}.{uuid.uuid4().hex[:8]}"
         try:
             with self._reporting_full_disk():
@@ -120,20 +132,21 @@ class Disk:
             if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
                 raise
             raise RunError(
-                f"The disk is full: cannot write {self}. Earlier checkpoints are whole. Free some space and run again."
+                f"The disk is full: cannot write {self}. Earlier checkpoints are intact. Free some space and run again."
             ) from None
 
 
-def _put(source: Path, target: Path, durable: bool = True) -> None:
+def _rename(source: Path, target: Path, durable: bool = True) -> None:
+    """Renames `source` to `target`. With `durable`, both the content and the new name survive a power cut."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if durable:
-        _sync(source)
+        _fsync(source)
     source.replace(target)
     if durable:
-        _sync(target.parent)
+        _fsync(target.parent)
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

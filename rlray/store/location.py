@@ -1,6 +1,7 @@
-"""A file or a folder of a run, on a disk or in a bucket."""
+"""The interface to a file or a folder of a run. `Disk` implements it for folders, and `Remote` for buckets."""
 
 from contextlib import AbstractContextManager
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -10,44 +11,51 @@ class LockedError(Exception):
 
 
 class Location(Protocol):
-    """It can be sent to another node. A fault of the storage is an OSError."""
+    """A file or a folder, which need not exist. It can be pickled for another node. Storage faults are OSErrors."""
 
     @property
-    def whole_folders(self) -> bool:
-        """Whether `draft` and `remove` are atomic. Where not, a folder's last file has to vouch for it."""
+    def atomic_folders(self) -> bool:
+        """Whether `draft` and `remove` are atomic. If not, only the file written last shows a folder to be complete."""
 
     @property
-    def pace(self) -> float:
-        """Seconds to leave between polls or rewrites of one file."""
+    def poll_seconds(self) -> float:
+        """The time to leave between polls or rewrites of one file."""
 
-    def __truediv__(self, name: str) -> Self: ...
+    def __truediv__(self, name: str) -> Self:
+        """The entry of this folder with that name."""
 
     def read(self) -> bytes | None:
-        """None if there is no such file."""
+        """Returns the file's content, or None if there is no such file."""
+
+    def open(self) -> AbstractContextManager[BufferedIOBase]:
+        """Opens the file for seeking and reading, or raises FileNotFoundError. Only what is read is transferred."""
 
     def write(self, data: bytes, durable: bool = True) -> None:
-        """Readers see the old content or the new, whenever the writer stops."""
+        """Replaces the file atomically: readers see the old content or the new, whenever the writer stops."""
 
-    def append(self, data: bytes) -> None: ...
+    def append(self, data: bytes) -> None:
+        """Adds to the end of the file, which is created if needed."""
 
     def names(self) -> list[str]:
-        """What the folder holds. Empty if there is none."""
+        """Returns the sorted names of the folder's entries, or an empty list if there is no such folder."""
 
     def fetch(self, owner: object) -> Path:
-        """The folder on this machine, for reading, for as long as `owner` lives."""
+        """Returns a local folder with this folder's files, which can be read for as long as `owner` lives."""
 
     def receiving(self) -> AbstractContextManager[Path]:
-        """An empty folder on this machine, whose files are added to this folder if the block ends well."""
+        """Yields an empty local folder, whose files are added to this folder if the block does not raise."""
 
     def draft(self) -> AbstractContextManager[Self]:
-        """An empty folder that any node can add to, and that takes this one's place if the block ends well."""
+        """Yields an empty folder that any node can add to. It replaces this folder if the block does not raise."""
 
-    def move(self, target: Self) -> None: ...
+    def move(self, target: Self) -> None:
+        """Moves the folder to `target`, replacing what is there."""
 
     def remove(self) -> None:
         """Removes the file or the folder, if there is one."""
 
     def lock(self) -> AbstractContextManager[None]:
-        """Raises LockedError while another process holds it. A killed holder's lock comes free."""
+        """Locks the file, or raises LockedError if another process has. The lock of a killed process comes free."""
 
-    def is_locked(self) -> bool: ...
+    def is_locked(self) -> bool:
+        """Whether a live process holds the lock."""

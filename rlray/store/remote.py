@@ -1,4 +1,4 @@
-"""A run in an S3 or GCS bucket, through pyarrow's file systems. A file is written whole; a folder is not."""
+"""A run in an S3 or GCS bucket, through pyarrow's file systems. Writing a file is atomic; a folder is not."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,17 @@ from pyarrow import fs
 from rlray.errors import UserError
 from rlray.store.location import LockedError
 
-# A bucket has no locks. The holder rewrites a file, and one that has stood still this long is free.
+# A lock is free once its holder has not renewed it for this long.
 LEASE_SECONDS = 20
+_CHUNK_BYTES = 2**25
 
 
 @functools.cache
 def _file_system(scheme: str, bucket: str) -> Any:
-    """Left to themselves, both SDKs ask the cloud's metadata address for credentials. That is for the user to allow."""
+    """Returns pyarrow's file system for a bucket.
+
+    By default both SDKs ask the cloud's metadata address for credentials. Here they do so only if the user allows it.
+    """
     if scheme == "gs":
         default = Path(os.environ.get("CLOUDSDK_CONFIG", Path.home() / ".config/gcloud"))
         named = os.environ.keys() & {"GOOGLE_APPLICATION_CREDENTIALS", "GCE_METADATA_ROOT"}
@@ -41,9 +46,11 @@ def _file_system(scheme: str, bucket: str) -> Any:
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    if not region:
+        region = "us-east-1" if endpoint else fs.resolve_s3_region(bucket)
     return fs.S3FileSystem(
         endpoint_override=endpoint,
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
+        region=region,
         connect_timeout=10,
         request_timeout=60,
         allow_delayed_open=True,  # A small file then takes one request.
@@ -51,21 +58,27 @@ def _file_system(scheme: str, bucket: str) -> Any:
 
 
 def _scratch_prefix() -> str:
-    """Names this process's copies, and removes those of processes that were killed. They can be a checkpoint's size."""
+    """Returns the prefix of this process's temporary folders.
+
+    It also removes the folders that killed processes left behind, since each can be as large as a model.
+    """
     # A process id means something only within its namespace, and containers may share the folder.
     namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
     stem = f"rlray-copy-{os.getuid()}-{namespace}-"
-    for left in Path(tempfile.gettempdir()).glob(f"{stem}[0-9]*-*"):
-        if not psutil.pid_exists(int(left.name.removeprefix(stem).partition("-")[0])):
-            shutil.rmtree(left, ignore_errors=True)
+    for folder in Path(tempfile.gettempdir()).glob(f"{stem}[0-9]*-*"):
+        pid = int(folder.name.removeprefix(stem).partition("-")[0])
+        if not psutil.pid_exists(pid):
+            shutil.rmtree(folder, ignore_errors=True)
     return f"{stem}{os.getpid()}-"
 
 
 @dataclass(frozen=True)
 class Remote:
+    """The `Location` of a file or a folder in a bucket."""
+
     uri: str
-    whole_folders = False
-    pace = 2.0  # GCS takes one write a second to a file.
+    atomic_folders = False
+    poll_seconds = 2.0  # GCS takes one write a second to a file.
 
     def __truediv__(self, name: str) -> "Remote":
         return Remote(f"{self.uri}/{name}")
@@ -79,14 +92,20 @@ class Remote:
 
     @property
     def _fs(self) -> Any:
-        return _file_system(self.uri.partition("://")[0], self._key.partition("/")[0])
+        scheme = self.uri.partition("://")[0]
+        bucket = self._key.partition("/")[0]
+        return _file_system(scheme, bucket)
 
     def read(self) -> bytes | None:
         try:
-            with self._fs.open_input_file(self._key) as file:
+            with self.open() as file:
                 return bytes(file.read())
         except FileNotFoundError:
             return None
+
+    def open(self) -> BufferedIOBase:
+        file: BufferedIOBase = self._fs.open_input_file(self._key)  # Each read is a request for that range.
+        return file
 
     def write(self, data: bytes, durable: bool = True) -> None:
         with self._fs.open_output_stream(self._key, compression=None) as file:
@@ -101,16 +120,19 @@ class Remote:
     def fetch(self, owner: object) -> Path:
         folder = Path(tempfile.mkdtemp(prefix=_scratch_prefix()))
         weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
-        self._download(folder)
+        for name in self._file_names():
+            self._download(name, folder)
         return folder
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=_scratch_prefix()) as name:
-            yield (folder := Path(name))
-            for file in (path for path in folder.rglob("*") if path.is_file()):
+            folder = Path(name)
+            yield folder
+            files = [path for path in folder.rglob("*") if path.is_file()]
+            for file in files:
                 target = f"{self._key}/{file.relative_to(folder)}"
-                fs.copy_files(str(file), target, fs.LocalFileSystem(), self._fs, chunk_size=2**25)
+                fs.copy_files(str(file), target, fs.LocalFileSystem(), self._fs, chunk_size=_CHUNK_BYTES)
 
     @contextlib.contextmanager
     def draft(self) -> Iterator["Remote"]:
@@ -118,8 +140,11 @@ class Remote:
         yield self
 
     def move(self, target: "Remote") -> None:
-        with target.draft(), target.receiving() as folder:
-            self._download(folder)
+        target.remove()
+        # S3 refuses to copy a file of over 5 GB by itself, so the files pass through this machine, one at a time.
+        for name in self._file_names():
+            with target.receiving() as folder:
+                self._download(name, folder)
         self.remove()
 
     def remove(self) -> None:
@@ -129,59 +154,84 @@ class Remote:
         elif kind == fs.FileType.File:
             self._fs.delete_file(self._key)
 
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        seen = self._lease()
-        while seen and time.time() - seen["time"] < LEASE_SECONDS:  # Its holder may have been killed just now.
-            time.sleep(self.pace / 2)
-            if (now := self._lease()) and now != seen:
-                raise LockedError
-            seen = now
-        holder, released = uuid.uuid4().hex, threading.Event()
-
-        def renew() -> None:
-            # Always of one length: a reader asks for the size and the content in two requests.
-            self.write(json.dumps({"holder": holder, "time": time.time()}).ljust(99).encode())
-
-        def ours() -> bool:
-            return (self._lease() or {}).get("holder") == holder
-
-        def keep() -> None:
-            while not released.wait(self.pace):
-                with contextlib.suppress(OSError):  # An outage is for the learner to report.
-                    if not ours():  # It was cut off for too long.
-                        return
-                    renew()
-
-        renew()
-        time.sleep(self.pace / 2)  # Of two that found it free together, the later write wins.
-        if not ours():
-            raise LockedError
-        keeper = threading.Thread(target=keep, daemon=True)
-        keeper.start()
-        try:
-            yield
-        finally:
-            released.set()
-            keeper.join()
-            with contextlib.suppress(OSError):
-                if ours():
-                    self.remove()
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        return _Lease(self).held()
 
     def is_locked(self) -> bool:
-        lease = self._lease()
-        return lease is not None and time.time() - lease["time"] < LEASE_SECONDS
-
-    def _download(self, folder: Path) -> None:
-        for entry in self._list(recursive=True):
-            target = folder / os.path.relpath(entry.path, self._key)
-            if entry.is_file and ".." not in target.relative_to(folder).parts:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                fs.copy_files(entry.path, str(target), self._fs, fs.LocalFileSystem(), chunk_size=2**25)
-
-    def _lease(self) -> dict[str, Any] | None:
-        data = self.read()
-        return dict(json.loads(data)) if data else None
+        return _is_fresh(_Lease(self).read())
 
     def _list(self, recursive: bool) -> list[Any]:
         return list(self._fs.get_file_info(fs.FileSelector(self._key, allow_not_found=True, recursive=recursive)))
+
+    def _file_names(self) -> list[str]:
+        """Lists the folder's files at any depth. A key that would lead out of a local folder is left out."""
+        names = [os.path.relpath(entry.path, self._key) for entry in self._list(recursive=True) if entry.is_file]
+        return [name for name in names if ".." not in Path(name).parts]
+
+    def _download(self, name: str, folder: Path) -> None:
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        fs.copy_files(f"{self._key}/{name}", str(target), self._fs, fs.LocalFileSystem(), chunk_size=_CHUNK_BYTES)
+
+
+class _Lease:
+    """A lock in a bucket, which has none of its own: a file that its holder keeps rewriting."""
+
+    def __init__(self, file: Remote) -> None:
+        self._file = file
+        self._holder = uuid.uuid4().hex
+        self._released = threading.Event()
+
+    def read(self) -> dict[str, Any] | None:
+        """Returns the current lease, with its "holder" and its "time", if there is one."""
+        data = self._file.read()
+        return dict(json.loads(data)) if data else None
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self._wait_until_free()
+        self._renew()
+        # Of two processes that found the lease free together, the later writer wins.
+        time.sleep(self._file.poll_seconds / 2)
+        if not self._is_ours():
+            raise LockedError
+        renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            self._released.set()
+            renewer.join()
+            with contextlib.suppress(OSError):
+                if self._is_ours():
+                    self._file.remove()
+
+    def _wait_until_free(self) -> None:
+        """Waits out the lease of a holder that was killed just now. Raises LockedError if the holder is alive."""
+        previous = self.read()
+        while _is_fresh(previous):
+            time.sleep(self._file.poll_seconds / 2)
+            current = self.read()
+            if current and current != previous:
+                raise LockedError
+            previous = current
+
+    def _renew(self) -> None:
+        lease = json.dumps({"holder": self._holder, "time": time.time()})
+        # The file keeps one length, because a reader asks for the size and the content in two requests.
+        self._file.write(lease.ljust(99).encode())
+
+    def _is_ours(self) -> bool:
+        lease = self.read()
+        return lease is not None and lease.get("holder") == self._holder
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(self._file.poll_seconds):
+            with contextlib.suppress(OSError):  # An outage is for the learner to report.
+                if not self._is_ours():  # This process was cut off for too long, and another took over.
+                    return
+                self._renew()
+
+
+def _is_fresh(lease: dict[str, Any] | None) -> bool:
+    return lease is not None and time.time() - lease["time"] < LEASE_SECONDS

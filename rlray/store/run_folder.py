@@ -33,32 +33,39 @@ SHARING_SECONDS = 10
 
 
 class RunFolder:
-    def __init__(self, place: Path | str, claim: str | None = None) -> None:
-        self.root = root = _locate(place)
-        self.model, self.snapshots = root / "model", root / "snapshots"
+    """The files of one run. `where` is a path, or the URI of a folder in a bucket."""
+
+    def __init__(self, where: Path | str, claim: str | None = None) -> None:
+        self.root = locate(where)
+        self.model = self.root / "model"
+        self.snapshots = self.root / "snapshots"
         self.claim = claim or uuid.uuid4().hex
-        """Tells this object's `driving` or `writing` from any other."""
-        self.checkpoints, self.status = Checkpoints(root), StatusBoard(root, self.claim)
+        """Identifies this object as the run's driver (see `driving`) or its writer (see `begin_writing`)."""
+        self.checkpoints = Checkpoints(self.root)
+        self.status = StatusBoard(self.root, self.claim)
 
     def __str__(self) -> str:
         return str(self.root)
 
     @property
     def is_run(self) -> bool:
-        return ((self.root / "config.yaml").read() or b"").startswith(b"# An rlray run")
+        text = (self.root / "config.yaml").read() or b""
+        return text.startswith(b"# An rlray run")
 
     def create(self) -> None:
-        """Makes the folder, unless it holds something else than a run."""
+        """Makes the folder, unless it already holds something other than a run."""
         with self._as_the_users_error():
             self._check_ours()
             self._try_writing()
 
     def check(self, config: Config) -> int:
-        """Refuses what `driving` would, but makes no folder. Gives the step that the run would resume from."""
+        """Makes the checks of `driving` without creating the folder. Returns the step that a run would resume from."""
         with self._as_the_users_error():
             self._check_ours()
-            if isinstance(root := self.root, Disk):
-                tempfile.TemporaryFile(dir=next(p for p in (root.path, *root.path.parents) if p.exists())).close()
+            if isinstance(self.root, Disk):
+                path = self.root.path
+                nearest_existing = next(folder for folder in (path, *path.parents) if folder.exists())
+                tempfile.TemporaryFile(dir=nearest_existing).close()
             else:
                 self._try_writing()
             return self._check_settings(config)
@@ -71,12 +78,15 @@ class RunFolder:
             raise UserError(f"output: cannot write to {self}: {error.strerror or error}") from None
 
     def _check_ours(self) -> None:
-        if not self.is_run and (foreign := set(self.root.names()) - _HARMLESS):
+        if self.is_run:
+            return
+        foreign = set(self.root.names()) - _HARMLESS
+        if foreign:
             raise UserError(f"output: {self} is no rlray run but holds {min(foreign)}. Choose another folder.")
 
     @contextlib.contextmanager
     def logs(self) -> Iterator[Path]:
-        """A folder on this machine for log files. A bucket gets them when the block ends, however it does."""
+        """Yields a local folder for log files. A bucket gets them when the block ends, even if it raises."""
         logs = self.root / "logs"
         if isinstance(logs, Disk):
             logs.path.mkdir(exist_ok=True)
@@ -97,26 +107,29 @@ class RunFolder:
             newest = self._check_settings(config)
             if not newest and not self._has_trained():
                 (self.root / "metrics.jsonl").remove()
-            before = {name: (self.root / name).read() for name in ("config.yaml", KEPT_SETTINGS)}
-            (self.root / "config.yaml").write((_HEADER + yaml.safe_dump(config.to_dict(), sort_keys=False)).encode())
+            previous = {name: (self.root / name).read() for name in ("config.yaml", KEPT_SETTINGS)}
+            config_text = _HEADER + yaml.safe_dump(config.to_dict(), sort_keys=False)
+            (self.root / "config.yaml").write(config_text.encode())
             (self.root / KEPT_SETTINGS).write(json.dumps(config.to_dict()).encode())
             with self.status.showing(newest):
                 try:
                     yield self.status
-                except UserError:  # A resume may yet be refused, as for other rows, which only the buffer can tell.
-                    for name, text in before.items():
-                        if text and newest and not self.status.has_run:
-                            (self.root / name).write(text)
+                except UserError:
+                    # A resume can still be refused: only the buffer can tell, for example, that the rows have changed.
+                    # The folder then keeps the settings that it was trained with.
+                    if newest and not self.status.has_run:
+                        for name, text in previous.items():
+                            if text:
+                                (self.root / name).write(text)
                     raise
 
     def _has_trained(self) -> bool:
         return any(row["kind"] == "train" for row in self.metrics())
 
     def _check_settings(self, config: Config) -> int:
-        if isinstance(root := self.root, Disk):  # Their files are made in .tmp, and renamed.
-            for part in (root.path / name for name in ("checkpoints", "snapshots", "trajectories")):
-                if part.exists() and part.stat().st_dev != root.path.stat().st_dev:
-                    raise UserError(f"output: {part} is on another file system. Put the whole run there.")
+        """Refuses a config that cannot run in this folder. Returns the newest checkpoint's step, or 0."""
+        if isinstance(self.root, Disk):
+            _check_one_file_system(self.root.path)
         newest = max(self.checkpoints.steps(), default=0)
         if "model" in self.root.names() and not newest:
             raise UserError(f"output: {self} is a finished run without checkpoints. Choose another folder.")
@@ -127,7 +140,8 @@ class RunFolder:
         return newest
 
     def _check_continues(self, config: Config, newest: int) -> None:
-        if changes := changed_meaning(self.saved_config(), config):
+        changes = changed_meaning(self.saved_config(), config)
+        if changes:
             raise UserError(
                 f"{self} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
                 "Choose another output. To carry on from one of its checkpoints there, set init_from=RUN@STEP."
@@ -136,15 +150,16 @@ class RunFolder:
             raise UserError(f"train.steps is {config.train.steps}, but {self} has a checkpoint of step {newest}")
 
     def saved_config(self) -> dict[str, Any]:
-        """As it was trained with. A copy of the run may lack its hidden files."""
+        """Returns the settings that the run was trained with. In a copy without hidden files, config.yaml has them."""
         kept = (self.root / KEPT_SETTINGS).read()
         return dict(json.loads(kept)) if kept else self.edited_config()
 
     def edited_config(self) -> dict[str, Any]:
+        """Returns the settings in config.yaml, which the user may have edited."""
         return dict(parse_yaml((self.root / "config.yaml").read() or b"", f"{self}/config.yaml"))
 
     def check_shared(self, claim: str, node: str) -> None:
-        """Proves that this node reads and writes the very folder that the driver has claimed."""
+        """Verifies that this node can read and write the same folder that the driver has claimed."""
         deadline = time.monotonic() + SHARING_SECONDS
         try:
             while (self.root / ".driver").read() != claim.encode():
@@ -164,38 +179,42 @@ class RunFolder:
         trial.remove()
 
     def begin_writing(self) -> None:
-        """Takes the results over from any earlier learner, which may live on where the network is cut."""
+        """Makes this object the only writer of results. An earlier learner may live on behind a network partition."""
         (self.root / ".learner").write(self.claim.encode())
 
     def confirm_writing(self) -> None:
+        """Raises a RunError if another learner has called `begin_writing` since this one did."""
         if (self.root / ".learner").read() != self.claim.encode():
             raise RunError(f"Another learner has taken over {self}")
 
     def roll_back(self, step: int) -> list[dict[str, Any]]:
-        """Removes all that was written after `step`, and gives the metrics that remain."""
+        """Removes all that was written after `step`, and returns the rows of metrics that remain."""
         scratch = self.root / ".tmp"
-        for leftover in (scratch / name for name in scratch.names()):
-            if leftover.names():  # A single file may be the driver's.
+        for name in scratch.names():
+            leftover = scratch / name
+            if leftover.names():  # Only folders are removed. A single file may be one that the driver is writing.
                 leftover.remove()
-        self.checkpoints.sweep()
+        self.checkpoints.remove_incomplete()
         for folder in (self.root / "trajectories", self.snapshots):
-            for later in (entry for number, entry in by_step(folder).items() if number > step):
-                later.remove()
+            for entry_step, entry in by_step(folder).items():
+                if entry_step > step:
+                    entry.remove()
         rows = [row for row in self.metrics() if row["step"] <= step]
         (self.root / "metrics.jsonl").write("".join(json.dumps(row) + "\n" for row in rows).encode())
         return rows
 
     def metrics(self) -> list[dict[str, Any]]:
-        """A last line that a crash cut short is left out."""
-        lines = ((self.root / "metrics.jsonl").read() or b"").split(b"\n")[:-1]
+        """Returns the rows of metrics.jsonl. A last line that a crash cut short is left out."""
+        text = (self.root / "metrics.jsonl").read() or b""
+        lines = text.split(b"\n")[:-1]
         try:
             return [json.loads(line) for line in lines if line]
         except ValueError as error:
             raise UserError(f"{self.root / 'metrics.jsonl'} has a line that is not JSON: {error}") from None
 
     def append_metrics(self, row: dict[str, Any], name: str = "metrics.jsonl") -> dict[str, Any]:
-        """Gives the row as written. JSON has no NaN, so such a figure becomes null."""
-        row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        """Appends a row and returns it as written. JSON has no NaN or infinity, so those become null."""
+        row = {key: _finite_or_none(value) for key, value in row.items()}
         (self.root / name).append(json.dumps(row).encode() + b"\n")
         return row
 
@@ -207,27 +226,43 @@ class RunFolder:
         (self.root / "trajectories" / f"{step_name(step)}.parquet").write(sink.getvalue().to_pybytes())
 
 
-def _locate(place: Path | str) -> Location:
-    if isinstance(place, Path):
-        return Disk(place, place / ".tmp")
+def locate(where: Path | str) -> Location:
+    """Returns the Location of a folder's path, or of a URI in a bucket."""
+    if isinstance(where, Path):
+        return Disk(where, where / ".tmp")
     from rlray.store.remote import Remote  # Brings in pyarrow.
 
-    return Remote(place)
+    return Remote(where)
+
+
+def _finite_or_none(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _check_one_file_system(run: Path) -> None:
+    """Files are written in `.tmp` and renamed into place, which works only within one file system."""
+    for name in ("checkpoints", "snapshots", "trajectories"):
+        folder = run / name
+        if folder.exists() and folder.stat().st_dev != run.stat().st_dev:
+            raise UserError(f"output: {folder} is on another file system. Put the whole run there.")
 
 
 def _check_branch(config: Config) -> None:
-    """A branch takes its weights from the checkpoint, but its tokenizer and its engines from `model`."""
-    source, step = RunFolder(config.branch[0]), config.branch[1]
+    """Checks `init_from`. A branch takes its weights from the checkpoint, but tokenizer and engines from `model`."""
+    source_run, step = config.branch
+    source = RunFolder(source_run)
     if not source.is_run:
         raise UserError(f"init_from: {source} is no rlray run")
     settings = source.saved_config()
-    if not same_location(model := settings["model"], settings["output"], config.model, str(source)):
+    model = settings["model"]
+    if not same_location(model, settings["output"], config.model, str(source)):
         raise UserError(f"init_from: {source} was trained from {model}, so model must be the same")
-    if (lora := LoraConfig(**settings["lora"])) != config.lora:
+    lora = LoraConfig(**settings["lora"])
+    if lora != config.lora:
         raise UserError(
             f"init_from: {source} was trained with {lora.model_dump() if lora.rank else 'no LoRA'}, so lora must be "
             "the same. To change it, write the checkpoint out with `rlray export`, and name that folder as model."
         )
-    source.checkpoints.of(step)
+    source.checkpoints.of(step)  # Raises if there is no such checkpoint.
     if config.train.steps <= step:
         raise UserError(f"train.steps is {config.train.steps}, and a branch counts on from step {step}. Raise it.")

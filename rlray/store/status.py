@@ -1,4 +1,4 @@
-"""How a running driver and other commands talk: two small files in the run's folder, and a lock."""
+"""How a running driver and other commands communicate: through two small files and a lock in the run's folder."""
 
 import contextlib
 import json
@@ -13,30 +13,37 @@ ENDED = ("done", "failed", "stopped")
 
 
 class StatusBoard:
+    """The driver writes the run's status here and reads requests to scale. Other commands do the reverse."""
+
     def __init__(self, run: Location, claim: str) -> None:
-        self._run, self._claim = run, claim.encode()
-        self._file, self._request, self._lock = run / "status.json", run / ".scale", run / ".driver.lock"
-        self._shown: dict[str, Any] = {}
+        self._run = run
+        self._claim = claim.encode()
+        self._status_file = run / "status.json"
+        self._scale_request = run / ".scale"
+        self._lock_file = run / ".driver.lock"
+        self._driver_file = run / ".driver"
+        self._written: dict[str, Any] = {}
         self._latest: dict[str, Any] = {}
-        self._due = 0.0
+        self._next_write_at = 0.0
         self.has_run = False
-        """Whether this start has got beyond `starting`."""
+        """Whether the run has got beyond the state `starting` under this driver."""
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
+        """Holds the driver's lock, or raises a UserError if another driver does."""
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(self._lock.lock())
+                stack.enter_context(self._lock_file.lock())
             except LockedError:
                 raise UserError(f"output: another rlray is running in {self._run}") from None
             yield
 
     @contextlib.contextmanager
     def showing(self, step: int) -> Iterator[None]:
-        """Shows the run as starting, and as ended if the block raises."""
-        (self._run / ".driver").write(self._claim)
-        self._request.remove()
-        self._show({"state": "starting", "step": step, "actors": []})
+        """Shows the run as starting, and then as stopped or failed if the block raises."""
+        self._driver_file.write(self._claim)
+        self._scale_request.remove()
+        self._write({"state": "starting", "step": step, "actors": []})
         try:
             yield
         except KeyboardInterrupt:
@@ -49,50 +56,63 @@ class StatusBoard:
 
     @property
     def step(self) -> int:
-        """The last that was known."""
+        """The last step that the run was known to be at."""
         return int(self._latest["step"])
 
     def exchange(self, status: dict[str, Any]) -> int | None:
-        """Shows the status, and gives the generator count that was asked for since the last call, if any."""
-        self.has_run |= status["state"] != "starting"
+        """Writes the status, and returns the generator count that was requested since the last call, if any."""
+        if status["state"] != "starting":
+            self.has_run = True
         if status["step"] is None:
             status = status | {"step": self.step}
-        if time.monotonic() < self._due:
+        if time.monotonic() < self._next_write_at:
             self._latest = status
             return None
-        self._show(status)
-        self._due = time.monotonic() + self._run.pace
+        self._write(status)
+        self._next_write_at = time.monotonic() + self._run.poll_seconds
         with contextlib.suppress(OSError):
-            if request := self._request.read():
-                self._request.remove()
+            request = self._scale_request.read()
+            if request:
+                self._scale_request.remove()
                 return int(request)
         return None
 
     def end(self, state: str, **details: str) -> None:
-        self._show(self._latest | {"state": state, "actors": []} | details)
+        """Writes the run's final state."""
+        self._write(self._latest | {"state": state, "actors": []} | details)
 
-    def _show(self, status: dict[str, Any]) -> None:
+    def _write(self, status: dict[str, Any]) -> None:
         self._latest = status
+        if status == self._written:
+            return
         # A full disk or an outage is for the learner to report, once it has something to lose.
         with contextlib.suppress(RunError, OSError):
-            if status != self._shown and (self._run / ".driver").read() == self._claim:  # Unless it was replaced.
-                self._file.write(json.dumps(status).encode(), durable=False)
-                self._shown = status
+            if self._driver_file.read() == self._claim:  # A driver that was replaced stays silent.
+                self._status_file.write(json.dumps(status).encode(), durable=False)
+                self._written = status
 
     def read(self) -> dict[str, Any]:
-        live = self._lock.is_locked()  # Asked first, or a run that ends just now would look interrupted.
-        status = self._parse() or self._parse() or {"state": "starting", "step": 0, "actors": []}
-        return status if live or status["state"] in ENDED else status | {"state": "interrupted", "actors": []}
+        """Returns the run's status. A run that has not ended and has no live driver is `interrupted`."""
+        # The lock is checked first. Otherwise a run that ends just now would look interrupted.
+        is_live = self._lock_file.is_locked()
+        status = self._read_status_file()
+        if is_live or status["state"] in ENDED:
+            return status
+        return status | {"state": "interrupted", "actors": []}
 
-    def _parse(self) -> dict[str, Any] | None:
-        """A read from a bucket is torn if the file is replaced just then, so one failure proves nothing."""
-        with contextlib.suppress(ValueError):
-            return dict(json.loads(self._file.read() or b""))
-        return None
+    def _read_status_file(self) -> dict[str, Any]:
+        # A read from a bucket is torn if the file is replaced just then, so a failed read is tried once more.
+        for _ in range(2):
+            with contextlib.suppress(ValueError):
+                status = dict(json.loads(self._status_file.read() or b""))
+                if status:
+                    return status
+        return {"state": "starting", "step": 0, "actors": []}
 
     def request_generators(self, count: int) -> None:
+        """Asks the running driver to scale to `count` generators."""
         if count < 1:
             raise UserError("A run needs at least 1 generator")
-        if not self._lock.is_locked():
+        if not self._lock_file.is_locked():
             raise UserError(f"Nothing is running in {self._run}. To start with {count}, set generators.count={count}.")
-        self._request.write(str(count).encode())
+        self._scale_request.write(str(count).encode())

@@ -1,1 +1,1 @@
-"""Weight snapshots: their buckets, their transport and the probe that proves them."""
+"""Weight updates: their buckets, their transports, and the probe that verifies them."""

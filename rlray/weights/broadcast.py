@@ -19,7 +19,7 @@ from rlray.weights.rendezvous import Address, Rendezvous, join
 from rlray.weights.update import PolicyVersion, Receiver, Sender, Sent, WeightUpdate
 
 logger = logging.getLogger(__name__)
-# The parcel of a version that exists only on the generators that the broadcast reached.
+# The weight refs of a version that exists only on the generators that the broadcast reached.
 BROADCAST = "broadcast"
 
 
@@ -30,152 +30,186 @@ class BroadcastInfo:
     version: PolicyVersion
     layouts: list[Layout]
     address: Address
+    """Where the members of the process group find each other."""
     group: str
+    """The process group's id. A generator that is already in this group does not join again."""
     members: tuple[str, ...]
-    """The generators, from rank 1 on."""
+    """The generators' names, from rank 1 on. The learner is rank 0."""
     timeout: float
 
 
 class Receivers(Protocol):
     """The run's generators, as the learner reaches them."""
 
-    def names(self) -> set[str]: ...
+    def names(self) -> set[str]:
+        """Returns the names of all generators."""
 
     def roll_call(self, timeout: float) -> set[str]:
-        """Those that answer in time, and are not still loading the version before."""
+        """Returns the generators that answer in time and are not still loading the previous version."""
 
-    def invite(self, ticket: BroadcastInfo) -> None:
-        """Has each member's BroadcastReceiver attend. Does not wait."""
+    def invite(self, info: BroadcastInfo) -> None:
+        """Calls `BroadcastReceiver.attend` on each member, without waiting for it."""
 
     def confirmed(self, timeout: float) -> set[str]:
-        """The members that got all of the last broadcast."""
+        """Returns the members that received all of the last broadcast."""
 
 
 class BroadcastSender:
-    """The group lasts while its members stay the same and nothing fails. Then the next version forms a new one."""
+    """Broadcasts each version, and falls back on another sender for generators that the broadcast does not reach.
 
-    def __init__(self, audience: Receivers, fallback: Sender, host: str, device: str, timeout: float) -> None:
-        self._audience, self._fallback = audience, fallback
-        self._host, self._device, self._timeout = host, device, timeout
+    The process group is reused until its members change or a broadcast fails. The next version then forms a new one.
+    """
+
+    def __init__(self, receivers: Receivers, fallback: Sender, host: str, device: str, timeout: float) -> None:
+        self._receivers = receivers
+        self._fallback = fallback
+        self._host = host
+        self._device = device
+        self._timeout = timeout
         self._group: BroadcastGroup | None = None
-        self._ticket: BroadcastInfo | None = None
-        self._reached: set[str] | None = None
-        """None if the last version is in the object store."""
+        self._last_info: BroadcastInfo | None = None
+        self._only_holders: set[str] | None = None
+        """The only generators that can load the last version. None if it is in the object store, where all can."""
 
-    def send(self, stamp: PolicyVersion, weights: Weights, lasting: bool) -> Sent:
-        reached = set()
-        if self._ticket is None or self._ticket.version != stamp:
+    def send(self, version: PolicyVersion, weights: Weights, lasting: bool) -> Sent:
+        reached: set[str] = set()
+        is_resend = self._last_info is not None and self._last_info.version == version
+        if not is_resend:
             try:
-                reached = self._broadcast(stamp, weights)
+                reached = self._broadcast(version, weights)
             except RuntimeError as error:
                 cause = str(error).strip().partition("\n")[0]
                 logger.warning(
-                    "Version %d goes through the object store. Its broadcast failed: %s", stamp.number, cause
+                    "Version %d goes through the object store. Its broadcast failed: %s", version.number, cause
                 )
-                self._disband()
-        self._reached = reached
-        size = sum(layout.size for layout in weights.layouts)
+                self._close_group()
+        self._only_holders = reached
         if reached and not lasting and not self.missed_someone():
-            return Sent(BROADCAST, "broadcast", size)
-        self._reached = None
-        stored = self._fallback.send(stamp, weights, lasting=True)
-        return Sent(stored.refs, "broadcast", size) if reached else stored
+            return Sent(BROADCAST, "broadcast", weights.size)
+        self._only_holders = None
+        stored = self._fallback.send(version, weights, lasting=True)
+        return Sent(stored.refs, "broadcast", weights.size) if reached else stored
 
     def missed_someone(self) -> bool:
-        return self._reached is not None and not self._audience.names() <= self._reached
+        if self._only_holders is None:
+            return False
+        return bool(self._receivers.names() - self._only_holders)
 
-    def _broadcast(self, stamp: PolicyVersion, weights: Weights) -> set[str]:
+    def _broadcast(self, version: PolicyVersion, weights: Weights) -> set[str]:
+        """Returns the generators that received the version. Any failure is a RuntimeError."""
         deadline = time.monotonic() + self._timeout
 
-        def left() -> float:
+        def seconds_left() -> float:
             return max(deadline - time.monotonic(), 0.01)
 
-        members = tuple(sorted(self._audience.roll_call(self._timeout / 2)))
+        members = tuple(sorted(self._receivers.roll_call(self._timeout / 2)))
         if not members:
             return set()
-        if self._ticket is None or self._group is None or self._ticket.members != members:
-            self._disband()
-            self._meeting, self._name = Rendezvous(self._host), uuid.uuid4().hex
-            self._store = self._meeting.open(left())
-        self._ticket = BroadcastInfo(stamp, weights.layouts, self._meeting.address, self._name, members, left())
-        self._audience.invite(self._ticket)
-        self._group = self._group or BroadcastGroup(self._store, self._host, 0, len(members) + 1, self._device, left())
+        same_members = self._last_info is not None and self._last_info.members == members
+        if self._group is None or not same_members:
+            self._close_group()
+            self._group_id = uuid.uuid4().hex
+            self._rendezvous = Rendezvous(self._host)
+            self._store = self._rendezvous.open(seconds_left())
+        address = self._rendezvous.address
+        self._last_info = BroadcastInfo(version, weights.layouts, address, self._group_id, members, seconds_left())
+        self._receivers.invite(self._last_info)
+        if self._group is None:
+            # This waits for all members, so it comes after they were told.
+            self._group = BroadcastGroup(self._store, self._host, 0, len(members) + 1, self._device, seconds_left())
         for bucket in weights.buckets(self._device):
             self._group.broadcast(bucket.flat, deadline)
-        if absent := set(members) - self._audience.confirmed(left()):
-            raise RuntimeError(f"{min(absent)} did not confirm it")
+        unconfirmed = set(members) - self._receivers.confirmed(seconds_left())
+        if unconfirmed:
+            raise RuntimeError(f"{min(unconfirmed)} did not confirm it")
         return set(members)
 
-    def _disband(self) -> None:
+    def _close_group(self) -> None:
         if self._group:
             self._group.close()
         self._group = None
 
 
 class _Membership(NamedTuple):
-    name: str
-    channel: BroadcastGroup
+    """A receiver's part in one process group."""
+
+    group_id: str
+    group: BroadcastGroup
     store: dist.Store
-    """It has to outlive the channel."""
+    """Kept because it has to outlive the group."""
 
 
 class BroadcastReceiver:
-    """Keeps the last broadcast on its devices, where the engine takes it from when the generator is told to load it."""
+    """Stages the last broadcast on the generator's devices, until the generator is told to load that version."""
 
     def __init__(self, name: str, fallback: Receiver, host: str, device: str) -> None:
-        self._name, self._fallback, self._host, self._device = name, fallback, host, device
-        self._group: _Membership | None = None
-        self._staged: tuple[PolicyVersion, list[Bucket]] | None = None
-        self._turn = asyncio.Lock()  # So that the devices never hold two staged versions.
+        self._name = name
+        self._fallback = fallback
+        self._host = host
+        self._device = device
+        self._membership: _Membership | None = None
+        self._staged_version: PolicyVersion | None = None
+        self._staged_buckets: list[Bucket] = []
+        # Held while a version is received or loaded, so that the devices never hold two staged versions.
+        self._lock = asyncio.Lock()
 
     async def ready(self) -> bool:
-        async with self._turn:
+        """Waits until no version is being received or loaded."""
+        async with self._lock:
             return True
 
-    async def attend(self, ticket: BroadcastInfo) -> bool:
-        """Says whether the whole version arrived. The engine decodes meanwhile."""
-        async with self._turn:
-            self._staged = None
+    async def attend(self, info: BroadcastInfo) -> bool:
+        """Takes part in a broadcast, and returns whether all of it arrived. The engine goes on decoding meanwhile."""
+        async with self._lock:
+            self._staged_version = None
+            self._staged_buckets = []
             try:
-                self._staged = ticket.version, await asyncio.to_thread(self._take, ticket)
+                self._staged_buckets = await asyncio.to_thread(self._receive_buckets, info)
             except RuntimeError as error:
-                logger.debug("The broadcast of version %d failed: %s", ticket.version.number, error)
-                self._leave()
-            return self._staged is not None
+                logger.debug("The broadcast of version %d failed: %s", info.version.number, error)
+                self._leave_group()
+                return False
+            self._staged_version = info.version
+            return True
 
     @contextlib.asynccontextmanager
-    async def receive(self, snapshot: WeightUpdate) -> AsyncIterator[Sequence[Bucket]]:
-        if self._staged and self._staged[0] == snapshot.version:
-            async with self._turn:
-                if self._staged and self._staged[0] == snapshot.version:
-                    yield self._staged[1]
+    async def receive(self, update: WeightUpdate) -> AsyncIterator[Sequence[Bucket]]:
+        if self._staged_version == update.version:
+            async with self._lock:
+                # A later broadcast may have taken the lock first.
+                if self._staged_version == update.version:
+                    yield self._staged_buckets
                     return
-        if snapshot.refs == BROADCAST:
-            raise DisconnectedError(f"The broadcast of version {snapshot.version.number} was missed")
-        async with self._fallback.receive(snapshot) as buckets:
+        if update.refs == BROADCAST:
+            raise DisconnectedError(f"The broadcast of version {update.version.number} was missed")
+        async with self._fallback.receive(update) as buckets:
             yield buckets
 
-    def _take(self, ticket: BroadcastInfo) -> list[Bucket]:
-        deadline = time.monotonic() + ticket.timeout
-        if self._group is None or self._group.name != ticket.group:
-            self._leave()
-            store = join(ticket.address, ticket.timeout)
-            rank, size = 1 + ticket.members.index(self._name), 1 + len(ticket.members)
-            self._group = _Membership(
-                ticket.group,
-                BroadcastGroup(store, self._host, rank, size, self._device, ticket.timeout),
-                store,
-            )
+    def _receive_buckets(self, info: BroadcastInfo) -> list[Bucket]:
+        deadline = time.monotonic() + info.timeout
+        group = self._join_group(info)
         buckets = []
-        for index, layout in enumerate(ticket.layouts):
+        for index, layout in enumerate(info.layouts):
             bucket = empty_bucket(layout, self._device)
-            self._group.channel.broadcast(bucket.flat, deadline)
-            if self._device == "cuda":  # Spread over the generator's GPUs, as its engine's weights are.
-                bucket = Bucket(layout.entries, bucket.flat.to(f"cuda:{index % torch.cuda.device_count()}"))
+            group.broadcast(bucket.flat, deadline)
+            if self._device == "cuda":
+                # The buckets are spread over the generator's GPUs, as its engine's weights are.
+                gpu = index % torch.cuda.device_count()
+                bucket = Bucket(layout.entries, bucket.flat.to(f"cuda:{gpu}"))
             buckets.append(bucket)
         return buckets
 
-    def _leave(self) -> None:
-        if self._group:
-            self._group.channel.close()
-        self._group = None
+    def _join_group(self, info: BroadcastInfo) -> BroadcastGroup:
+        if self._membership is None or self._membership.group_id != info.group:
+            self._leave_group()
+            store = join(info.address, info.timeout)
+            rank = 1 + info.members.index(self._name)
+            size = 1 + len(info.members)
+            group = BroadcastGroup(store, self._host, rank, size, self._device, info.timeout)
+            self._membership = _Membership(info.group, group, store)
+        return self._membership.group
+
+    def _leave_group(self) -> None:
+        if self._membership:
+            self._membership.group.close()
+        self._membership = None

@@ -14,6 +14,8 @@ _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dty
 
 
 class Entry(NamedTuple):
+    """One tensor of a bucket. Its offset is in bytes."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -21,25 +23,29 @@ class Entry(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """The tensors of a bucket, and its size in bytes."""
+
     entries: list[Entry]
     size: int
 
 
 @dataclass(frozen=True)
 class Bucket:
+    """Several tensors in one buffer."""
+
     entries: list[Entry]
     data: np.ndarray | torch.Tensor
-    """Bytes: an array in host memory, or a tensor on a GPU."""
+    """The bytes: an array in host memory, or a tensor on a GPU."""
 
     @property
     def flat(self) -> torch.Tensor:
-        """A view of `data`, which may be read-only shared memory."""
+        """`data` as a tensor, without a copy. It may be read-only shared memory."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             return torch.as_tensor(self.data)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Views: copy them, never write to them."""
+        """Yields (name, tensor) pairs. The tensors are views of the bucket, so a receiver must not write to them."""
         data = self.flat
         for name, dtype, shape, offset in self.entries:
             size = math.prod(shape) * _DTYPES[dtype].itemsize
@@ -59,23 +65,39 @@ class Weights:
         tensors: Mapping[str, torch.Tensor],
         dtype: torch.dtype,
         max_bytes: int,
-        whole: Callable[[str], torch.Tensor] | None = None,
+        gather: Callable[[str], torch.Tensor] | None = None,
     ) -> None:
-        """Where `tensors` are shards, `whole` gathers one by its name."""
-        self._whole = whole or tensors.__getitem__
-        self.layouts = [Layout([], 0)]
-        for name, tensor in tensors.items():
-            kind = dtype if tensor.is_floating_point() else tensor.dtype
-            needed = -(-tensor.numel() * kind.itemsize // _ALIGNMENT) * _ALIGNMENT
-            if self.layouts[-1].entries and self.layouts[-1].size + needed > max_bytes:
-                self.layouts.append(Layout([], 0))
-            entries, size = self.layouts[-1]
-            self.layouts[-1] = Layout([*entries, Entry(name, str(kind), tuple(tensor.shape), size)], size + needed)
+        """If `tensors` are shards, `gather` returns the full tensor of a name."""
+        self._gather = gather or tensors.__getitem__
+        self.layouts = _plan_layouts(tensors, dtype, max_bytes)
+
+    @property
+    def size(self) -> int:
+        """The bytes in all buckets."""
+        return sum(layout.size for layout in self.layouts)
 
     def buckets(self, device: str = "cpu") -> Iterator[Bucket]:
-        """Copies, which later steps leave as they are."""
+        """Yields the buckets. They are copies, so later training steps do not change them."""
         for layout in self.layouts:
             bucket = empty_bucket(layout, device)
             for name, view in bucket.tensors():
-                view.copy_(self._whole(name).detach())
+                view.copy_(self._gather(name).detach())
             yield bucket
+
+
+def _plan_layouts(tensors: Mapping[str, torch.Tensor], float_dtype: torch.dtype, max_bytes: int) -> list[Layout]:
+    """Assigns the tensors to buckets, in order. A tensor of more than `max_bytes` gets a bucket of its own."""
+    layouts = []
+    entries: list[Entry] = []
+    size = 0
+    for name, tensor in tensors.items():
+        dtype = float_dtype if tensor.is_floating_point() else tensor.dtype
+        padded_bytes = math.ceil(tensor.numel() * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+        if entries and size + padded_bytes > max_bytes:
+            layouts.append(Layout(entries, size))
+            entries = []
+            size = 0
+        entries.append(Entry(name, str(dtype), tuple(tensor.shape), size))
+        size += padded_bytes
+    layouts.append(Layout(entries, size))
+    return layouts

@@ -18,11 +18,14 @@ MIN_SAVING = 0.1
 
 @dataclass(frozen=True)
 class Delta:
+    """The difference between two versions of a bucket, as the 16-bit words that changed."""
+
     where: np.ndarray
-    """The changed 16-bit words: their indices, or one bit for each word, whichever is smaller."""
+    """Which words changed: their indices, or a mask of one bit for each word, whichever is smaller."""
     words: np.ndarray
+    """Their new values."""
     checksum: int
-    """Of the patched bucket. The probe's tolerance in bf16 is too wide to notice a few wrong elements."""
+    """The patched bucket's checksum. The probe's tolerance in bf16 is too wide to notice a few wrong elements."""
 
     @property
     def nbytes(self) -> int:
@@ -31,7 +34,8 @@ class Delta:
     def apply(self, bucket: Bucket) -> Bucket:
         """Patches the bucket in place, or a copy if it is in shared memory."""
         data = np.require(np.asarray(bucket.data), requirements="W")
-        where = np.unpackbits(self.where).view(bool) if self.where.dtype == np.uint8 else self.where
+        is_mask = self.where.dtype == np.uint8
+        where = np.unpackbits(self.where).view(bool) if is_mask else self.where
         data.view(np.uint16)[where] = self.words
         if _checksum(data) != self.checksum:
             raise WeightsError(f"A patched bucket, from {bucket.entries[0].name} on, differs from the learner's")
@@ -39,15 +43,20 @@ class Delta:
 
 
 def difference(old: Bucket, new: Bucket) -> Delta | None:
-    """None where the whole bucket is about as small."""
-    before, after = (np.asarray(bucket.data).view(np.uint16) for bucket in (old, new))
+    """Returns the delta from `old` to `new`, or None if the full bucket is about as small."""
+    before = np.asarray(old.data).view(np.uint16)
+    after = np.asarray(new.data).view(np.uint16)
     changed = before != after
-    count, index = int(np.count_nonzero(changed)), np.dtype(np.uint32 if len(after) < 2**32 else np.uint64)
-    listed, masked = count * index.itemsize, len(after) // 8
-    if 2 * count + min(listed, masked) > (1 - MIN_SAVING) * after.nbytes:
+    count = int(np.count_nonzero(changed))
+    index_dtype = np.dtype(np.uint32 if len(after) < 2**32 else np.uint64)
+    index_bytes = count * index_dtype.itemsize
+    mask_bytes = len(after) // 8
+    delta_bytes = count * after.itemsize + min(index_bytes, mask_bytes)
+    if delta_bytes > (1 - MIN_SAVING) * after.nbytes:
         return None
     indices = np.flatnonzero(changed)
-    return Delta(indices.astype(index) if listed < masked else np.packbits(changed), after[indices], _checksum(after))
+    where = indices.astype(index_dtype) if index_bytes < mask_bytes else np.packbits(changed)
+    return Delta(where, after[indices], _checksum(after))
 
 
 def _checksum(data: np.ndarray) -> int:
@@ -55,58 +64,90 @@ def _checksum(data: np.ndarray) -> int:
 
 
 class ObjectStore(Protocol):
+    """What this transport needs of Ray's object store."""
+
     @property
     def node(self) -> str:
-        """Objects put on this node are read here without a copy."""
+        """The id of this process's node. Objects that were put on it are read without a copy."""
 
-    def spans_nodes(self) -> bool: ...
+    def spans_nodes(self) -> bool:
+        """Whether the cluster has more than one node."""
 
     def put(self, value: Any) -> Any:
-        """Offers a value for as long as its handle is held. Never waits for a receiver."""
+        """Stores a value for as long as the returned handle is held. Never waits for a receiver."""
 
     async def get(self, handle: Any) -> Any:
         """Fetches a value, once for each node. Raises DisconnectedError if its sender is gone."""
 
 
 class StoreSender:
+    """Puts every bucket in the store. With `deltas`, other nodes can fetch only its change since the last version."""
+
     def __init__(self, store: ObjectStore, deltas: bool) -> None:
-        self._store, self._deltas = store, deltas
+        self._store = store
+        self._deltas = deltas
         self._last: tuple[PolicyVersion, list[Bucket]] | None = None
 
-    def send(self, stamp: PolicyVersion, weights: Weights, lasting: bool) -> Sent:
-        wanted = self._deltas and self._store.spans_nodes()
-        (base, before), self._last = (wanted and self._last) or (None, []), None
-        whole, changes, kept, size = [], [], [], 0
+    def send(self, version: PolicyVersion, weights: Weights, lasting: bool) -> Sent:
+        use_deltas = self._deltas and self._store.spans_nodes()
+        base = None
+        base_buckets: list[Bucket] = []
+        if use_deltas and self._last:
+            base, base_buckets = self._last
+        self._last = None
+
+        bucket_handles = []
+        delta_handles = []
+        kept_buckets = []
+        size = 0
         for bucket in weights.buckets():
-            delta = difference(before.pop(0), bucket) if before else None
-            whole.append(self._store.put(bucket))
-            changes.append(self._store.put(delta) if delta else whole[-1])
-            size += (delta or bucket.data).nbytes
-            kept += [bucket] * wanted
-        self._last = (stamp, kept) if wanted else None
-        smaller = size < sum(layout.size for layout in weights.layouts)
-        return Sent(WeightRefs(self._store.node, whole, base, changes), "delta" if smaller else "full", size)
+            # Each old bucket is freed as the new one is kept, so that memory holds about one version.
+            delta = difference(base_buckets.pop(0), bucket) if base_buckets else None
+            handle = self._store.put(bucket)
+            bucket_handles.append(handle)
+            if delta:
+                delta_handles.append(self._store.put(delta))
+                size += delta.nbytes
+            else:
+                delta_handles.append(handle)
+                size += bucket.data.nbytes
+            if use_deltas:
+                kept_buckets.append(bucket)
+        if use_deltas:
+            self._last = (version, kept_buckets)
+        refs = WeightRefs(self._store.node, bucket_handles, base, delta_handles)
+        return Sent(refs, "delta" if size < weights.size else "full", size)
 
     def missed_someone(self) -> bool:
         return False
 
 
 class StoreReceiver:
+    """Fetches a version from the store. With `deltas`, it keeps a version from another node, to patch it next time."""
+
     def __init__(self, store: ObjectStore, deltas: bool) -> None:
-        self._store, self._deltas = store, deltas
+        self._store = store
+        self._deltas = deltas
         self._held: tuple[PolicyVersion, list[Bucket]] | None = None
 
     @contextlib.asynccontextmanager
-    async def receive(self, snapshot: WeightUpdate) -> AsyncIterator[list[Bucket]]:
-        refs: WeightRefs = snapshot.refs
-        # Given up first: a patch that is cut short leaves neither version.
-        (stamp, held), self._held = self._held or (None, []), None
-        handles = refs.changes if held and stamp == refs.base else refs.whole
-        parts = await asyncio.gather(*map(self._store.get, handles))
-        buckets = [
-            await asyncio.to_thread(part.apply, held[index]) if isinstance(part, Delta) else part
-            for index, part in enumerate(parts)
-        ]
+    async def receive(self, update: WeightUpdate) -> AsyncIterator[list[Bucket]]:
+        refs: WeightRefs = update.refs
+        handles = refs.buckets
+        base_buckets: list[Bucket] = []
+        if self._held and self._held[0] == refs.base:
+            handles = refs.deltas
+            base_buckets = self._held[1]
+        # Patching is in place, so an interruption leaves neither the old version nor the new.
+        self._held = None
+
+        fetched = await asyncio.gather(*(self._store.get(handle) for handle in handles))
+        buckets = []
+        for index, item in enumerate(fetched):
+            if isinstance(item, Delta):
+                buckets.append(await asyncio.to_thread(item.apply, base_buckets[index]))
+            else:
+                buckets.append(item)
         if self._deltas and refs.node != self._store.node:
-            self._held = snapshot.version, buckets
+            self._held = (update.version, buckets)
         yield buckets

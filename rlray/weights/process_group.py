@@ -13,19 +13,27 @@ from rlray.host import environment
 
 
 def interface(host: str) -> dict[str, str]:
-    """Settings that keep gloo and NCCL's handshake on the interface that Ray uses, unless the user chose another."""
-    named = (name for name, entries in psutil.net_if_addrs().items() if any(e.address == host for e in entries))
-    name = next(named, "lo" if host.startswith("127.") else None)
-    wanted = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}
+    """Returns the variables that keep gloo and NCCL's handshake on `host`'s interface, unless the user set them."""
+    name = _interface_name(host)
+    if name is None:
+        return {}
+    wanted = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
     return {key: value for key, value in wanted.items() if key not in os.environ}
 
 
+def _interface_name(host: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == host for entry in entries):
+            return name
+    return "lo" if host.startswith("127.") else None
+
+
 class BroadcastGroup:
-    """A group apart from torch's default one, so that it can fail and be replaced. Faults are RuntimeErrors."""
+    """A process group apart from the default one, so that it can fail and be replaced. Faults are RuntimeErrors."""
 
     def __init__(self, store: dist.Store, host: str, rank: int, size: int, device: str, timeout: float) -> None:
         self._device = device
-        # NCCL's handshake has no deadline of its own, so all members show up here first.
+        # NCCL's handshake has no deadline of its own, so the members first wait for each other in the store.
         store.set(f"here/{rank}", "")
         store.wait([f"here/{other}" for other in range(size)], timedelta(seconds=timeout))
         backends: Any = dist
@@ -43,7 +51,7 @@ class BroadcastGroup:
                 self._group = backends.ProcessGroupNCCL(store, rank, size, options)
 
     def broadcast(self, tensor: torch.Tensor, deadline: float) -> None:
-        """From rank 0. After a fault the group is of no further use."""
+        """Sends rank 0's tensor to all members. After a fault the group cannot be used again."""
         work = self._group.broadcast([tensor], dist.BroadcastOptions())
         while not work.is_completed():
             if time.monotonic() > deadline:

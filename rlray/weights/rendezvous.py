@@ -9,29 +9,31 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-# The variable that names a folder which goes with the run. Actors are killed, so they cannot tidy up.
+# This environment variable names a folder that is removed when the run ends. Actors are killed, and cannot clean up.
 SCRATCH = "RLRAY_SCRATCH"
 # A file's path, or a host and a port.
 Address = str | tuple[str, int]
 
 
 class Rendezvous:
-    """Rank 0's end. It has its address before torch is imported.
+    """Rank 0's end of a rendezvous. Its address is known before torch is imported.
 
-    On a loopback host all members are on this machine, and they meet in a small file.
-    torch's TCP store would ask the name server about each connection.
+    With a loopback host all members are on this machine, and the store is a small file,
+    because torch's TCP store would ask the name server about each connection.
     """
 
     def __init__(self, host: str) -> None:
         self.address: Address
         if host.startswith("127."):
-            descriptor, self.address = tempfile.mkstemp(prefix="rlray-meeting-", dir=os.environ.get(SCRATCH))
+            descriptor, self.address = tempfile.mkstemp(prefix="rlray-rendezvous-", dir=os.environ.get(SCRATCH))
             os.close(descriptor)
-        else:  # Left to itself, the store would listen on every address of the machine.
+        else:
+            # With a socket of its own making, the store would listen on every address of the machine.
             self._listener = socket.create_server((host, 0))
-            self.address = host, self._listener.getsockname()[1]
+            self.address = (host, self._listener.getsockname()[1])
 
     def open(self, timeout: float) -> "Store":
+        """Starts the store, without waiting for the other members."""
         if isinstance(self.address, str):
             return join(self.address, timeout)
         return join(
@@ -40,6 +42,7 @@ class Rendezvous:
 
 
 def join(address: Address, timeout: float, **options: Any) -> "Store":
+    """Connects to the store at a rendezvous's address."""
     import torch.distributed as dist
 
     if not isinstance(address, str):

@@ -1,4 +1,7 @@
-"""A weight version as it is announced to generators."""
+"""A weight update as it is announced to generators, and the two ends of a weight transport.
+
+The buffer passes updates on, so this module does not import torch.
+"""
 
 import math
 import statistics
@@ -12,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class PolicyVersion(NamedTuple):
-    """Names a set of weights. Version numbers repeat after a rollback, so each restore is a new incarnation."""
+    """Identifies a set of weights. Version numbers repeat after a rollback, so each restore has a new restart id."""
 
     restart_id: int
     number: int
@@ -20,57 +23,72 @@ class PolicyVersion(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """A short sequence with the learner's log-prob of each token after the first, at temperature 1."""
+    """A short sequence with the learner's log-prob of each token after the first, at temperature 1.
+
+    A generator scores the same sequence to verify the weights that it has loaded.
+    """
 
     token_ids: list[int]
     logprobs: list[float]
     tolerance: float
 
     def gap(self, logprobs: Sequence[float]) -> float:
-        """The median difference. Wrong weights move nearly every token; rounding alone can move a single one far."""
-        gaps = [abs(a - b) for a, b in zip(self.logprobs, logprobs, strict=True)]
+        """Returns the median difference from the learner's log-probs, or infinity if any is not finite.
+
+        Wrong weights move nearly every token, whereas rounding alone can move a single one far.
+        """
+        gaps = [abs(expected - found) for expected, found in zip(self.logprobs, logprobs, strict=True)]
         return statistics.median(gaps) if all(map(math.isfinite, gaps)) else math.inf
 
 
 @dataclass(frozen=True)
 class WeightUpdate:
+    """Tells generators about a new version of the policy, and where to get its weights."""
+
     version: PolicyVersion
     refs: Any
-    """What a Sender made of the weights. None stands for the model's own files, which an engine starts with."""
+    """What the Sender returned for its Receiver. None stands for the model's own files, which an engine starts with."""
     probe: Probe | None = None
 
 
 @dataclass(frozen=True)
 class WeightRefs:
-    """A version in an object store. The buffer passes it on, so it lives apart from all that needs torch."""
+    """The handles of one version's weights in an object store."""
 
     node: str
-    whole: list[Any]
+    """The node that the learner put them on."""
+    buckets: list[Any]
     """A handle for each bucket."""
     base: PolicyVersion | None
-    changes: list[Any]
-    """For a receiver that holds `base`: the handle of each bucket's delta, or of the bucket where that is smaller."""
+    """The version that `deltas` apply to."""
+    deltas: list[Any]
+    """For each bucket, the handle of its delta, or of the bucket itself if a delta would save too little."""
 
 
 class Sent(NamedTuple):
+    """The result of `Sender.send`."""
+
     refs: Any
     transport: Literal["full", "delta", "broadcast"]
     size: int
-    """The bytes that reach a generator which has the version before."""
+    """The bytes that reach a generator which has the previous version."""
 
 
 class Sender(Protocol):
     """The learner's end of a weight transport."""
 
-    def send(self, stamp: PolicyVersion, weights: "Weights", lasting: bool) -> Sent:
-        """A `lasting` parcel serves any generator, whenever it comes, for as long as somebody holds the parcel."""
+    def send(self, version: PolicyVersion, weights: "Weights", lasting: bool) -> Sent:
+        """Makes a version's weights available to the generators.
+
+        With `lasting`, the refs also serve generators that join later, for as long as somebody holds them.
+        """
 
     def missed_someone(self) -> bool:
-        """Whether a generator cannot get the last version, which should then be sent again as a lasting one."""
+        """Whether some generator cannot get the last version, which should then be sent again with `lasting`."""
 
 
 class Receiver(Protocol):
     """A generator's end of a weight transport."""
 
-    def receive(self, snapshot: WeightUpdate) -> AbstractAsyncContextManager[Sequence["Bucket"]]:
-        """All of a version, bit for bit, for the length of the block. Raises DisconnectedError if it is gone."""
+    def receive(self, update: WeightUpdate) -> AbstractAsyncContextManager[Sequence["Bucket"]]:
+        """Yields all buckets of a version, bit for bit. Raises DisconnectedError if the version is gone."""

@@ -15,34 +15,40 @@ from tests import runs
 
 
 def fill(folder):
-    return add_files(folder, lambda local: (local / "weights").write_text("whole"))
+    return add_files(folder, lambda local: (local / "weights").write_text("intact"))
+
+
+def fill_and_fail(folder):
+    fill(folder)
+    raise ConnectionError
 
 
 def test_an_upload_that_was_cut_short_is_no_checkpoint_and_a_damaged_one_is_moved_aside(bucket):
     folder = RunFolder(bucket)
     for step in (1, 2):
         folder.checkpoints.write(step, False, fill)
-    with pytest.raises(ZeroDivisionError):
-        folder.checkpoints.write(3, False, lambda draft: fill(draft) and 1 / 0)
-    (folder.root / "checkpoints/step-000002/weights").write(b"wholf")
+    with pytest.raises(ConnectionError):
+        folder.checkpoints.write(3, False, fill_and_fail)
+    (folder.root / "checkpoints/step-000002/weights").write(b"broken")
     checkpoint = folder.checkpoints.newest_whole()
-    assert (checkpoint.step, (checkpoint.path / "weights").read_text()) == (1, "whole")
+    assert (checkpoint.step, (checkpoint.path / "weights").read_text()) == (1, "intact")
     folder.roll_back(1)
     assert (folder.root / "checkpoints").names() == ["step-000001"]
-    assert (folder.root / "damaged/step-000002/weights").read() == b"wholf"
+    assert (folder.root / "damaged/step-000002/weights").read() == b"broken"
     copy = checkpoint.path
     del checkpoint
     assert not copy.exists()
 
 
-def test_a_live_run_is_not_entered_and_a_killed_one_is(configure, bucket, monkeypatch, capsys):
+def test_a_second_driver_cannot_enter_a_live_run_but_can_enter_a_killed_one(configure, bucket, monkeypatch, capsys):
     config = configure(output=bucket)
     with RunFolder(bucket).driving(config) as status:
         with pytest.raises(UserError, match="another rlray is running"), RunFolder(bucket).driving(config):
             pass
         assert main(["scale", bucket, "3"]) == 0
         assert status.exchange({"state": "running", "step": 2, "actors": []}) == 3
-        assert main(["status", bucket]) == 0 and "running at step 2" in capsys.readouterr().out
+        assert main(["status", bucket]) == 0
+        assert "running at step 2" in capsys.readouterr().out
     script = "import os, sys; from rlray.store.remote import Remote\nwith Remote(sys.argv[1]).lock(): os._exit(0)"
     subprocess.run([sys.executable, "-c", script, f"{bucket}/.driver.lock"], check=True)
     assert RunFolder(bucket).status.read()["state"] == "running"
@@ -54,9 +60,10 @@ def test_a_live_run_is_not_entered_and_a_killed_one_is(configure, bucket, monkey
 async def test_a_branch_starts_from_a_run_in_a_bucket(configure, bucket, tmp_path):
     train = {"steps": 3, "max_staleness": 0}
     await runs.train(configure(output=bucket, train=train, checkpoint={"every": 2}))
-    await runs.train(twin := configure(init_from=f"{bucket}@2", train=train))
+    branch = configure(init_from=f"{bucket}@2", train=train)
+    await runs.train(branch)
     assert main(["export", bucket, str(tmp_path / "exported")]) == 0
-    assert runs.weight_distance(twin.output / "model", tmp_path / "exported") < 1e-5
+    assert runs.weight_distance(branch.output / "model", tmp_path / "exported") < 1e-5
 
 
 def test_a_missing_bucket_is_the_users_error(bucket):

@@ -1,3 +1,5 @@
+"""A run's folder on a file system: its checkpoints, its saved settings and its status."""
+
 import json
 import os
 import shutil
@@ -9,15 +11,22 @@ import pytest
 
 from rlray import RunError, UserError, load_config
 from rlray.cli import main
-from rlray.store.checkpoints import add_files
+from rlray.store.checkpoints import FORMAT_VERSION, add_files
 from rlray.store.run_folder import RunFolder
 
 
 def fill(folder):
-    return add_files(folder, lambda local: (local / "weights").write_text("whole"))
+    return add_files(folder, lambda local: (local / "weights").write_text("intact"))
 
 
-def test_killed_while_saving_the_earlier_checkpoint_loads(tmp_path):
+def run_with_checkpoint(config, step=1):
+    folder = RunFolder(config.output)
+    with folder.driving(config):
+        folder.checkpoints.write(step, False, fill)
+    return folder
+
+
+def test_the_earlier_checkpoint_loads_after_a_kill_during_a_save(tmp_path):
     folder = RunFolder(tmp_path)
     folder.checkpoints.write(1, False, fill)
     script = (
@@ -26,7 +35,8 @@ def test_killed_while_saving_the_earlier_checkpoint_loads(tmp_path):
         "checkpoints.write(2, False, lambda folder: [(folder / 'a').write(b''), os.kill(os.getpid(), 9)])"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
-    assert os.listdir(tmp_path / "checkpoints") == ["step-000001"] and folder.checkpoints.newest_whole().step == 1
+    assert os.listdir(tmp_path / "checkpoints") == ["step-000001"]
+    assert folder.checkpoints.newest_whole().step == 1
     folder.roll_back(1)
     assert os.listdir(tmp_path / ".tmp") == []
 
@@ -34,7 +44,7 @@ def test_killed_while_saving_the_earlier_checkpoint_loads(tmp_path):
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda path: (path / "weights").write_text("wholf"),
+        lambda path: (path / "weights").write_text("broken"),
         lambda path: (path / "weights").unlink(),
         lambda path: (path / "manifest.json").write_text('{"format_ver'),
         lambda path: (path / "manifest.json").unlink(),
@@ -45,18 +55,33 @@ def test_a_damaged_checkpoint_is_moved_aside_unless_it_is_the_last(tmp_path, dam
     for step in (1, 2):
         checkpoints.write(step, False, fill)
     damage(tmp_path / "checkpoints/step-000002")
-    assert checkpoints.newest_whole().step == 1 and (tmp_path / "damaged/step-000002").is_dir()
+    assert checkpoints.newest_whole().step == 1
+    assert (tmp_path / "damaged/step-000002").is_dir()
     damage(tmp_path / "checkpoints/step-000001")
-    with pytest.raises(RunError, match="no earlier checkpoint is whole"):
+    with pytest.raises(RunError, match="no earlier checkpoint is intact"):
         checkpoints.newest_whole()
     assert (tmp_path / "checkpoints/step-000001").is_dir()
+
+
+@pytest.mark.parametrize("damaged", "abcde")
+def test_when_ranks_divide_the_verification_exactly_one_reads_each_file(tmp_path, damaged):
+    def write_files(local):
+        for size, name in enumerate("abcde"):
+            (local / name).write_bytes(bytes(size))
+
+    checkpoints = RunFolder(tmp_path).checkpoints
+    checkpoints.write(1, False, lambda draft: add_files(draft, write_files))
+    (tmp_path / "checkpoints/step-000001" / damaged).write_text("broken")
+    findings = [checkpoints.of(1).damage(rank, 3) for rank in range(3)]
+    assert [finding for finding in findings if finding] == [f"{damaged} does not match its checksum"]
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     checkpoints = RunFolder(tmp_path).checkpoints
     for step in (1, 2):
         checkpoints.write(step, False, fill)
-    (tmp_path / "checkpoints/step-000002" / "manifest.json").write_text('{"format_version": 2}')
+    manifest = tmp_path / "checkpoints/step-000002/manifest.json"
+    manifest.write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="needs a newer rlray"):
         checkpoints.newest_whole()
 
@@ -91,8 +116,7 @@ def test_a_branch_needs_a_run_of_the_same_model(configure, tmp_path):
 
 @pytest.mark.parametrize(("step", "message"), [(3, "no checkpoint of step 3, only of 4"), (4, "counts on from step 4")])
 def test_a_branch_needs_its_checkpoint_and_steps_to_train(configure, tmp_path, step, message):
-    with (source := RunFolder(configure().output)).driving(configure()):
-        source.checkpoints.write(4, False, fill)
+    source = run_with_checkpoint(configure(), step=4)
     branch = configure(output=tmp_path / "branch", init_from=f"{source}@{step}")
     with pytest.raises(UserError, match=message):
         RunFolder(branch.output).check(branch)
@@ -104,9 +128,8 @@ def test_a_project_that_has_moved_resumes_but_another_model_of_that_name_does_no
         return configure(model=str(root / "base"), output=root / "branch", init_from=f"{root}/source@1")
 
     (tmp_path / "a/base").mkdir(parents=True)
-    for each in (config("a").model_copy(update={"output": tmp_path / "a/source", "init_from": None}), config("a")):
-        with (folder := RunFolder(each.output)).driving(each):
-            folder.checkpoints.write(1, False, fill)
+    run_with_checkpoint(config("a").model_copy(update={"output": tmp_path / "a/source", "init_from": None}))
+    run_with_checkpoint(config("a"))
     (tmp_path / "a").rename(tmp_path / "b")
     assert RunFolder(config("b").output).check(config("b")) == 1
     for key, other in [("model", f"{tmp_path}/c/base"), ("init_from", f"{tmp_path}/c/source@1")]:
@@ -115,10 +138,10 @@ def test_a_project_that_has_moved_resumes_but_another_model_of_that_name_does_no
 
 
 def test_a_runs_own_config_means_the_folder_that_it_is_in_and_edits_to_it_are_noticed(configure, tmp_path):
-    with (folder := RunFolder(configure().output)).driving(configure()):
-        folder.checkpoints.write(1, False, fill)
+    run_with_checkpoint(configure())
     file = shutil.copytree(configure().output, tmp_path / "copy") / "config.yaml"
-    assert load_config(file).output == file.parent and RunFolder(file.parent).check(load_config(file)) == 1
+    assert load_config(file).output == file.parent
+    assert RunFolder(file.parent).check(load_config(file)) == 1
     assert load_config(shutil.copy(file, tmp_path)).output == configure().output
     assert load_config(file, ["sampling.max_tokens=99"]).eval_sets[""].sampling.max_tokens == 99
     file.write_text(file.read_text().replace("lr: 0.001", "lr: 1e-6"))
@@ -129,33 +152,41 @@ def test_a_runs_own_config_means_the_folder_that_it_is_in_and_edits_to_it_are_no
 
 
 def test_a_resume_that_is_refused_as_it_starts_leaves_the_saved_config(configure, dataset):
-    with (folder := RunFolder((config := configure()).output)).driving(config):
-        folder.checkpoints.write(1, False, fill)
+    config = configure()
+    folder = run_with_checkpoint(config)
     saved = (config.output / "config.yaml").read_text() + "# The user's own edit.\n"
     (config.output / "config.yaml").write_text(saved)
     with pytest.raises(UserError, match="other rows"), folder.driving(configure(env=dataset() | {"path": "b.jsonl"})):
         raise UserError("other rows")
-    assert (config.output / "config.yaml").read_text() == saved and folder.saved_config() == config.to_dict()
+    assert (config.output / "config.yaml").read_text() == saved
+    assert folder.saved_config() == config.to_dict()
 
 
 def test_checkpoints_on_another_file_system_are_refused_at_the_start(configure):
-    with (folder := RunFolder((config := configure()).output)).driving(config):
+    config = configure()
+    folder = RunFolder(config.output)
+    with folder.driving(config):
         (config.output / "checkpoints").symlink_to("/proc/self/fdinfo")
     with pytest.raises(UserError, match="on another file system"):
         folder.check(config)
 
 
 @pytest.mark.parametrize("name", [".", "../link"])
-def test_an_export_fills_an_empty_folder_that_is_there(configure, tmp_path, monkeypatch, name):
-    with (folder := RunFolder(configure().output)).driving(configure()):
-        folder.checkpoints.write(1, False, lambda draft: fill(draft / "model") and {})
+def test_an_export_fills_an_existing_empty_folder(configure, tmp_path, monkeypatch, name):
+    def fill_model(draft):
+        return {f"model/{file}": checksum for file, checksum in fill(draft / "model").items()}
+
+    folder = RunFolder(configure().output)
+    with folder.driving(configure()):
+        folder.checkpoints.write(1, False, fill_model)
     (tmp_path / "empty").mkdir()
     (tmp_path / "link").symlink_to("empty")
     monkeypatch.chdir(tmp_path / "empty")
-    assert main(["export", str(folder), name]) == 0 and os.listdir() == ["weights"]
+    assert main(["export", str(folder), name]) == 0
+    assert os.listdir() == ["weights"]
 
 
-def test_a_live_run_is_not_entered(configure):
+def test_a_second_driver_cannot_enter_a_live_run(configure):
     config = configure()
     with RunFolder(config.output).driving(config):
         with pytest.raises(UserError, match="another rlray is running"), RunFolder(config.output).driving(config):
@@ -188,7 +219,8 @@ def test_a_rollback_drops_later_and_torn_lines(tmp_path):
 
 
 def test_a_learner_that_was_replaced_may_write_no_more(tmp_path):
-    old, new = RunFolder(tmp_path), RunFolder(tmp_path)
+    old = RunFolder(tmp_path)
+    new = RunFolder(tmp_path)
     old.begin_writing()
     old.confirm_writing()
     new.begin_writing()
@@ -210,9 +242,8 @@ def test_a_reward_file_may_move_between_starts_but_not_be_another(configure, dat
 
 
 def test_a_run_shows_its_checkpoints_step_until_the_learner_knows_its_own(configure):
-    folder = RunFolder((config := configure()).output)
-    with folder.driving(config):
-        folder.checkpoints.write(2, False, fill)
+    config = configure()
+    folder = run_with_checkpoint(config, step=2)
     with folder.driving(config) as status:
         for step, shown in [(None, 2), (3, 3), (None, 3)]:
             status.exchange({"state": "running", "step": step, "actors": []})
@@ -220,7 +251,8 @@ def test_a_run_shows_its_checkpoints_step_until_the_learner_knows_its_own(config
 
 
 def test_looking_at_a_run_writes_nothing_to_it(configure):
-    folder = RunFolder((config := configure()).output)
+    config = configure()
+    folder = RunFolder(config.output)
     with folder.driving(config):
         assert folder.status.read()["state"] == "starting"
     (config.output / ".driver.lock").unlink(missing_ok=True)

@@ -1,23 +1,25 @@
-"""Both ends of each transport within one process. The broadcast is real gloo; only Ray's calls are stood in for."""
+"""Both ends of each weight transport in one process. The broadcast uses real gloo; only Ray's calls are faked."""
 
 import asyncio
 import concurrent.futures
 
 from rlray.weights.broadcast import BroadcastReceiver, BroadcastSender
+from rlray.weights.buckets import Bucket
 from rlray.weights.object_store import StoreReceiver, StoreSender
 
 
-class OtherNodes:
-    """An object store as one of several nodes sees it. Values are read-only, as in shared memory."""
+class FakeObjectStore:
+    """An object store as one of several nodes sees it. Buckets become read-only, as in shared memory."""
 
     def __init__(self, node):
-        self.node, self.fetched = node, []
+        self.node = node
+        self.fetched = []
 
     def spans_nodes(self):
         return True
 
     def put(self, value):
-        if hasattr(value, "entries"):
+        if isinstance(value, Bucket):
             value.data.flags.writeable = False
         return value
 
@@ -26,37 +28,44 @@ class OtherNodes:
         return handle
 
 
-class Listeners:
+class LocalReceivers:
+    """A BroadcastSender with its receivers, which it calls directly."""
+
     def __init__(self, timeout=60):
-        self._loop, self.receivers, self.absent = asyncio.get_running_loop(), {}, set()
-        fallback = StoreSender(OtherNodes("learner"), deltas=False)
+        self._loop = asyncio.get_running_loop()
+        self.by_name = {}
+        # These answer that they are ready, and then never join the broadcast.
+        self.frozen = set()
+        fallback = StoreSender(FakeObjectStore("learner"), deltas=False)
         self.sender = BroadcastSender(self, fallback, "127.0.0.1", "cpu", timeout)
 
     def add(self, name):
-        fallback = StoreReceiver(OtherNodes(name), deltas=False)
-        self.receivers[name] = BroadcastReceiver(name, fallback, "127.0.0.1", "cpu")
-        return self.receivers[name]
+        fallback = StoreReceiver(FakeObjectStore(name), deltas=False)
+        self.by_name[name] = BroadcastReceiver(name, fallback, "127.0.0.1", "cpu")
+        return self.by_name[name]
 
     def names(self):
-        return set(self.receivers)
+        return set(self.by_name)
 
     def roll_call(self, timeout):
         return self.names()
 
-    def invite(self, ticket):
-        self.ticket = ticket
-        self._attending = {
-            name: asyncio.run_coroutine_threadsafe(self.receivers[name].attend(ticket), self._loop)
-            for name in set(ticket.members) - self.absent
+    def invite(self, info):
+        self.last_info = info
+        self._answers = {
+            name: asyncio.run_coroutine_threadsafe(self.by_name[name].attend(info), self._loop)
+            for name in set(info.members) - self.frozen
         }
 
     def confirmed(self, timeout):
-        done, _ = concurrent.futures.wait(self._attending.values(), timeout)
-        return {name for name, answer in self._attending.items() if answer in done and answer.result()}
+        done, _ = concurrent.futures.wait(self._answers.values(), timeout)
+        return {name for name, answer in self._answers.items() if answer in done and answer.result()}
 
 
 def ends(transport):
+    """Returns a sender and a receiver for "full", "delta" or "broadcast"."""
     if transport == "broadcast":
-        listeners = Listeners()
-        return listeners.sender, listeners.add("generator")
-    return StoreSender(OtherNodes("learner"), transport == "delta"), StoreReceiver(OtherNodes("generator"), True)
+        receivers = LocalReceivers()
+        return receivers.sender, receivers.add("generator")
+    sender = StoreSender(FakeObjectStore("learner"), deltas=transport == "delta")
+    return sender, StoreReceiver(FakeObjectStore("generator"), deltas=True)

@@ -1,4 +1,7 @@
+"""The weight transports, and the probe that verifies what they deliver."""
+
 import asyncio
+import math
 
 import pytest
 import torch
@@ -6,107 +9,152 @@ import torch
 from rlray.errors import DisconnectedError, WeightsError
 from rlray.weights.buckets import Weights
 from rlray.weights.object_store import Delta, StoreReceiver, StoreSender, difference
-from rlray.weights.update import PolicyVersion, WeightUpdate
-from tests.weights.links import Listeners, OtherNodes
+from rlray.weights.update import PolicyVersion, Probe, WeightUpdate
+from tests.weights.links import FakeObjectStore, LocalReceivers
+
+PROBE = Probe(token_ids=list(range(16)), logprobs=[-10.0] * 15, tolerance=1e-3)
 
 
 class Model:
+    """Three random tensors that stand for a learner's weights."""
+
     def __init__(self, dtype=torch.bfloat16):
         torch.manual_seed(0)
-        self.tensors, self.dtype, self.version = {name: 0.02 * torch.randn(301, 333) for name in "abc"}, dtype, 0
+        self.tensors = {name: 0.02 * torch.randn(301, 333) for name in "abc"}
+        self.dtype = dtype
+        self.version = 0
 
     def weights(self):
         return Weights(self.tensors, self.dtype, 250_000)
 
-    async def send(self, sender, lr=1e-6, lasting=False):
-        """After a step of the size that Adam takes."""
-        self.version += bool(lr)
+    async def step_and_send(self, sender, lr=1e-6):
+        """Moves every weight by `lr`, as Adam does, and sends the result as a new version."""
+        self.version += 1
         for tensor in self.tensors.values():
             tensor += lr * torch.randn_like(tensor).sign()
-        self.sent = await asyncio.to_thread(sender.send, PolicyVersion(1, self.version), self.weights(), lasting)
-        return WeightUpdate(PolicyVersion(1, self.version), self.sent.refs)
+        return await self.send(sender)
 
-    async def arrives(self, receiver, snapshot):
-        async with receiver.receive(snapshot) as buckets:
-            expected = self.weights().buckets()
-            return all(torch.equal(a.flat, b.flat) for a, b in zip(buckets, expected, strict=True))
+    async def send(self, sender, lasting=False):
+        version = PolicyVersion(1, self.version)
+        self.sent = await asyncio.to_thread(sender.send, version, self.weights(), lasting)
+        return WeightUpdate(version, self.sent.refs)
+
+    async def arrives(self, receiver, update):
+        """Whether the receiver gets the current weights, bit for bit."""
+        async with receiver.receive(update) as buckets:
+            pairs = zip(buckets, self.weights().buckets(), strict=True)
+            return all(torch.equal(received.flat, expected.flat) for received, expected in pairs)
 
 
-@pytest.mark.parametrize(("lr", "most"), [(0, 1e-9), (1e-6, 0.11), (1e-5, 0.4)])
-async def test_a_bf16_step_travels_as_a_small_exact_delta(lr, most):
-    model, sender, store = Model(), StoreSender(OtherNodes("a"), True), OtherNodes("b")
-    receiver = StoreReceiver(store, True)
-    first = await model.send(sender)
-    assert await model.arrives(receiver, first) and model.sent.transport == "full"
-    whole, kept = model.sent.size, [bucket.flat.clone() for bucket in first.refs.whole]
-    model.tensors["a"][0, :2] = torch.tensor([-0.0, float("nan")]) if lr else model.tensors["a"][0, :2]
+def single_bucket(tensor):
+    return next(Weights({"a": tensor}, torch.float32, 1).buckets())
+
+
+@pytest.mark.parametrize(("lr", "max_share"), [(0, 1e-9), (1e-6, 0.11), (1e-5, 0.4)])
+async def test_a_bf16_step_travels_as_a_small_exact_delta(lr, max_share):
+    model = Model()
+    sender = StoreSender(FakeObjectStore("a"), deltas=True)
+    store = FakeObjectStore("b")
+    receiver = StoreReceiver(store, deltas=True)
+    first = await model.step_and_send(sender)
+    assert await model.arrives(receiver, first)
+    assert model.sent.transport == "full"
+    full_size = model.sent.size
+    first_copies = [bucket.flat.clone() for bucket in first.refs.buckets]
+    if lr:
+        model.tensors["a"][0, :2] = torch.tensor([-0.0, math.nan])
+
     for _ in range(5):
         store.fetched.clear()
-        model.version += not lr
-        assert await model.arrives(receiver, await model.send(sender, lr))
-        assert model.sent.transport == "delta" and sum(part.nbytes for part in store.fetched) == model.sent.size
-        assert model.sent.size < most * whole
-    assert all(torch.equal(bucket.flat, copy) for bucket, copy in zip(first.refs.whole, kept, strict=True))
+        assert await model.arrives(receiver, await model.step_and_send(sender, lr))
+        assert model.sent.transport == "delta"
+        assert sum(delta.nbytes for delta in store.fetched) == model.sent.size
+        assert model.sent.size < max_share * full_size
+    for bucket, copy in zip(first.refs.buckets, first_copies, strict=True):
+        assert torch.equal(bucket.flat, copy)
 
 
-async def test_a_newcomer_a_gap_and_the_learners_own_node_take_the_whole():
-    model, sender = Model(), StoreSender(OtherNodes("a"), True)
-    stores = {case: OtherNodes(node) for case, node in {"newcomer": "b", "gap": "b", "own node": "a"}.items()}
-    receivers = {case: StoreReceiver(store, True) for case, store in stores.items()}
-    assert await model.arrives(receivers["gap"], await model.send(sender))
-    assert await model.arrives(receivers["own node"], await model.send(sender))
-    snapshot = await model.send(sender)
+async def test_a_receiver_that_is_new_or_behind_or_on_the_learners_node_fetches_full_buckets():
+    model = Model()
+    sender = StoreSender(FakeObjectStore("a"), deltas=True)
+    stores = {"new": FakeObjectStore("b"), "behind": FakeObjectStore("b"), "same node": FakeObjectStore("a")}
+    receivers = {case: StoreReceiver(store, deltas=True) for case, store in stores.items()}
+    assert await model.arrives(receivers["behind"], await model.step_and_send(sender))
+    assert await model.arrives(receivers["same node"], await model.step_and_send(sender))
+    update = await model.step_and_send(sender)
     for case, receiver in receivers.items():
-        assert await model.arrives(receiver, snapshot)
-        assert not any(isinstance(part, Delta) for part in stores[case].fetched)
+        assert await model.arrives(receiver, update)
+        assert not any(isinstance(item, Delta) for item in stores[case].fetched)
 
 
-async def test_where_nearly_all_has_changed_or_deltas_are_off_the_whole_is_sent():
-    for model, deltas in ((Model(torch.float32), True), (Model(), False)):
-        sender = StoreSender(OtherNodes("a"), deltas)
-        for _ in range(2):
-            await model.send(sender, lr=1e-6 if model.dtype == torch.bfloat16 else 0.01)
-        assert model.sent.transport == "full"
+@pytest.mark.parametrize(("dtype", "lr", "deltas"), [(torch.float32, 0.01, True), (torch.bfloat16, 1e-6, False)])
+async def test_full_buckets_are_sent_if_nearly_all_has_changed_or_deltas_are_off(dtype, lr, deltas):
+    model = Model(dtype)
+    sender = StoreSender(FakeObjectStore("a"), deltas)
+    for _ in range(2):
+        await model.step_and_send(sender, lr)
+    assert model.sent.transport == "full"
 
 
 def test_a_delta_on_the_wrong_base_is_refused():
-    versions = [next(Weights({"a": torch.eye(64) * k}, torch.float32, 1).buckets()) for k in (1, 2)]
-    other = next(Weights({"a": torch.ones(64, 64)}, torch.float32, 1).buckets())
+    delta = difference(single_bucket(torch.eye(64)), single_bucket(2 * torch.eye(64)))
     with pytest.raises(WeightsError, match="differs from the learner's"):
-        difference(*versions).apply(other)
+        delta.apply(single_bucket(torch.ones(64, 64)))
 
 
-async def test_a_broadcast_keeps_its_group_and_forms_anew_as_generators_come_and_go():
-    model, listeners, groups = Model(), Listeners(), []
+async def test_a_broadcast_keeps_its_process_group_until_generators_come_or_go():
+    model = Model()
+    receivers = LocalReceivers()
+    groups = []
     for names in ("a", "a", "ab", "ab", "b"):
-        listeners.receivers = {name: listeners.receivers.get(name) or listeners.add(name) for name in names}
-        snapshot = await model.send(listeners.sender)
-        assert model.sent.transport == snapshot.refs == "broadcast" and not listeners.sender.missed_someone()
-        assert all([await model.arrives(receiver, snapshot) for receiver in listeners.receivers.values()])
-        groups.append(listeners.ticket.group)
+        receivers.by_name = {name: receivers.by_name.get(name) or receivers.add(name) for name in names}
+        update = await model.step_and_send(receivers.sender)
+        assert model.sent.transport == update.refs == "broadcast"
+        assert not receivers.sender.missed_someone()
+        for receiver in receivers.by_name.values():
+            assert await model.arrives(receiver, update)
+        groups.append(receivers.last_info.group)
     assert [groups.index(group) for group in groups] == [0, 0, 2, 2, 4]
 
 
 async def test_a_generator_that_came_after_the_broadcast_gets_that_version_from_the_store():
-    model, listeners = Model(), Listeners()
-    listeners.add("a")
-    snapshot, late = await model.send(listeners.sender), listeners.add("late")
+    model = Model()
+    receivers = LocalReceivers()
+    receivers.add("a")
+    update = await model.step_and_send(receivers.sender)
+    late = receivers.add("late")
     with pytest.raises(DisconnectedError):
-        await model.arrives(late, snapshot)
-    assert listeners.sender.missed_someone()
-    assert await model.arrives(late, await model.send(listeners.sender, lr=0, lasting=True))
-    assert not listeners.sender.missed_someone()
+        await model.arrives(late, update)
+    assert receivers.sender.missed_someone()
+    assert await model.arrives(late, await model.send(receivers.sender, lasting=True))
+    assert not receivers.sender.missed_someone()
 
 
-@pytest.mark.parametrize("formed", [False, True])
-async def test_when_a_receiver_fails_that_version_goes_through_the_store_and_the_next_is_broadcast(caplog, formed):
-    model, listeners = Model(), Listeners(timeout=3)
-    survivor, _ = listeners.add("a"), listeners.add("b")
-    if formed:
-        await model.send(listeners.sender)
-    listeners.absent = {"b"}  # An injected fault: it answers the roll call, and then freezes.
-    assert await model.arrives(survivor, await model.send(listeners.sender))
-    assert model.sent.transport == "full" and "goes through the object store" in caplog.text
-    del listeners.receivers["b"]
+@pytest.mark.parametrize("group_exists", [False, True])
+async def test_when_a_receiver_fails_that_version_goes_through_the_store_and_the_next_is_broadcast(
+    caplog, group_exists
+):
+    model = Model()
+    receivers = LocalReceivers(timeout=3)
+    survivor = receivers.add("a")
+    receivers.add("b")
+    if group_exists:
+        await model.step_and_send(receivers.sender)
+    receivers.frozen = {"b"}
+    assert await model.arrives(survivor, await model.step_and_send(receivers.sender))
+    assert model.sent.transport == "full"
+    assert "goes through the object store" in caplog.text
+
+    del receivers.by_name["b"]
     await survivor.ready()
-    assert await model.arrives(survivor, await model.send(listeners.sender)) and model.sent.transport == "broadcast"
+    assert await model.arrives(survivor, await model.step_and_send(receivers.sender))
+    assert model.sent.transport == "broadcast"
+
+
+def test_the_probe_tolerates_one_ill_conditioned_token_but_not_a_small_shift_of_all():
+    assert PROBE.gap([-10.03] + [-10.00001] * 14) < PROBE.tolerance
+    assert PROBE.gap([-10.002] * 15) > PROBE.tolerance
+
+
+def test_a_single_nan_fails_the_probe():
+    assert PROBE.gap([-10.0] * 14 + [math.nan]) > PROBE.tolerance
