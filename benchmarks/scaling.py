@@ -60,12 +60,10 @@ class TimedEngine:
 
 
 class TimedPlayer:
-    under_way = 0
-
     def __init__(self, engine: TimedEngine) -> None:
         self._engine, self._group = engine, random_group(0, 50_000)
 
-    async def play(self, lease: Lease) -> Group:
+    async def run(self, lease: Lease) -> Group:
         plays, version = len(lease.seeds), self._engine.version
         await asyncio.gather(*(self._engine.decode(REPLY_SECONDS * (0.5 + i / (plays - 1))) for i in range(plays)))
         # One group serves all plays. The generator seals it before anything else runs.

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.service import BufferService
-from rlray.envs.factory import RunTasks
+from rlray.envs.tasks import RunTasks
 from rlray.generator.build import open_generator
 from rlray.learner.loop import LearnerLoop
 from rlray.store.run_folder import RunFolder

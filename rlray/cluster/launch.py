@@ -12,8 +12,8 @@ from rlray.cluster.job_context import secret_values
 from rlray.cluster.session import on_a_cluster, ray_session, several_nodes
 from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config, check_extras
+from rlray.envs.openenv.server import run_servers
 from rlray.envs.preflight import check_env
-from rlray.envs.servers import run_servers
 from rlray.errors import UserError
 from rlray.models.hub import model_folder
 from rlray.store.run_folder import RunFolder

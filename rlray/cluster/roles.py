@@ -15,7 +15,7 @@ from rlray.buffer.service import BufferService
 from rlray.cluster.actor import Actor, ActorSpec, State
 from rlray.cluster.links import GeneratorLinks, RayObjects
 from rlray.cluster.metrics import stat_logger
-from rlray.envs.factory import RunTasks
+from rlray.envs.tasks import RunTasks
 from rlray.errors import UserError
 from rlray.host import Tether
 from rlray.monitor.gauges import run_label

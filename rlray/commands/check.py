@@ -24,13 +24,13 @@ from rlray.config import HELD_OUT, UNMIXED, Config, check_extras, check_trainabl
 from rlray.config.paths import resolve
 from rlray.data.history import History
 from rlray.data.task import Task, TaskSource
-from rlray.envs.factory import RunTasks
 from rlray.envs.openenv.resets import NO_BASELINE, REPEATS, TASKS, compare_resets
+from rlray.envs.openenv.server import run_servers
 from rlray.envs.preflight import check_env
-from rlray.envs.servers import run_servers
+from rlray.envs.tasks import RunTasks
 from rlray.errors import TaskError, UserError
 from rlray.extras import require
-from rlray.generator.env_runner import Stage, Stages, open_stages
+from rlray.generator.env_runner import EnvRunner, EnvRunners, open_env_runners
 from rlray.generator.preflight import check_tasks
 from rlray.learner.cuts import saved_fingerprint
 from rlray.models.spec import ModelSpec
@@ -57,41 +57,41 @@ def parsed_rows(config: Config) -> Iterator[dict[str, Any]]:
 
 
 async def try_envs(
-    config: Config, tasks: TaskSource, stages: Stages, chat: Renderer, say: Callable[[str], None]
+    config: Config, tasks: TaskSource, env_runners: EnvRunners, chat: Renderer, say: Callable[[str], None]
 ) -> None:
     sources = tasks.sources if isinstance(tasks, MixedTasks) else {UNMIXED: tasks}
     for name in members(config.env):
-        stage, (where, task) = stages[HELD_OUT, name], next(sources[name].preflight_tasks(0))
+        runner, (where, task) = env_runners[HELD_OUT, name], next(sources[name].preflight_tasks(0))
         with naming_the_env(name):
             try:
-                history = await _first_prompt(stage, task)
+                history = await _first_prompt(runner, task)
                 size, text, of = len(chat.token_ids(history)), chat.show(history), name and f" of {name}"
                 say(f"The first prompt{of}, of {size} tokens ({where}):\n{'-' * 40}\n{text}\n{'-' * 40}")
                 where = "comparing resets"
-                for warning in await _compare(stage, sources[name]):
+                for warning in await _compare(runner, sources[name]):
                     logger.warning("%s%s", name and f"env.mix.{name}: ", warning)
             except TaskError as error:
                 raise UserError(f"{where}: {error}") from None
 
 
-async def _first_prompt(stage: Stage, task: Task) -> History:
+async def _first_prompt(runner: EnvRunner, task: Task) -> History:
     try:
-        async with asyncio.timeout(timeout := stage.config.episode_timeout):
-            return await stage.episodes.first_prompt(task)
+        async with asyncio.timeout(timeout := runner.config.episode_timeout):
+            return await runner.first_prompt(task)
     except TimeoutError:
         raise TaskError(f"there was no prompt after {timeout:g} s (env.episode_timeout)") from None
 
 
-async def _compare(stage: Stage, tasks: TaskSource) -> list[str]:
+async def _compare(runner: EnvRunner, tasks: TaskSource) -> list[str]:
     """A server is probed with actions. Of the user's own code, only the first prompts can be compared."""
-    if stage.config.type == "dataset":
+    if runner.config.type == "dataset":
         return []
-    if stage.config.type == "openenv":
-        return await compare_resets(stage.config, tasks)
-    first, *same = [await _first_prompt(stage, tasks.task_at(0)) for _ in range(REPEATS)]
+    if runner.config.type == "openenv":
+        return await compare_resets(runner.config, tasks)
+    first, *same = [await _first_prompt(runner, tasks.task_at(0)) for _ in range(REPEATS)]
     if any(prompt != first for prompt in same):
         return [f"The same task gave different first prompts. {NO_BASELINE}"]
-    if all([await _first_prompt(stage, tasks.task_at(index)) == first for index in range(1, TASKS)]):
+    if all([await _first_prompt(runner, tasks.task_at(index)) == first for index in range(1, TASKS)]):
         return [
             f"{TASKS} different tasks gave the same first prompt. That is right if their hidden parts come from the "
             "task's seed or row. Otherwise they are one task repeated, which GRPO would learn by heart."
@@ -140,12 +140,12 @@ def _resources(config: Config, scratch: Path) -> tuple[Needs, int]:
 
 
 async def _check_tasks(config: Config, tasks: RunTasks, say: Callable[[str], None]) -> None:
-    async with open_stages(config) as stages:
+    async with open_env_runners(config) as env_runners:
         spec = ModelSpec.from_config(config, weights=False)
         spec.shapes()  # Finds an architecture that cannot be built, and wrong lora.targets.
         chat = Renderer(spec.tokenizer, config.chat.arguments)
         say(f"Model: {config.model}, with a context of {spec.context} tokens")
         evaluated = [f"{len(each)} {name or 'held-out'} tasks" for name, each in tasks.evaluation.items() if each]
         say(f"Tasks: {tasks.training}. Evaluation: {', '.join(evaluated) or 'none'}")
-        await try_envs(config, tasks.training, stages, chat, say)
-        await check_tasks(tasks.preflight_tasks(None), stages, chat, spec.context)
+        await try_envs(config, tasks.training, env_runners, chat, say)
+        await check_tasks(tasks.preflight_tasks(None), env_runners, chat, spec.context)

@@ -140,7 +140,7 @@ class OpenEnvConfig(RowSettings, SteppedSection):
     step_timeout: Seconds = 120
     """Seconds that one reset or step may take, and one call of `render` or `parse`."""
     connect_timeout: Seconds = 120
-    """Seconds that the server may stay down or full before the run stops."""
+    """Seconds that the server may stay down, or full at the start, before the run stops. Full later, it warns."""
 
     @field_validator("url", mode="before")
     @classmethod

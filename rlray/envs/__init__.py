@@ -1,1 +1,1 @@
-"""Where tasks and rewards come from: the Env protocol, datasets and OpenEnv servers."""
+"""Environments: the Env protocol, and its forms for datasets, OpenEnv servers, the user's classes, Gym and tools."""

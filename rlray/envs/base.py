@@ -1,6 +1,6 @@
-"""The protocols between an episode and what it plays against."""
+"""The Env protocol, and its simplest implementation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,10 +8,13 @@ from typing import Any, Protocol
 from rlray.data.history import History, Message
 from rlray.data.task import Task
 from rlray.data.trajectory import EnvStep
+from rlray.tasks.prompts import conversation
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """An environment's answer to one reply of the model."""
+
     messages: Sequence[Message] = ()
     """What the model sees next. Not shown once the episode has ended."""
     reward: float | None = None
@@ -27,29 +30,30 @@ class Outcome:
 
     @property
     def each_step(self) -> Sequence[EnvStep]:
+        """The observation and reward of each action that ran, whether the reply held one action or several."""
         return self.steps or [EnvStep(self.observation, self.reward)]
 
 
 class Env(Protocol):
-    """One episode's counterpart. A TaskError from either method has the episode played again."""
+    """The environment of one episode. If either method raises a TaskError, the episode is run again."""
 
     async def reset(self, task: Task) -> History: ...
 
     async def step(self, reply: Message) -> Outcome: ...
 
 
-class EnvProvider(Protocol):
-    """What a generator holds for a whole run."""
+# Opens the Env of one episode, and closes it afterwards. It may first wait for a session on a server.
+EnvFactory = Callable[[Task], AbstractAsyncContextManager[Env]]
 
-    max_turns: int
 
-    async def start(self) -> None:
-        """Fails with a UserError if no episode could work."""
+class SingleTurnEnv:
+    """The Env of a dataset's task: one prompt and one reply. Reward functions score the group afterwards."""
 
-    def open(self, task: Task) -> AbstractAsyncContextManager[Env]:
-        """An Env for one episode. It may wait for a free place, under a deadline of its own."""
+    def __init__(self, system_prompt: str | None) -> None:
+        self._system_prompt = system_prompt
 
-    def others_are_playing(self) -> None:
-        """Some episode of the run is under way, so having to wait for a place is no fault."""
+    async def reset(self, task: Task) -> History:
+        return conversation(task.prompt, self._system_prompt)
 
-    async def aclose(self) -> None: ...
+    async def step(self, reply: Message) -> Outcome:
+        return Outcome(done=True)

@@ -1,77 +1,62 @@
-"""Gives any Env tools."""
+"""Adds the tools of `env.tools` to any Env."""
 
-import contextlib
-from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from rlray.config import ToolSettings
 from rlray.data.history import History, Message
 from rlray.data.task import Task
-from rlray.envs.base import Env, EnvProvider, Outcome
+from rlray.envs.base import Env, Outcome
 from rlray.errors import UserError
-from rlray.tools.toolbox import Toolbox, Tools, name_of
+from rlray.tools.toolbox import Toolbox, name_of
 
 
 class ToolEnv:
-    """Answers calls itself. The inner Env gets the replies without calls, and the calls of its own tools."""
+    """Wraps an Env, and answers the model's calls of the toolbox's tools.
 
-    def __init__(self, inner: Env, toolbox: Toolbox, inner_turns: int, tool_turns: int) -> None:
-        self._inner, self._toolbox = inner, toolbox
-        self._limits = inner_turns, tool_turns
+    The inner Env gets the replies that call nothing, and the calls of tools that it offers itself. It has
+    `max_inner_turns` turns, and the toolbox has `max_tool_turns`.
+    """
+
+    def __init__(self, inner: Env, toolbox: Toolbox, max_inner_turns: int, max_tool_turns: int) -> None:
+        self._inner = inner
+        self._toolbox = toolbox
+        self._max_inner_turns = max_inner_turns
+        self._max_tool_turns = max_tool_turns
+        self._inner_turns = 0
+        self._tool_turns = 0
+        self._inner_tool_names: set[str] = set()
 
     async def reset(self, task: Task) -> History:
-        self._inner_turns, self._tool_turns = self._limits
+        self._inner_turns = 0
+        self._tool_turns = 0
         history = await self._inner.reset(task)
-        self._theirs = set(map(name_of, history.tools))
-        if both := self._theirs.intersection(map(name_of, self._toolbox.schemas)):
-            raise UserError(f"env.tools: the environment has a tool of its own named {min(both)}")
+        self._inner_tool_names = {name_of(schema) for schema in history.tools}
+        clashes = self._inner_tool_names & {name_of(schema) for schema in self._toolbox.schemas}
+        if clashes:
+            raise UserError(f"env.tools: the environment has a tool of its own named {min(clashes)}")
         return History(history, [*history.tools, *self._toolbox.schemas])
 
     async def step(self, reply: Message) -> Outcome:
-        theirs = tuple(call for call in reply.tool_calls if call.name in self._theirs)
-        ours = tuple(call for call in reply.tool_calls if call.name not in self._theirs)
-        if not (ours or reply.malformed_call):
-            return await self._pass_on(reply)
-        if not self._tool_turns:
+        inner_calls = tuple(call for call in reply.tool_calls if call.name in self._inner_tool_names)
+        toolbox_calls = tuple(call for call in reply.tool_calls if call.name not in self._inner_tool_names)
+        if not toolbox_calls and not reply.malformed_call:
+            return await self._step_inner(reply)
+        if self._tool_turns >= self._max_tool_turns:
             return Outcome(truncated=True)
-        self._tool_turns -= 1
-        results = await self._toolbox.answer(replace(reply, tool_calls=ours))
-        if not theirs:
+        self._tool_turns += 1
+        results = await self._toolbox.answer(replace(reply, tool_calls=toolbox_calls))
+        if not inner_calls:
             return Outcome(results, invalid=bool(reply.malformed_call))
-        outcome = await self._pass_on(replace(reply, tool_calls=theirs))
+
+        outcome = await self._step_inner(replace(reply, tool_calls=inner_calls))
         # Most templates match results with calls by their order alone.
-        places = {call.id: place for place, call in enumerate(reply.tool_calls)}
+        positions = {call.id: position for position, call in enumerate(reply.tool_calls)}
         messages = [*results, *outcome.messages]
-        messages.sort(key=lambda message: places.get(message.extra.get("tool_call_id"), len(places)))
+        messages.sort(key=lambda message: positions.get(message.extra.get("tool_call_id"), len(positions)))
         return replace(outcome, messages=messages)
 
-    async def _pass_on(self, reply: Message) -> Outcome:
+    async def _step_inner(self, reply: Message) -> Outcome:
         outcome = await self._inner.step(reply)
-        self._inner_turns -= 1
-        return outcome if outcome.done or self._inner_turns > 0 else replace(outcome, truncated=True)
-
-
-class ToolProvider:
-    def __init__(self, inner: EnvProvider, settings: ToolSettings) -> None:
-        self._inner, self._tools, self._tool_turns = inner, Tools(settings), settings.max_tool_turns
-        self.max_turns = inner.max_turns + self._tool_turns
-
-    async def start(self) -> None:
-        await self._tools.start()
-        await self._inner.start()
-
-    @contextlib.asynccontextmanager
-    async def open(self, task: Task) -> AsyncIterator[Env]:
-        async with self._tools.open() as toolbox, self._inner.open(task) as inner:
-            yield ToolEnv(inner, toolbox, self._inner.max_turns, self._tool_turns)
-
-    def others_are_playing(self) -> None:
-        self._inner.others_are_playing()
-
-    async def aclose(self) -> None:
-        async with contextlib.aclosing(self._inner):
-            await self._tools.aclose()
-
-
-def with_tools(provider: EnvProvider, settings: ToolSettings) -> EnvProvider:
-    return ToolProvider(provider, settings) if settings.tools else provider
+        self._inner_turns += 1
+        if not outcome.done and self._inner_turns >= self._max_inner_turns:
+            return replace(outcome, truncated=True)
+        return outcome

@@ -1,30 +1,182 @@
-"""An episode that the user's own agent loop drives."""
+"""Episodes that the user's own agent loop drives: `async def run(task, llm)`."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Mapping
+import copy
+import inspect
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from rlray.config import ENV_PART, AgentConfig
 from rlray.data.history import History, Message
 from rlray.data.task import Task
 from rlray.data.trajectory import Ending, EnvStep, Parts, Trajectory
-from rlray.envs.own.agent import Agent
-from rlray.envs.own.code import finite
-from rlray.errors import ContextFullError, LimitError, TaskError
-from rlray.generator.episode import Episode, Judge
-from rlray.generator.llm import LLM, Answer
+from rlray.envs.python import code_name, finite_or_none, load_code
+from rlray.envs.threads import run_on_shared_loop
+from rlray.errors import ContextFullError, LimitError, TaskError, UserError
+from rlray.generator.llm import LLM
 from rlray.generator.recorder import EpisodeRecorder
-from rlray.tools.toolbox import Tools
+from rlray.tools.toolbox import Toolbox
+
+_NO_REPLY = "the agent returned without a reply of the model"
+
+
+class Agent:
+    """The user's agent function. The constructor imports it and checks its form."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        self.config = config
+        self._name = code_name(config)
+        self._function = load_code(config, "task", "llm")
+        if not inspect.iscoroutinefunction(self._function.func):
+            raise UserError(f"env.code: {self._name} should be written as `async def run(task, llm)`")
+
+    async def run(self, task: Task, llm: LLM) -> tuple[Any, LimitError | None]:
+        """Returns (the function's result, None), or (None, the limit that ended it)."""
+        own_task = copy.deepcopy(task)  # The group's other episodes share the original.
+        return await run_on_shared_loop(self._name, self.config.block_timeout, self._run_until_limit, own_task, llm)
+
+    async def _run_until_limit(self, task: Task, llm: LLM) -> tuple[Any, LimitError | None]:
+        try:
+            return await self._function(task, llm), None
+        except* LimitError as limits:  # If the agent uses a TaskGroup, the error comes inside a group.
+            limit: Any = limits
+        while isinstance(limit, BaseExceptionGroup):
+            limit = limit.exceptions[0]
+        return None, limit
+
+
+async def run_agent_episode(agent: Agent, task: Task, recorder: EpisodeRecorder, toolbox: Toolbox) -> Trajectory:
+    """Runs the agent on one task. Its calls of the model go to `recorder`."""
+    calls = _BudgetedCalls(recorder, toolbox, agent.config)
+    async with LLM(calls.chat, calls.call_tools, toolbox.schemas) as llm:
+        returned, limit = await agent.run(task, llm)
+    if not recorder.turns:
+        raise limit or TaskError(_NO_REPLY)
+
+    reward, parts = _reward_and_parts(returned)
+    env_steps = []
+    if reward is not None:
+        recorder.turns[-1].rewards.append(reward)
+        env_steps.append(EnvStep(None, reward))
+    elif any(function.weight for function in agent.config.reward_functions):
+        reward = 0.0  # The reward functions will add theirs.
+    elif limit is None:
+        raise TaskError("the agent returned no reward, and there is no env.reward to give one")
+    ending = "context" if isinstance(limit, ContextFullError) else calls.ending
+    return Trajectory(
+        recorder.seed,
+        calls.transcript.history,
+        recorder.segments,
+        recorder.turns,
+        ending,
+        reward,
+        parts=parts,
+        env_steps=env_steps,
+    )
+
+
+async def first_agent_prompt(agent: Agent, task: Task, toolbox: Toolbox) -> History:
+    """Runs the agent up to its first call of the model, and returns the conversation of that call."""
+    prompt: asyncio.Future[History] = asyncio.get_running_loop().create_future()
+
+    async def capture_prompt(history: History, max_tokens: int | None) -> Message:
+        if not prompt.done():
+            prompt.set_result(history.with_system(agent.config.system_prompt))
+        return await asyncio.Future()  # No reply comes: the agent is cancelled here.
+
+    async with LLM(capture_prompt, toolbox.answer, toolbox.schemas) as llm:
+        running: asyncio.Future[Any] = asyncio.create_task(agent.run(task, llm))
+        try:
+            await asyncio.wait([running, prompt], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            running.cancel()
+    if not prompt.done():
+        running.result()  # Raises the agent's own error, if it had one.
+        raise TaskError(_NO_REPLY)
+    return prompt.result()
+
+
+def _reward_and_parts(returned: Any) -> tuple[float | None, Parts]:
+    """Reads an agent's result: a number, None, or a dict with `reward` and further named parts."""
+    if not isinstance(returned, Mapping):
+        return finite_or_none(returned, "the agent's reward"), {}
+    if "reward" not in returned:
+        raise TaskError(f"the agent's dict of named parts needs the key 'reward', and has only {list(returned)}")
+    parts = {f"{ENV_PART}/{name}": finite_or_none(part, f"the agent's {name!r}") for name, part in returned.items()}
+    reward = parts.pop(f"{ENV_PART}/reward")
+    return reward, parts
+
+
+class _BudgetedCalls:
+    """Serves one episode's calls of the model and the tools. Raises a LimitError for a call beyond a budget."""
+
+    def __init__(self, recorder: EpisodeRecorder, toolbox: Toolbox, config: AgentConfig) -> None:
+        self.transcript = Transcript()
+        self.ending: Ending = "done"
+        self._recorder = recorder
+        self._toolbox = toolbox
+        self._config = config
+        self._tool_turns = 0
+        self._reservations: list[int] = []
+        """For each call in progress, the most tokens that it may sample."""
+        self._call_ended = asyncio.Event()
+
+    async def chat(self, history: History, max_tokens: int | None) -> Message:
+        history = history.with_system(self._config.system_prompt)
+        wanted = self._recorder.sampling.max_tokens
+        if max_tokens is not None:
+            wanted = min(wanted, max_tokens)
+        reserved = await self._reserve_tokens(wanted)
+        try:
+            reply = await self._recorder.chat(history, reserved)
+        finally:
+            self._reservations.remove(reserved)
+            self._call_ended.set()
+        self.transcript.add(history, reply)
+        return reply
+
+    async def call_tools(self, reply: Message) -> list[Message]:
+        if reply.tool_calls or reply.malformed_call:
+            self._tool_turns += 1
+        if self._tool_turns > self._config.max_tool_turns:
+            self.ending = "max_turns"
+            raise LimitError(f"the episode has used tools {self._config.max_tool_turns} times (env.max_tool_turns)")
+        return await self._toolbox.answer(reply)
+
+    async def _reserve_tokens(self, wanted: int) -> int:
+        """Reserves up to `wanted` tokens of the episode's budget for one call, and returns how many.
+
+        Near the end of the budget a call waits for the calls in progress, so that together they keep to it.
+        """
+        while self._reservations and self._available_tokens(wanted) < wanted:
+            self._call_ended.clear()
+            await self._call_ended.wait()
+        if len(self._recorder.turns) + len(self._reservations) >= self._config.max_turns:
+            self.ending = "max_turns"
+            raise LimitError(f"the episode has had its {self._config.max_turns} replies (env.max_turns)")
+        reserved = self._available_tokens(wanted)
+        if reserved <= 0:
+            self.ending = "max_tokens"
+            budget = self._config.max_episode_tokens
+            raise LimitError(f"the episode has had its {budget} tokens (env.max_episode_tokens)")
+        self._reservations.append(reserved)
+        return reserved
+
+    def _available_tokens(self, wanted: int) -> int:
+        """Returns how many of the `wanted` tokens are neither sampled nor reserved yet."""
+        budget = self._config.max_episode_tokens
+        if budget is None:
+            return wanted
+        return min(wanted, budget - self._recorder.sampled_tokens - sum(self._reservations))
 
 
 class Transcript:
-    """A log in the order of the replies. Each call adds what its conversation did not hold yet, then the reply.
+    """An agent's calls of the model as one History, in the order of the replies.
 
-    A call that continues no earlier conversation, as after a rewrite or in a sub-agent, opens the next one. Each
-    message has the number of its `conversation`, and a sampled one also that of its `turn`.
+    Each call adds the messages that its conversation did not hold yet, and then the reply. A call that continues no
+    earlier conversation, as after a rewrite or in a sub-agent, opens a new one. Each message is tagged with the number
+    of its `conversation`, and a sampled one also with that of its `turn`.
     """
 
     def __init__(self) -> None:
@@ -33,138 +185,33 @@ class Transcript:
         self._turns = 0
 
     def add(self, prompt: History, reply: Message) -> None:
-        messages = list(prompt)[: None if prompt.unfinished_reply is None else -1]
-        continued = [(len(said), n) for n, said in enumerate(self._conversations) if messages[: len(said)] == said]
-        known, number = max(continued, default=(0, len(self._conversations)))
-        self._conversations[number : number + 1] = [[*messages, reply]]
-        self.history.extend(_tagged(message, conversation=number) for message in messages[known:])
+        messages = list(prompt)
+        if prompt.unfinished_reply is not None:
+            messages.pop()  # The reply includes it.
+        number = self._conversation_continued_by(messages)
+        if number is None:
+            number = len(self._conversations)
+            self._conversations.append([])
+        new_messages = messages[len(self._conversations[number]) :]
+        self._conversations[number] = [*messages, reply]
+
+        self.history.extend(_tagged(message, conversation=number) for message in new_messages)
         self.history.append(_tagged(reply, conversation=number, turn=self._turns))
         self.history.tools += [tool for tool in prompt.tools if tool not in self.history.tools]
         self._turns += 1
 
+    def _conversation_continued_by(self, messages: list[Message]) -> int | None:
+        """Returns the number of the longest conversation that `messages` start with. Of equal ones, the latest."""
+        matches = [
+            (len(conversation), number)
+            for number, conversation in enumerate(self._conversations)
+            if messages[: len(conversation)] == conversation
+        ]
+        if not matches:
+            return None
+        _, number = max(matches)
+        return number
+
 
 def _tagged(message: Message, **tags: int) -> Message:
     return replace(message, extra=message.extra | tags)
-
-
-class _Calls:
-    """One episode's calls of the model and the tools, within its budgets."""
-
-    def __init__(self, policy: EpisodeRecorder, answer: Answer, config: AgentConfig) -> None:
-        self._policy, self._answer, self._config = policy, answer, config
-        self._tool_turns = 0
-        self._under_way: list[int] = []
-        """The most tokens that each may write."""
-        self._ended = asyncio.Event()
-        self.transcript = Transcript()
-        self.ending: Ending = "done"
-
-    async def chat(self, history: History, max_tokens: int | None) -> Message:
-        longest, history = self._policy.sampling.max_tokens, history.with_system(self._config.system_prompt)
-        allowed = await self._reserve(min(max_tokens or longest, longest))
-        try:
-            reply = await self._policy.chat(history, allowed)
-        finally:
-            self._under_way.remove(allowed)
-            self._ended.set()
-        self.transcript.add(history, reply)
-        return reply
-
-    async def answer(self, reply: Message) -> list[Message]:
-        self._tool_turns += bool(reply.tool_calls or reply.malformed_call)
-        if self._tool_turns > self._config.max_tool_turns:
-            self.ending = "max_turns"
-            raise LimitError(f"the episode has used tools {self._config.max_tool_turns} times (env.max_tool_turns)")
-        return await self._answer(reply)
-
-    async def _reserve(self, wanted: int) -> int:
-        """Near the end of the token budget a call waits for those under way, so that together they keep to it."""
-        budget, turns = self._config.max_episode_tokens, self._policy.turns
-        while True:
-            left = budget - sum(turn.end - turn.start for turn in turns) - sum(self._under_way) if budget else wanted
-            if left >= wanted or not self._under_way:
-                break
-            self._ended.clear()
-            await self._ended.wait()
-        if len(turns) + len(self._under_way) >= self._config.max_turns:
-            self.ending = "max_turns"
-            raise LimitError(f"the episode has had its {self._config.max_turns} replies (env.max_turns)")
-        if left <= 0:
-            self.ending = "max_tokens"
-            raise LimitError(f"the episode has had its {budget} tokens (env.max_episode_tokens)")
-        self._under_way.append(min(wanted, left))
-        return min(wanted, left)
-
-
-class AgentEpisodes:
-    def __init__(self, config: AgentConfig) -> None:
-        self._config, self._agent, self._tools = config, Agent(config), Tools(config)
-
-    async def start(self) -> None:
-        await self._agent.start()
-        await self._tools.start()
-
-    @contextlib.asynccontextmanager
-    async def open(self, task: Task) -> AsyncIterator[Episode]:
-        async with self._tools.open() as toolbox:
-            yield partial(self._play, task, toolbox.answer, toolbox.schemas)
-
-    async def first_prompt(self, task: Task) -> History:
-        """Runs the agent up to its first call."""
-        prompt: asyncio.Future[History] = asyncio.get_running_loop().create_future()
-
-        async def chat(history: History, max_tokens: int | None) -> Message:
-            if not prompt.done():
-                prompt.set_result(history.with_system(self._config.system_prompt))
-            return await asyncio.Future()
-
-        async with self._tools.open() as toolbox, LLM(chat, toolbox.answer, toolbox.schemas) as llm:
-            agent: asyncio.Future[Any] = asyncio.create_task(self._agent.run(task, llm))
-            try:
-                await asyncio.wait([agent, prompt], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                agent.cancel()
-        if not prompt.done():
-            agent.result()
-            raise TaskError("the agent returned without a reply of the model")
-        return prompt.result()
-
-    def others_are_playing(self) -> None:
-        """There is a place for every episode."""
-
-    async def aclose(self) -> None:
-        await self._tools.aclose()
-
-    async def _play(
-        self, task: Task, answer: Answer, tools: list[dict[str, Any]], policy: EpisodeRecorder, judge: Judge | None
-    ) -> Trajectory:
-        calls = _Calls(policy, answer, self._config)
-        async with LLM(calls.chat, calls.answer, tools) as llm:
-            returned, limit = await self._agent.run(task, llm)
-        if not policy.turns:
-            raise limit or TaskError("the agent returned without a reply of the model")
-        reward, parts = _reward_and_parts(returned)
-        judged = any(function.weight for function in self._config.reward_functions)
-        if reward is None and not (limit or judged):
-            raise TaskError("the agent returned no reward, and there is no env.reward to give one")
-        if reward is not None:
-            policy.turns[-1].rewards.append(reward)
-        return Trajectory(
-            policy.seed,
-            calls.transcript.history,
-            policy.segments,
-            policy.turns,
-            "context" if isinstance(limit, ContextFullError) else calls.ending,
-            0.0 if reward is None and judged else reward,  # The functions add theirs.
-            parts=parts,
-            env_steps=[] if reward is None else [EnvStep(None, reward)],
-        )
-
-
-def _reward_and_parts(returned: Any) -> tuple[float | None, Parts]:
-    if not isinstance(returned, Mapping):
-        return finite(returned, "the agent's reward"), {}
-    if "reward" not in returned:
-        raise TaskError(f"the agent's dict of named parts needs the key 'reward', and has only {list(returned)}")
-    parts = {f"{ENV_PART}/{name}": finite(part, f"the agent's {name!r}") for name, part in returned.items()}
-    return parts.pop(f"{ENV_PART}/reward"), parts

@@ -12,7 +12,7 @@ from rlray.engines.base import Engine
 from rlray.engines.transformers import TransformersEngine
 from rlray.engines.verified import VerifiedEngine
 from rlray.engines.vllm import VllmEngine
-from rlray.generator.env_runner import open_stages
+from rlray.generator.env_runner import open_env_runners
 from rlray.generator.group_runner import GroupRunner
 from rlray.generator.loop import Generator
 from rlray.generator.preflight import check_tasks
@@ -23,8 +23,8 @@ from rlray.weights.object_store import ObjectStore, StoreReceiver
 from rlray.weights.update import Receiver
 
 
-class _Endless(ModelSpec):
-    """For a smoke run: every reply has the full length."""
+class _NeverStoppingSpec(ModelSpec):
+    """A model without stop ids, for a smoke run: every reply has the full length."""
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -32,6 +32,7 @@ class _Endless(ModelSpec):
 
 
 def make_receiver(name: str, config: Config, store: ObjectStore, host: str) -> Receiver:
+    """Returns the generator's end of the transport that `weights.transport` names."""
     if config.weights.transport == "object_store":
         return StoreReceiver(store, config.weights.deltas)
     return BroadcastReceiver(name, StoreReceiver(store, deltas=False), host, own_device())
@@ -49,26 +50,35 @@ async def open_generator(
     smoke: bool = False,
     stats: Callable[[], type] | None = None,
 ) -> AsyncIterator[Generator]:
-    """With `checks`, the tasks are checked before weights load. Slow work runs in a thread, so heartbeats go on."""
-    async with open_stages(config) as stages:
-        spec = await asyncio.to_thread((_Endless if smoke else ModelSpec).from_config, config)
-        chat = await asyncio.to_thread(lambda: Renderer(spec.tokenizer, config.chat.arguments))
+    """Opens the environments, starts the engine, and yields a Generator that is ready to run.
+
+    With `checks`, the preflight tasks are checked before any weights load. `before_loading` is awaited just before the
+    engine starts, and `stats` makes vLLM's statistics logger. Slow work runs in a thread, so that heartbeats go on.
+    """
+    async with open_env_runners(config) as env_runners:
+        spec_class = _NeverStoppingSpec if smoke else ModelSpec
+        spec = await asyncio.to_thread(spec_class.from_config, config)
+        renderer = await asyncio.to_thread(lambda: Renderer(spec.tokenizer, config.chat.arguments))
         shapes = await asyncio.to_thread(spec.shapes)
         if checks:
-            await check_tasks(await buffer.preflight_tasks(), stages, chat, spec.context)
+            await check_tasks(await buffer.preflight_tasks(), env_runners, renderer, spec.context)
         if before_loading:
             await before_loading()
-        async with contextlib.aclosing(await asyncio.to_thread(_start_engine, config, spec, gpus, stats)) as engine:
-            proven = VerifiedEngine(engine, shapes)
-            player = GroupRunner(name, config, proven, chat, spec.context, stages)
-            yield Generator(name, config, proven, player, buffer, receiver)
+        engine = await asyncio.to_thread(_start_engine, config, spec, gpus, stats)
+        async with contextlib.aclosing(engine):
+            verified_engine = VerifiedEngine(engine, shapes)
+            group_runner = GroupRunner(name, config, verified_engine, renderer, spec.context, env_runners)
+            yield Generator(name, config, verified_engine, group_runner, buffer, receiver)
 
 
 def _start_engine(config: Config, spec: ModelSpec, gpus: float, stats: Callable[[], type] | None) -> Engine:
     keep_to_share(gpus)
     choice = config.generators.engine
     if choice == "vllm" or (choice == "auto" and spec.device == "cuda"):
-        # A broadcast waits on the GPUs, beside the weights that it will replace.
-        elements = sum(map(math.prod, spec.shapes().values())) if config.weights.transport == "collective" else 0
-        return VllmEngine(spec, config.generators, gpus, elements * spec.dtype.itemsize, stats)
+        reserved_bytes = 0
+        if config.weights.transport == "collective":
+            # A broadcast arrives on the GPUs, and is held there beside the weights that it will replace.
+            parameters = sum(math.prod(shape) for shape in spec.shapes().values())
+            reserved_bytes = parameters * spec.dtype.itemsize
+        return VllmEngine(spec, config.generators, gpus, reserved_bytes, stats)
     return TransformersEngine(spec, config.generators.batching, idle_cores(spec.device, config.generators.cpus))

@@ -1,99 +1,140 @@
-"""Where tasks are played and how they are scored: for each environment, in training and in each evaluation set."""
+"""Runs the episodes of one environment, of any kind: a dataset, an OpenEnv server, Python, Gym or an agent."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Protocol
 
 from rlray.config import HELD_OUT, Config, OneEnv, members
 from rlray.data.history import History
 from rlray.data.task import Task
-from rlray.envs.factory import make_provider
-from rlray.errors import UserError
-from rlray.generator.agent import AgentEpisodes
-from rlray.generator.episode import Episode, play_env
+from rlray.data.trajectory import Trajectory
+from rlray.envs.base import Env, EnvFactory, SingleTurnEnv
+from rlray.envs.openenv.env import connect_openenv
+from rlray.envs.python import PythonEnvFactory
+from rlray.envs.with_tools import ToolEnv
+from rlray.errors import TaskError, UserError
+from rlray.generator.agent import Agent, first_agent_prompt, run_agent_episode
+from rlray.generator.episode import PreviewReward, run_env_episode
+from rlray.generator.recorder import EpisodeRecorder
 from rlray.rewards.scorer import Scorer
 from rlray.tasks.mix import naming_the_env
+from rlray.tools.toolbox import Toolbox, Tools
 
 
-class Episodes(Protocol):
-    """One environment's episodes, whoever drives them. `start`, `open` and the rest are as an EnvProvider's."""
-
-    async def start(self) -> None: ...
-
-    def open(self, task: Task) -> AbstractAsyncContextManager[Episode]: ...
-
-    async def first_prompt(self, task: Task) -> History: ...
-
-    def others_are_playing(self) -> None: ...
-
-    async def aclose(self) -> None: ...
+class EpisodeTimeoutError(TaskError):
+    """An episode took more than `env.episode_timeout`."""
 
 
-class SteppedEpisodes:
-    def __init__(self, config: OneEnv) -> None:
-        self._config, self._envs = config, make_provider(config)
+class EnvRunner:
+    """One environment with its tools and reward functions. `open_env_runner` opens it once for a run."""
 
-    async def start(self) -> None:
-        await self._envs.start()
+    def __init__(self, config: OneEnv, scorer: Scorer, tools: Tools, environment: EnvFactory | Agent) -> None:
+        """`environment` opens an Env for each episode, or is the user's agent, which drives its episodes itself."""
+        self.config = config
+        self.scorer = scorer
+        self._tools = tools
+        self._environment = environment
+        self._max_env_turns = 1 if config.type == "dataset" else config.max_turns
+        self._max_tool_turns = config.max_tool_turns if config.tools else 0
 
-    @contextlib.asynccontextmanager
-    async def open(self, task: Task) -> AsyncIterator[Episode]:
-        async with self._envs.open(task) as env:
-            yield lambda policy, judge: play_env(env, task, policy, self._envs.max_turns, self._config, judge)
+    async def run_episode(
+        self, task: Task, recorder: EpisodeRecorder, preview_reward: PreviewReward | None = None
+    ) -> Trajectory:
+        """Runs one episode. The reward functions have not scored the trajectory yet.
+
+        `preview_reward` decides on a second try (`env.think_again_below`). Without it there is none.
+        """
+        async with self._tools.open() as toolbox:
+            if isinstance(self._environment, Agent):
+                async with self._episode_deadline():
+                    return await run_agent_episode(self._environment, task, recorder, toolbox)
+            # The deadline starts once the Env is open, so the wait for a session on a server does not count.
+            async with self._environment(task) as env, self._episode_deadline():
+                max_turns = self._max_env_turns + self._max_tool_turns
+                env_with_tools = self._add_tools(env, toolbox)
+                return await run_env_episode(env_with_tools, task, recorder, max_turns, self.config, preview_reward)
 
     async def first_prompt(self, task: Task) -> History:
-        async with self._envs.open(task) as env:
-            return await env.reset(task)
+        """Returns the conversation that the model would see first. The checks before training use it."""
+        async with self._tools.open() as toolbox:
+            if isinstance(self._environment, Agent):
+                return await first_agent_prompt(self._environment, task, toolbox)
+            async with self._environment(task) as env:
+                return await self._add_tools(env, toolbox).reset(task)
 
-    def others_are_playing(self) -> None:
-        self._envs.others_are_playing()
+    def _add_tools(self, env: Env, toolbox: Toolbox) -> Env:
+        if not self.config.tools:
+            return env
+        return ToolEnv(env, toolbox, self._max_env_turns, self._max_tool_turns)
 
-    async def aclose(self) -> None:
-        await self._envs.aclose()
-
-
-@dataclass(frozen=True)
-class Stage:
-    config: OneEnv
-    episodes: Episodes
-    scorer: Scorer
-
-
-# By evaluation set and environment. Training shares the stages of the run's own held-out tasks.
-Stages = Mapping[tuple[str, str], Stage]
+    @contextlib.asynccontextmanager
+    async def _episode_deadline(self) -> AsyncIterator[None]:
+        timeout = self.config.episode_timeout
+        try:
+            async with asyncio.timeout(timeout):
+                yield
+        except TimeoutError:
+            raise EpisodeTimeoutError(f"an episode took more than {timeout:g} s (env.episode_timeout)") from None
 
 
 @contextlib.asynccontextmanager
-async def open_stages(config: Config) -> AsyncIterator[Stages]:
-    """The user's code is imported."""
-    stages: dict[tuple[str, str], Stage] = {}
-    sets = {name: each for name, each in config.eval_sets.items() if name == HELD_OUT or each.tasks}
+async def open_env_runner(
+    config: OneEnv, total_steps: int, progress_timeout: float | None = None
+) -> AsyncIterator[EnvRunner]:
+    """Starts an environment's workers and imports the user's code. Raises a UserError if no episode could work.
+
+    Reward functions are told `total_steps`. `progress_timeout` bounds the wait for a full OpenEnv server.
+    """
     async with contextlib.AsyncExitStack() as stack:
-        for eval_set, each in sets.items():
-            for name, env in members(each.env).items():
-                stage = stages.get((HELD_OUT, name))
-                if stage is None or stage.config != env:
-                    with naming_the_stage(eval_set, name):
-                        stage = await _open(env, config.train.steps, stack)
-                stages[eval_set, name] = stage
-        yield stages
+        scorer = await stack.enter_async_context(contextlib.aclosing(Scorer(config, total_steps)))
+        await scorer.start()
+        tools = await stack.enter_async_context(contextlib.aclosing(Tools(config)))
+        await tools.start()
+
+        def open_single_turn_env(task: Task) -> contextlib.AbstractAsyncContextManager[Env]:
+            return contextlib.nullcontext(SingleTurnEnv(config.system_prompt))
+
+        environment: EnvFactory | Agent
+        if config.type == "dataset":
+            environment = open_single_turn_env
+        elif config.type == "openenv":
+            environment = await stack.enter_async_context(connect_openenv(config, progress_timeout))
+        elif config.type == "agent":
+            environment = await asyncio.to_thread(Agent, config)  # An import may be slow, and heartbeats must go on.
+        else:
+            environment = await asyncio.to_thread(PythonEnvFactory, config)
+        yield EnvRunner(config, scorer, tools, environment)
 
 
-async def _open(env: OneEnv, steps: int, stack: contextlib.AsyncExitStack) -> Stage:
-    stage = Stage(env, AgentEpisodes(env) if env.type == "agent" else SteppedEpisodes(env), Scorer(env, steps))
-    stack.push_async_callback(stage.scorer.aclose)
-    stack.push_async_callback(stage.episodes.aclose)
-    await stage.scorer.start()
-    await stage.episodes.start()
-    return stage
+# A run's EnvRunners by (evaluation set, environment name). Training uses those of the set HELD_OUT.
+EnvRunners = Mapping[tuple[str, str], EnvRunner]
+
+
+@contextlib.asynccontextmanager
+async def open_env_runners(config: Config) -> AsyncIterator[EnvRunners]:
+    """Opens the EnvRunners of a run. An evaluation set that changes nothing in an environment shares training's."""
+    runners: dict[tuple[str, str], EnvRunner] = {}
+    async with contextlib.AsyncExitStack() as stack:
+        for set_name, eval_set in config.eval_sets.items():
+            if set_name != HELD_OUT and not eval_set.tasks:
+                continue
+            for env_name, env in members(eval_set.env).items():
+                runner = runners.get((HELD_OUT, env_name))
+                if runner is None or runner.config != env:
+                    with naming_the_set_and_env(set_name, env_name):
+                        opening = open_env_runner(env, config.train.steps, config.recovery.progress_timeout)
+                        runner = await stack.enter_async_context(opening)
+                runners[set_name, env_name] = runner
+        yield runners
 
 
 @contextlib.contextmanager
-def naming_the_stage(eval_set: str, env: str) -> Iterator[None]:
+def naming_the_set_and_env(set_name: str, env_name: str) -> Iterator[None]:
+    """Prefixes a UserError with the config keys of the evaluation set and the environment that it concerns."""
     try:
-        with naming_the_env(env):
+        with naming_the_env(env_name):
             yield
     except UserError as error:
-        raise error if eval_set == HELD_OUT else UserError(f"eval.sets.{eval_set}: {error}") from None
+        if set_name == HELD_OUT:
+            raise
+        raise UserError(f"eval.sets.{set_name}: {error}") from None

@@ -1,4 +1,4 @@
-"""Plays one leased task to its end: all its episodes, their retries and the reward."""
+"""Turns one leased task into a scored group: it runs the episodes, retries those that fail, and scores them."""
 
 import asyncio
 import logging
@@ -14,153 +14,180 @@ from rlray.data.trajectory import Group, Trajectory
 from rlray.engines.base import Completion, TokenIds
 from rlray.envs.openenv.resets import NO_BASELINE
 from rlray.errors import EnvLostError, TaskError
-from rlray.generator.env_runner import Stage, Stages
+from rlray.generator.env_runner import EnvRunner, EnvRunners, EpisodeTimeoutError
 from rlray.generator.recorder import EpisodeRecorder, Sampler
 
 logger = logging.getLogger(__name__)
 
+# Tries of an episode whose server went away. That is not the task's failure, unless the task keeps bringing it down.
+ENV_LOST_ATTEMPTS = 10
+# EnvWarnings looks at this many groups of each environment.
+REVIEWED_GROUPS = 16
+
+
+class GroupRunner:
+    """Runs a generator's leases, any number at once."""
+
+    def __init__(
+        self, name: str, config: Config, sampler: Sampler, renderer: Renderer, context: int, env_runners: EnvRunners
+    ) -> None:
+        """`name` is the generator's, and `context` is the model's context length."""
+        self._name = name
+        self._sampler = sampler
+        self._renderer = renderer
+        self._context = context
+        self._env_runners = env_runners
+        self._training_sampling = config.sampling
+        self._eval_sampling = {set_name: eval_set.sampling for set_name, eval_set in config.eval_sets.items()}
+        self._warnings = {env_name: EnvWarnings(env_name, env) for env_name, env in members(config.env).items()}
+
+    async def run(self, lease: Lease) -> Group:
+        """Runs one episode for each of the lease's seeds, and scores them together.
+
+        If an episode or the reward keeps failing, the group has that error and no trajectories.
+        """
+        env_runner = self._env_runners[lease.eval_set or HELD_OUT, lease.task.env]
+        group = Group(lease.task.id, lease.group_id, [], self._name, started=time.time())
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                episodes = [
+                    tasks.create_task(self._run_with_retries(env_runner, lease, seed, group)) for seed in lease.seeds
+                ]
+            group.trajectories = [episode.result() for episode in episodes]
+            await self._score(env_runner, lease, group)
+        except* TaskError as errors:
+            group.trajectories = []
+            group.error = str(errors.exceptions[0]).encode(errors="replace").decode()
+        group.finished = time.time()
+        return group
+
+    async def _run_with_retries(self, env_runner: EnvRunner, lease: Lease, seed: int, group: Group) -> Trajectory:
+        """Runs one episode. If it fails it is run again alone, so the rest of the group's work is kept.
+
+        Its failures and its time are noted in `group`.
+        """
+        stopwatch = Stopwatch(self._sampler)
+        sampling = self._training_sampling if lease.eval_set is None else self._eval_sampling[lease.eval_set]
+        attempts = env_runner.config.attempts
+        preview_reward = None
+        if not lease.evaluation:
+            preview_reward = partial(env_runner.scorer.preview, lease.task, step=lease.step - 1, attempts=attempts)
+        failures: Counter[str] = Counter()
+        while True:
+            recorder = EpisodeRecorder(stopwatch, self._renderer, self._context, sampling, seed)
+            try:
+                return await env_runner.run_episode(lease.task, recorder, preview_reward)
+            except TaskError as error:
+                cause = _failure_cause(error)
+                failures[cause] += 1
+                group.retries[cause] = group.retries.get(cause, 0) + 1
+                if failures["env_lost"] >= ENV_LOST_ATTEMPTS or failures["episode"] + failures["timeout"] >= attempts:
+                    raise
+                logger.debug("Trying the episode again, because %s", error)
+            finally:
+                stopwatch.lap()
+                group.seconds = stopwatch.seconds  # The slowest episode writes last.
+
+    async def _score(self, env_runner: EnvRunner, lease: Lease, group: Group) -> None:
+        steps_done = lease.step if lease.evaluation else lease.step - 1
+        began = time.monotonic()
+        await env_runner.scorer.score(lease.task, group, steps_done, env_runner.config.attempts)
+        group.seconds["reward"] = time.monotonic() - began
+        if not lease.evaluation:
+            self._warnings[lease.task.env].review(group)
+        if lease.task.env:
+            _prefix_metrics(lease.task.env, group)
+
+
+def _failure_cause(error: TaskError) -> str:
+    """Returns the key of `Group.retries` under which an episode's failure is counted."""
+    if isinstance(error, EnvLostError):
+        return "env_lost"
+    if isinstance(error, EpisodeTimeoutError):
+        return "timeout"
+    return "episode"
+
+
+def _prefix_metrics(env_name: str, group: Group) -> None:
+    """Puts a group's metrics and reward parts under its environment's name, so that a mix averages them apart."""
+    for trajectory in group.trajectories:
+        parts = {f"{env_name}/{name}": part for name, part in trajectory.parts.items()}
+        trajectory.parts = {env_name: trajectory.reward} | parts
+    metrics = {
+        "turns": statistics.fmean(len(trajectory.turns) for trajectory in group.trajectories),
+        "truncated_share": statistics.fmean(trajectory.truncated for trajectory in group.trajectories),
+        "flat_share": float(group.equal_rewards),
+    }
+    metrics.update(group.metrics)
+    group.metrics = {f"{env_name}/{name}": value for name, value in metrics.items()}
+
 
 class Stopwatch:
-    """One episode's sampler. The time in which it awaits no reply is the environment's, its tools' or its agent's."""
+    """Wraps one episode's sampler, and splits the episode's time into generation and environment.
+
+    Any time in which no reply is awaited counts for the environment, which includes its tools and the user's agent.
+    """
 
     def __init__(self, sampler: Sampler) -> None:
-        self._sampler, self._calls, self._since = sampler, 0, time.monotonic()
         self.seconds = {"generation": 0.0, "environment": 0.0}
+        self._sampler = sampler
+        self._open_requests = 0
+        self._last_lap = time.monotonic()
 
     async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
         self.lap()
-        self._calls += 1
+        self._open_requests += 1
         try:
             return await self._sampler.generate(prompt, sampling, seed)
         finally:
             self.lap()
-            self._calls -= 1
+            self._open_requests -= 1
 
     def lap(self) -> None:
-        before, self._since = self._since, time.monotonic()
-        self.seconds["generation" if self._calls else "environment"] += self._since - before
-
-
-# Only the first groups are looked at.
-GROUPS = 16
+        """Adds the time since the last lap to `seconds`."""
+        now = time.monotonic()
+        activity = "generation" if self._open_requests else "environment"
+        self.seconds[activity] += now - self._last_lap
+        self._last_lap = now
 
 
 class EnvWarnings:
-    """Warns once of each. `rlray check` finds more, but it plays made-up actions, which a run must not."""
+    """Watches an environment's first groups for an ignored seed and for missing reward fields. Warns once of each.
 
-    def __init__(self, name: str, env: OneEnv) -> None:
-        self._within = name and f"env.mix.{name}: "
+    `rlray check` finds more, but it sends made-up actions, which a run must not.
+    """
+
+    def __init__(self, env_name: str, env: OneEnv) -> None:
+        self._prefix = f"env.mix.{env_name}: " if env_name else ""
         self._groups = 0
-        # An agent's first call is its own affair.
-        self._compares = isinstance(env, SteppedSection)
-        self._unseen = list(env.observation_rewards) if isinstance(env, SteppedSection) else []
+        # A dataset's prompts cannot differ within a group, and an agent may begin as it likes.
+        self._compare_prompts = isinstance(env, SteppedSection)
+        self._unseen_fields = list(env.observation_rewards) if isinstance(env, SteppedSection) else []
 
     def review(self, group: Group) -> None:
-        """Takes a scored training group."""
+        """Looks at one scored training group."""
         self._groups += 1
-        if self._groups > GROUPS:
+        if self._groups > REVIEWED_GROUPS:
             return
-        plays = group.trajectories
-        first, *others = (play.segments[0].token_ids[: play.turns[0].start].tolist() for play in plays)
-        if self._compares and any(other != first for other in others):
-            self._compares = False
-            logger.warning("%sThe episodes of task %s began differently. %s", self._within, group.task_id, NO_BASELINE)
-        self._unseen = [path for path in self._unseen if all(f"{ENV_PART}/{path}" not in p.parts for p in plays)]
-        for path in self._unseen if self._groups == GROUPS else ():
-            logger.warning(
-                "%senv.observation_rewards: no observation of %d groups had the field %s, so it has added nothing.",
-                *(self._within, GROUPS, path),
-            )
+        if self._compare_prompts and _first_prompts_differ(group):
+            self._compare_prompts = False
+            logger.warning("%sThe episodes of task %s began differently. %s", self._prefix, group.task_id, NO_BASELINE)
+
+        for trajectory in group.trajectories:
+            self._unseen_fields = [path for path in self._unseen_fields if f"{ENV_PART}/{path}" not in trajectory.parts]
+        if self._groups == REVIEWED_GROUPS:
+            for path in self._unseen_fields:
+                logger.warning(
+                    "%senv.observation_rewards: no observation of %d groups had the field %s, so it has added nothing.",
+                    self._prefix,
+                    REVIEWED_GROUPS,
+                    path,
+                )
 
 
-# A lost server is not the task's failure, unless it is the task that keeps bringing it down.
-LOST_ATTEMPTS = 10
-
-
-class EpisodeTimeoutError(TaskError):
-    pass
-
-
-class GroupRunner:
-    def __init__(
-        self, name: str, config: Config, sampler: Sampler, chat: Renderer, context: int, stages: Stages
-    ) -> None:
-        self._name, self._stages, self._sampler = name, stages, sampler
-        self._samplings = {None: config.sampling} | {name: each.sampling for name, each in config.eval_sets.items()}
-        self._doubts = {name: EnvWarnings(name, env) for name, env in members(config.env).items()}
-        self.under_way = 0
-        """Episodes that have their place in the environment."""
-        self._policy = partial(EpisodeRecorder, chat=chat, context=context)
-
-    def others_are_playing(self) -> None:
-        for stage in self._stages.values():
-            stage.episodes.others_are_playing()
-
-    def _stage(self, lease: Lease) -> Stage:
-        return self._stages[lease.eval_set or HELD_OUT, lease.task.env]
-
-    async def play(self, lease: Lease) -> Group:
-        """A failure is tried again alone, so the rest of the group's work is kept. If it persists, it is the error."""
-        stage, retries = self._stage(lease), Counter[str]()
-        group = Group(lease.task.id, lease.group_id, [], self._name, started=time.time())
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                plays = [tasks.create_task(self._persist(lease, seed, retries, group)) for seed in lease.seeds]
-            group.trajectories = [play.result() for play in plays]
-            steps_done = lease.step if lease.evaluation else lease.step - 1
-            began = time.monotonic()
-            await stage.scorer.score(lease.task, group, steps_done, stage.config.attempts)
-            group.seconds["reward"] = time.monotonic() - began
-            if not lease.evaluation:
-                self._doubts[lease.task.env].review(group)
-            if lease.task.env:
-                _file_under(lease.task.env, group)
-        except* TaskError as errors:
-            group.trajectories, group.error = [], str(errors.exceptions[0]).encode(errors="replace").decode()
-        group.retries, group.finished = {**group.retries, **retries}, time.time()
-        return group
-
-    async def _episode(self, lease: Lease, seed: int, sampler: Sampler) -> Trajectory:
-        policy = self._policy(sampler, sampling=self._samplings[lease.eval_set], seed=seed)
-        stage = self._stage(lease)
-        timeout = stage.config.episode_timeout
-        judge = partial(stage.scorer.preview, lease.task, step=lease.step - 1, attempts=stage.config.attempts)
-        async with stage.episodes.open(lease.task) as play:
-            self.under_way += 1
-            try:
-                async with asyncio.timeout(timeout):
-                    return await play(policy, None if lease.evaluation else judge)
-            except TimeoutError:
-                raise EpisodeTimeoutError(f"an episode took more than {timeout:g} s (env.episode_timeout)") from None
-            finally:
-                self.under_way -= 1
-
-    async def _persist(self, lease: Lease, seed: int, retries: Counter[str], group: Group) -> Trajectory:
-        failures: Counter[bool] = Counter()
-        watch = Stopwatch(self._sampler)
-        while True:
-            try:
-                return await self._episode(lease, seed, watch)
-            except TaskError as error:
-                lost = isinstance(error, EnvLostError)
-                failures[lost] += 1
-                retries["env_lost" if lost else "timeout" if isinstance(error, EpisodeTimeoutError) else "episode"] += 1
-                if failures[lost] >= (LOST_ATTEMPTS if lost else self._stage(lease).config.attempts):
-                    raise
-                logger.debug("Trying the episode again, because %s", error)
-            finally:
-                watch.lap()
-                group.seconds = watch.seconds  # The slowest episode writes last.
-
-
-def _file_under(env: str, group: Group) -> None:
-    """Puts a group's figures under its environment's name, so that those of a mix are averaged apart."""
-    plays = group.trajectories
-    for play in plays:
-        play.parts = {env: play.reward} | {f"{env}/{name}": part for name, part in play.parts.items()}
-    own = {
-        "turns": statistics.fmean(len(play.turns) for play in plays),
-        "truncated_share": statistics.fmean(play.truncated for play in plays),
-        "flat_share": float(group.equal_rewards),
-    }
-    group.metrics = {f"{env}/{name}": value for name, value in (own | group.metrics).items()}
+def _first_prompts_differ(group: Group) -> bool:
+    prompts = set()
+    for trajectory in group.trajectories:
+        prompt_ids = trajectory.segments[0].token_ids[: trajectory.turns[0].start]
+        prompts.add(prompt_ids.tobytes())
+    return len(prompts) > 1

@@ -73,15 +73,11 @@ class Generator:
 
     async def _check_in(self, tasks: asyncio.TaskGroup) -> int:
         room = 0 if self._leaving else self._config.generators.max_episodes - self.episodes
-        state = Heartbeat(
-            self._name, self.serving, self._loading, frozenset(self._playing), room, self._player.under_way > 0
-        )
+        state = Heartbeat(self._name, self.serving, self._loading, frozenset(self._playing), room)
         idled, self._idled = self._idled, 0.0
         # If the results do not arrive, the next check-in shows their leases as lost and they are given out again.
         results, self._finished = self._finished, {}
         orders, revision = await self._buffer.heartbeat(state, results)
-        if orders.others_in_episode or state.in_episode:  # Two of its own stages may share a server too.
-            self._player.others_are_playing()
         for revoked in orders.revoked & self._playing.keys():
             self._playing.pop(revoked)[1].cancel()
         for lease in orders.leases:
@@ -101,7 +97,7 @@ class Generator:
 
     async def _play(self, lease: Lease, idled: float) -> None:
         before = self._engine.held_seconds
-        group = await self._player.play(lease)
+        group = await self._player.run(lease)
         held = min(self._engine.held_seconds - before, group.seconds["generation"])
         group.seconds |= {"generation": group.seconds["generation"] - held, "weights": idled + held}
         self._finished[lease.id] = (evaluation_result if lease.evaluation else training_result)(group)

@@ -1,13 +1,13 @@
-"""The model as one episode sees it: messages in, a message out, and every token recorded as it was sampled."""
+"""Samples an episode's replies, and records every token in the context in which it was sampled."""
 
-import itertools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rlray.chat.renderer import Renderer
+from rlray.chat.renderer import Prompt, Renderer
 from rlray.config import SamplingConfig
 from rlray.data.history import History, Message
 from rlray.data.task import derive_seed
@@ -17,70 +17,115 @@ from rlray.errors import ContextFullError
 
 
 class Sampler(Protocol):
+    """The part of an engine that episodes use."""
+
     async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion: ...
 
 
-class EpisodeRecorder:
-    """Where a prompt extends the text of a segment, its ids are kept and only the rest is encoded.
+@dataclass(frozen=True)
+class _SegmentText:
+    """What a segment's tokens spell, in the form of a Prompt: any leading ids, and the text after them."""
 
-    Otherwise the earlier context has changed, as when a template drops old thinking, and a new segment starts.
+    start: tuple[int, ...]
+    text: str
+
+
+class EpisodeRecorder:
+    """The model as one episode sees it: a conversation goes in, a reply comes out, and the tokens are recorded.
+
+    If a prompt extends the text of a segment, the segment's ids are kept and only the rest is encoded. Otherwise the
+    earlier context has changed, as when a template drops old thinking, and a new segment starts.
     """
 
-    def __init__(self, sampler: Sampler, chat: Renderer, context: int, sampling: SamplingConfig, seed: int) -> None:
-        self._sampler, self._chat, self._context, self.sampling = sampler, chat, context, sampling
-        self._seeds = (derive_seed(seed, call) for call in itertools.count())
-        self._now = datetime.now()
-        self._contents: list[tuple[tuple[int, ...], str]] = []
-        """Each segment as the ids that it starts with and the text after them."""
+    def __init__(self, sampler: Sampler, renderer: Renderer, context: int, sampling: SamplingConfig, seed: int) -> None:
+        self.sampling = sampling
         self.seed = seed
         self.segments: list[Segment] = []
         self.turns: list[Turn] = []
+        self._sampler = sampler
+        self._renderer = renderer
+        self._context = context
+        self._segment_texts: list[_SegmentText] = []
+        self._requests = 0
+        self._now = datetime.now()  # A template that prints the date prints the same one in every turn.
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(turn.end - turn.start for turn in self.turns)
 
     async def chat(self, history: History, max_tokens: int | None = None) -> Message:
-        """The next reply. If the last message is unfinished, the reply is that message with its continuation.
+        """Samples the next reply. If the last message is unfinished, the reply is that message with its continuation.
 
-        `max_tokens` can only lower the run's limit. Calls are read only if the history has tools.
+        `max_tokens` can only lower the run's limit. Tool calls are parsed only if the history has tools.
         """
         sampling = self.sampling
         if max_tokens is not None:
             sampling = sampling.model_copy(update={"max_tokens": min(max_tokens, sampling.max_tokens)})
-        history = History(history, history.tools)  # The caller may change its own meanwhile.
-        prompt = self._chat.prompt(history, self._now)
-        extended = [
-            (len(text), index)
-            for index, (start, text) in enumerate(self._contents)
-            if start == prompt.start and prompt.text.startswith(text)
-        ]
-        known, index = max(extended, default=(0, None))
-        kept = np.array(prompt.start, np.int32) if index is None else self.segments[index].token_ids
-        new_ids = self._chat.encode(prompt.text[known:], after=None if index is None else int(kept[-1]))
-        ids = np.concatenate([kept, np.array(new_ids, np.int32)])
-        if len(ids) >= self._context:
-            raise ContextFullError(f"the prompt has {len(ids)} tokens, and the context holds {self._context}")
+        history = History(history, history.tools)  # The caller may change its own while the engine samples.
+        prompt = self._renderer.prompt(history, self._now)
+        index = self._segment_extended_by(prompt)
+        kept_ids, new_ids = self._encode(prompt, index)
+        prompt_ids = np.concatenate([kept_ids, np.array(new_ids, np.int32)])
+        if len(prompt_ids) >= self._context:
+            raise ContextFullError(f"the prompt has {len(prompt_ids)} tokens, and the context holds {self._context}")
 
-        seed = next(self._seeds)
-        completion = await self._sampler.generate(ids, sampling, seed)
+        seed = derive_seed(self.seed, self._requests)
+        self._requests += 1
+        completion = await self._sampler.generate(prompt_ids, sampling, seed)
+        reply, text = self._decode(history, prompt, completion, seed)
 
-        sampled = completion.token_ids.tolist()  # For the tokenizer.
-        stopped = completion.finish_reason == "stop"
-        reply = _with_call_ids(self._chat.reply(prompt, sampled[:-1] if stopped else sampled), seed)
-        text = prompt.text + self._chat.decode(sampled, prompt.mid_text)
-        if reply.tool_calls and stopped and (stop := self._chat.decode(sampled[-1:])):
-            # The template writes a call in its own spacing. Its text then stands for the sampled ids.
-            text = self._chat.restated(history, prompt, reply, stop, self._now) or text
-        content = (prompt.start, text)
-        if index is None or len(self.segments[index].token_ids) != len(kept):  # Or a concurrent call extended it.
+        # A concurrent call may have extended the segment meanwhile. This turn then needs a segment of its own.
+        if index is None or len(self.segments[index].token_ids) != len(kept_ids):
             index = len(self.segments)
             self.segments.append(Segment())
-            self._contents.append(content)
-        segment, self._contents[index] = self.segments[index], content
-        segment.add_context(ids[len(segment.token_ids) :])
+            self._segment_texts.append(_SegmentText(prompt.start, text))
+        else:
+            self._segment_texts[index] = _SegmentText(prompt.start, text)
+        segment = self.segments[index]
+        segment.add_context(prompt_ids[len(segment.token_ids) :])
         segment.add_sampled(completion.token_ids, completion.logprobs, completion.versions)
-        self.turns.append(Turn(index, len(ids), len(segment.token_ids), completion.finish_reason))
+        self.turns.append(Turn(index, len(prompt_ids), len(segment.token_ids), completion.finish_reason))
         return reply
+
+    def _segment_extended_by(self, prompt: Prompt) -> int | None:
+        """Returns the index of the longest segment that the prompt starts with. Of equal ones, the latest."""
+        matches = [
+            (len(known.text), index)
+            for index, known in enumerate(self._segment_texts)
+            if known.start == prompt.start and prompt.text.startswith(known.text)
+        ]
+        if not matches:
+            return None
+        _, index = max(matches)
+        return index
+
+    def _encode(self, prompt: Prompt, index: int | None) -> tuple[NDArray[np.int32], list[int]]:
+        """Returns a prompt's ids in two parts: those kept from segment `index` as they are, and the newly encoded."""
+        if index is None:
+            return np.array(prompt.start, np.int32), self._renderer.encode(prompt.text)
+        kept_ids = self.segments[index].token_ids
+        new_text = prompt.text[len(self._segment_texts[index].text) :]
+        return kept_ids, self._renderer.encode(new_text, after=int(kept_ids[-1]))
+
+    def _decode(self, history: History, prompt: Prompt, completion: Completion, seed: int) -> tuple[Message, str]:
+        """Returns the reply, and the text with which later prompts will spell this prompt and this reply."""
+        sampled_ids = completion.token_ids.tolist()  # The tokenizer takes lists.
+        stopped = completion.finish_reason == "stop"
+        reply_ids = sampled_ids[:-1] if stopped else sampled_ids
+        reply = _with_call_ids(self._renderer.reply(prompt, reply_ids), seed)
+        text = prompt.text + self._renderer.decode(sampled_ids, prompt.mid_text)
+        if reply.tool_calls and stopped:
+            stop_text = self._renderer.decode(sampled_ids[-1:])
+            if stop_text:
+                # The template writes a tool call in its own spacing. Its text then stands for the sampled ids.
+                text = self._renderer.restated(history, prompt, reply, stop_text, self._now) or text
+        return reply, text
 
 
 def _with_call_ids(reply: Message, seed: int) -> Message:
-    """Nine letters and digits, which is what the strictest templates demand."""
-    ids = (f"{derive_seed(seed, index):09x}"[-9:] for index in itertools.count())
-    return replace(reply, tool_calls=tuple(replace(call, id=next(ids)) for call in reply.tool_calls))
+    """Gives each tool call an id of nine letters and digits, which is what the strictest templates demand."""
+    calls = []
+    for index, call in enumerate(reply.tool_calls):
+        digits = f"{derive_seed(seed, index):09x}"
+        calls.append(replace(call, id=digits[-9:]))
+    return replace(reply, tool_calls=tuple(calls))

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from rlray import Config
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.messages import BufferState, Heartbeat, Result
-from rlray.envs.factory import RunTasks
+from rlray.envs.tasks import RunTasks
 from rlray.weights.update import PolicyVersion, WeightUpdate
 
 STEPS, HELD_OUT, TIMEOUT = 7, 3, 10

@@ -7,7 +7,7 @@ from rlray.data.history import History, Message, assistant, system, user
 from rlray.errors import TaskError
 from rlray.models.template import set_template
 from tests.chat.families import sentencepiece_tokenizer
-from tests.generator.scripted import assert_sampled_contexts, scripted_policy
+from tests.generator.scripted import assert_sampled_contexts, scripted_recorder
 from tests.tiny import END, make_tokenizer
 
 
@@ -30,7 +30,7 @@ def test_plain_text_has_the_ids_that_the_tokenizer_gives_it(tokenizer):
 async def test_a_reply_goes_on_from_the_text_and_keeps_its_first_space():
     tokenizer = plain(sentencepiece_tokenizer())
     replies = [[*tokenizer.encode(text)[1:], tokenizer.eos_token_id] for text in ("4", "6")]
-    policy, script = scripted_policy(tokenizer, replies, [tokenizer.eos_token_id])
+    policy, script = scripted_recorder(tokenizer, replies, [tokenizer.eos_token_id])
     history = History([user("2+2 is")])
     history.extend([await policy.chat(history), user("3+3 is")])
     assert history[1] == assistant(" 4")
@@ -42,7 +42,7 @@ async def test_a_reply_goes_on_from_the_text_and_keeps_its_first_space():
 @pytest.mark.parametrize("tokenizer", [make_tokenizer(), plain(sentencepiece_tokenizer())])
 async def test_token_ids_are_used_exactly_and_start_later_turns_too(tokenizer):
     ids, replies = tokenizer.convert_tokens_to_ids(["h", "i"]), [[40, END], [41], [42], [43]]
-    policy, script = scripted_policy(tokenizer, replies)
+    policy, script = scripted_recorder(tokenizer, replies)
     history = History([of_ids(ids)])
     for _ in range(3):
         history.extend([await policy.chat(history), user("more")])

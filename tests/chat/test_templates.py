@@ -9,7 +9,7 @@ from rlray.data.history import History, Message, assistant, system, user
 from rlray.errors import TaskError
 from rlray.models.template import end_of_turn
 from tests.chat.families import FAMILIES, NAMES, family_of, tokenizer_for
-from tests.generator.scripted import assert_sampled_contexts, scripted_policy
+from tests.generator.scripted import assert_sampled_contexts, scripted_recorder
 from tests.tiny import CHATML, make_tokenizer
 
 ONE_OF_EACH = ["qwen2_5", "qwen3", "llama3_2", "gemma", "gemma3", "gemma4", "deepseekv3", "gptoss", "glm4moe", "phi3"]
@@ -28,7 +28,7 @@ async def converse(name, texts, history=(), **arguments):
     tokenizer = tokenizer_for(name)
     stop = tokenizer.convert_tokens_to_ids(family_of(name).stop)
     replies = [[id for part in re.split("(?<=h)(?=i )", t) for id in ids_of(tokenizer, part)] + [stop] for t in texts]
-    policy, script = scripted_policy(tokenizer, replies, [stop], **arguments)
+    policy, script = scripted_recorder(tokenizer, replies, [stop], **arguments)
     history = History(history)
     for turn in range(len(texts)):
         if history.unfinished_reply is None:

@@ -9,7 +9,7 @@ from rlray.chat.lengths import unplayable
 from rlray.chat.renderer import Renderer
 from rlray.data.history import History, Message, ToolCall, system, tool_result, user
 from tests.chat.families import FOLDER, NAMES, family_of, tokenizer_for
-from tests.generator.scripted import assert_sampled_contexts, scripted_policy
+from tests.generator.scripted import assert_sampled_contexts, scripted_recorder
 from tests.tiny import END, make_tokenizer
 
 TYPES = {
@@ -63,7 +63,7 @@ async def converse(tokenizer, texts, stops, **arguments):
     replies = [
         [*tokenizer.encode(text, add_special_tokens=False), stop] for text, stop in zip(texts, stops, strict=True)
     ]
-    policy, script = scripted_policy(tokenizer, replies, stops, **arguments)
+    policy, script = scripted_recorder(tokenizer, replies, stops, **arguments)
     history = History([system("Be brief."), user("Go.")], TOOLS)
     for turn in range(len(texts)):
         history.append(reply := await policy.chat(history))
@@ -192,7 +192,7 @@ def test_a_tokenizers_own_response_template_reads_an_unknown_format():
 
 async def test_without_tools_a_call_is_text_and_earlier_calls_are_still_shown():
     tokenizer, call = make_tokenizer(), ToolCall("wait", {}, "1")
-    policy, script = scripted_policy(tokenizer, [[*tokenizer.encode(HERMES), END]])
+    policy, script = scripted_recorder(tokenizer, [[*tokenizer.encode(HERMES), END]])
     reply = await policy.chat(History([user("a"), Message("assistant", tool_calls=(call,)), tool_result(call, "b")]))
     assert reply == Message("assistant", HERMES) and '"name": "wait"' in tokenizer.decode(script.prompts[0])
 
@@ -200,7 +200,7 @@ async def test_without_tools_a_call_is_text_and_earlier_calls_are_still_shown():
 async def test_concurrent_calls_with_tools_each_keep_their_context():
     tokenizer = make_tokenizer()
     replies = [[*tokenizer.encode(text), END] for text in (HERMES, HERMES.replace(":", ": "), "a", "b")]
-    policy, script = scripted_policy(tokenizer, replies)
+    policy, script = scripted_recorder(tokenizer, replies)
 
     async def branch():
         history = History([user("Go.")], TOOLS)

@@ -19,8 +19,7 @@ from rlray.data.task import Task
 from rlray.data.trajectory import Group
 from rlray.engines.base import Completion
 from rlray.envs.base import Outcome
-from rlray.envs.factory import make_provider
-from rlray.envs.macro import MacroEnv, together
+from rlray.envs.macro import MacroEnv, merge_outcomes
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.resets import compare_resets
 from rlray.envs.openenv.server import launch_servers
@@ -28,9 +27,9 @@ from rlray.envs.openenv.tasks import openenv_tasks
 from rlray.envs.preflight import check_env
 from rlray.errors import TaskError
 from rlray.generator import group_runner as doubts
-from rlray.generator.episode import play_env
+from rlray.generator.env_runner import open_env_runner
+from rlray.generator.episode import run_env_episode
 from rlray.generator.recorder import EpisodeRecorder
-from rlray.rewards.scorer import Scorer
 from tests import runs, tiny
 
 TOKENIZER = tiny.make_tokenizer()
@@ -54,11 +53,10 @@ def policy(replies):
 
 
 async def play(config, replies, task=TASK, training=True):
-    async with contextlib.aclosing(make_provider(config)) as envs, contextlib.aclosing(Scorer(config, 1)) as scorer:
-        await envs.start()
+    async with open_env_runner(config, 1) as runner:
+        scorer = runner.scorer
         judge = partial(scorer.preview, task, step=0) if training else None
-        async with envs.open(task) as env:
-            episode = await play_env(env, task, policy(replies), envs.max_turns, config, judge)
+        episode = await runner.run_episode(task, policy(replies), judge)
         await scorer.score(task, Group(task.id, 0, [episode]), 0)
     return episode
 
@@ -141,7 +139,7 @@ async def test_any_env_takes_macro_actions_line_by_line():
             return Outcome([user(reply.content.upper())], 1, reply.content == "end", invalid=reply.content == "?")
 
     env = MacroEnv(Shouts(), SteppedSection(max_actions=3, macro_observations="all"))
-    episode = await play_env(env, TASK, policy(["a\nb", "?\nc", "end\nd"]), 9, EnvSection(), None)
+    episode = await run_env_episode(env, TASK, policy(["a\nb", "?\nc", "end\nd"]), 9, EnvSection(), None)
     assert heard(episode)[1:] == ["A\n\nB", "?\n\n0 of your 2 actions ran."] and episode.reward == 4
 
 
@@ -214,7 +212,7 @@ async def test_each_turn_gets_its_own_observation_rewards_and_the_price_of_an_in
 
 
 def test_a_refused_call_makes_its_reply_invalid_though_a_later_one_runs():
-    outcome = together([Outcome(invalid=True), Outcome(reward=0.5)], [])
+    outcome = merge_outcomes([Outcome(invalid=True), Outcome(reward=0.5)], [])
     assert (outcome.invalid, outcome.reward) == (True, 0.5)
 
 
@@ -240,12 +238,10 @@ async def test_the_users_functions_render_and_parse(on):
 
 
 async def test_a_function_that_hangs_or_raises_fails_only_its_episode(on):
-    async with contextlib.aclosing(make_provider(on("counter", parse=f"{WORDING}:parse", step_timeout=2))) as envs:
-        await envs.start()
+    async with open_env_runner(on("counter", parse=f"{WORDING}:parse", step_timeout=2, max_turns=1), 1) as runner:
 
         async def episode(reply):
-            async with envs.open(TASK) as env:
-                return await play_env(env, TASK, policy([reply]), 1, EnvSection(), None)
+            return await runner.run_episode(TASK, policy([reply]))
 
         for reply, error in [("hang", "env.parse failed: it took more than 2 s"), ("crash", "KeyError: 'a bug'")]:
             with pytest.raises(TaskError, match=error):
@@ -326,7 +322,7 @@ async def test_comparing_resets_warns_of_what_would_mislead_grpo(on, path, setti
 async def test_a_run_warns_once_of_an_ignored_seed_and_of_a_field_that_never_comes(
     configure, games, caplog, monkeypatch, settings, expected
 ):
-    monkeypatch.setattr(doubts, "GROUPS", 2)
+    monkeypatch.setattr(doubts, "REVIEWED_GROUPS", 2)
     await runs.train(configure(env={"url": f"{games}/secret", "max_turns": 1} | settings, train={"steps": 2}))
     said = [record.getMessage() for record in caplog.records if record.name == doubts.__name__]
     assert all(part in text for part, text in zip(expected, said, strict=True))

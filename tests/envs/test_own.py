@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rlray import UserError
-from rlray.envs.own import threads
+from rlray.envs import threads
 from tests.generator.playing import CODE, own, play, texts
 
 BOTH = pytest.mark.parametrize("name", ["Count", "PlainCount"])
@@ -46,7 +46,7 @@ async def test_all_environments_of_a_process_share_one_event_loop(configure):
 
 
 async def test_plain_methods_may_block_side_by_side(configure):
-    assert (await play(configure(env=own("python", "Meeting")), plays=3)).rewards == [1] * 3
+    assert (await play(configure(env=own("python", "Rendezvous")), plays=3)).rewards == [1] * 3
 
 
 @BOTH
@@ -79,8 +79,8 @@ async def test_a_plain_call_that_cannot_be_interrupted_is_left_behind(configure)
 
 async def test_async_code_that_blocks_for_good_is_named_and_ends_the_generator(configure, caplog, monkeypatch):
     threads._shared_loop.cache_clear()  # Each warns once.
-    monkeypatch.setattr(threads, "WARN", 0.1)
-    monkeypatch.setattr(threads, "GRACE", 0.1)
+    monkeypatch.setattr(threads, "WARN_SECONDS", 0.1)
+    monkeypatch.setattr(threads, "GRACE_SECONDS", 0.1)
     playing = asyncio.create_task(
         play(configure(env=own("python", "Count", options={"fault": "block"}, block_timeout=1)))
     )

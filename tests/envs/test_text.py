@@ -3,9 +3,9 @@ import pytest
 from rlray.config import OpenEnvConfig
 from rlray.envs.macro import without_thinking
 from rlray.envs.openenv.actions import ActionError, ActionFormat
-from rlray.envs.openenv.client import _parse
+from rlray.envs.openenv.client import parse_reply
+from rlray.envs.openenv.env import tool_result_text
 from rlray.envs.openenv.observations import render_observation
-from rlray.envs.openenv.tools import result_text
 from rlray.errors import TaskError
 
 MOVE = {"$ref": "#/$defs/Move"}
@@ -118,13 +118,16 @@ def test_of_a_transcript_only_the_new_part_is_shown_but_other_values_stay_whole(
 
 
 def test_half_a_surrogate_pair_from_the_server_is_replaced():
-    assert _parse(r'{"type": "observation", "data": {"a": "\uD83D", "b": "\ud83d\ude00"}}') == {"a": "?", "b": "😀"}
+    assert parse_reply(r'{"type": "observation", "data": {"a": "\uD83D", "b": "\ud83d\ude00"}}') == {
+        "a": "?",
+        "b": "😀",
+    }
 
 
 def test_a_tool_that_the_server_cannot_reach_is_a_failure_and_no_message():
-    assert result_text({"error": {"error_type": "timeout", "message": "too slow"}}) == "Error: too slow"
+    assert tool_result_text({"error": {"error_type": "timeout", "message": "too slow"}}) == "Error: too slow"
     with pytest.raises(TaskError, match="could not reach"):
-        result_text({"error": {"error_type": "transport_error", "message": "gone"}})
+        tool_result_text({"error": {"error_type": "transport_error", "message": "gone"}})
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from pathlib import Path
 from rlray.buffer.messages import Lease, LeaseId
 from rlray.chat.renderer import Renderer
 from rlray.engines.base import Completion
-from rlray.envs.factory import RunTasks
-from rlray.generator.env_runner import open_stages
+from rlray.envs.tasks import RunTasks
+from rlray.generator.env_runner import open_env_runners
 from rlray.generator.group_runner import GroupRunner
 from tests.tiny import END, make_tokenizer
 
@@ -36,9 +36,9 @@ class Replies:
 
 async def play(config, replies="1", plays=1, context=512, draw=0):
     task = RunTasks(config).training.task_at(draw)
-    async with open_stages(config) as stages:
+    async with open_env_runners(config) as stages:
         player = GroupRunner("generator", config, Replies(replies), Renderer(TOKENIZER), context, stages)
-        return await player.play(Lease(LeaseId(1, 1), task, tuple(range(plays)), 0, 1, None))
+        return await player.run(Lease(LeaseId(1, 1), task, tuple(range(plays)), 0, 1, None))
 
 
 def texts(trajectory):

@@ -22,7 +22,7 @@ class Script:
         return Completion(ids, [-1.0] * len(ids), [0] * len(ids), "stop" if ids[-1] in self.stops else "length")
 
 
-def scripted_policy(tokenizer, replies, stops=(END, END_OF_TEXT), **arguments):
+def scripted_recorder(tokenizer, replies, stops=(END, END_OF_TEXT), **arguments):
     script = Script(replies, stops)
     return EpisodeRecorder(script, Renderer(tokenizer, arguments), 4096, SamplingConfig(), 0), script
 

@@ -15,7 +15,7 @@ from rlray.engines.base import Completion
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.server import Server
 from rlray.errors import TaskError
-from rlray.generator.env_runner import open_stages
+from rlray.generator.env_runner import open_env_runners
 from rlray.generator.group_runner import GroupRunner
 from tests.runs import GAMES, REWARDS, wait_for
 from tests.tiny import END, make_tokenizer
@@ -38,13 +38,17 @@ class Script:
 
 @pytest.fixture
 def play(configure, games):
-    async def play(replies="aaaa", path="", plays=2, before=lambda call: asyncio.sleep(0), evaluation=False, **env):
-        config = configure(env={"url": games + path} | env, eval={"sampling": {"temperature": 0}})
+    async def play(
+        replies="aaaa", path="", plays=2, before=lambda call: asyncio.sleep(0), evaluation=False, recovery=None, **env
+    ):
+        config = configure(
+            env={"url": games + path} | env, eval={"sampling": {"temperature": 0}}, recovery=recovery or {}
+        )
         play.script = Script(replies, before)
-        async with open_stages(config) as stages:
+        async with open_env_runners(config) as stages:
             player = GroupRunner("generator", config, play.script, Renderer(TOKENIZER), 512, stages)
             lease = Lease(LeaseId(1, 1), Task("7", 7), tuple(range(plays)), 0, 1, "" if evaluation else None)
-            return await player.play(lease)
+            return await player.run(lease)
 
     return play
 
@@ -145,7 +149,7 @@ async def test_the_first_wait_for_a_place_is_explained(play, caplog):
 async def test_a_server_that_stays_full_stops_the_run_and_the_error_names_the_setting(play, games):
     async with SessionPool(OpenEnvConfig(url=games + "/single")).session({}):
         with pytest.RaisesGroup(pytest.RaisesExc(RunError, match="max_concurrent_envs")):
-            await play(path="/single", plays=1, connect_timeout=0.5)
+            await play(path="/single", plays=1, connect_timeout=0.5, recovery={"progress_timeout": 1})
 
 
 async def test_replicas_share_the_load_and_a_dead_one_is_passed_over(play, games):

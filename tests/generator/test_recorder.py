@@ -71,7 +71,7 @@ async def test_there_is_one_bos_though_the_template_and_the_tokenizer_both_add_i
     bos = processors.TemplateProcessing(single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", END_OF_TEXT)])
     tokenizer.backend_tokenizer.post_processor = bos
     policy, _, _ = await converse(tokenizer, [said("a"), said("b")])
-    assert policy.segments[0].token_ids.count(END_OF_TEXT) == 1
+    assert policy.segments[0].token_ids.tolist().count(END_OF_TEXT) == 1
 
 
 async def test_a_tokenizer_that_marks_the_start_of_a_text_does_not_mark_later_turns():

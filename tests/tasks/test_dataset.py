@@ -7,7 +7,7 @@ import pytest
 from rlray import UserError
 from rlray.config import DatasetConfig
 from rlray.data.history import History, Message, system, user
-from rlray.envs.single_turn import DatasetProvider
+from rlray.envs.base import SingleTurnEnv
 from rlray.tasks.dataset import Dataset, DatasetTasks, shuffled
 from tests.marks import DATA, needs_data
 
@@ -138,8 +138,7 @@ def test_the_config_may_spell_a_column_as_the_header_does(dataset, tmp_path, set
 async def test_a_prompt_becomes_the_first_messages(dataset, prompt, system_prompt, messages):
     config = DatasetConfig(**dataset([{"prompt": prompt}], system_prompt=system_prompt))
     task = DatasetTasks(config, 0).task_at(0)
-    async with DatasetProvider(config).open(task) as env:
-        assert await env.reset(task) == History(messages)
+    assert await SingleTurnEnv(config.system_prompt).reset(task) == History(messages)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from rlray.cluster.job_context import secret_values
 from rlray.cluster.package import Package
 from rlray.config import load_config
 from rlray.config.resume import changed_meaning
-from rlray.envs.factory import RunTasks
+from rlray.envs.tasks import RunTasks
 from rlray.tasks.mix import MixedTasks
 from rlray.tasks.seeds import SeededTasks
 from tests.generator.playing import own

@@ -14,10 +14,10 @@ from rlray.data.task import Task
 from rlray.envs.base import Outcome
 from rlray.envs.with_tools import ToolEnv
 from rlray.errors import UserError
-from rlray.generator.episode import play_env
+from rlray.generator.episode import run_env_episode
 from rlray.rewards.arguments import arguments
 from rlray.tools.toolbox import Tools
-from tests.generator.scripted import assert_sampled_contexts, scripted_policy
+from tests.generator.scripted import assert_sampled_contexts, scripted_recorder
 from tests.runs import episodes, metrics, train
 from tests.tiny import END, SIZES, bigram, make_model, make_tokenizer
 from tests.tools.kit import FLOOD, FUNCTIONS, HOARD, LOOP, SERVER, needs_sandbox
@@ -53,10 +53,10 @@ async def tools():
 async def play(tools, game, texts, inner_turns, tool_turns):
     tokenizer = make_tokenizer()
     replies = [[*tokenizer.encode(text), END] for text in texts]
-    policy, script = scripted_policy(tokenizer, replies)
+    policy, script = scripted_recorder(tokenizer, replies)
     async with tools.open() as toolbox:
         env = ToolEnv(game, toolbox, inner_turns, tool_turns)
-        played = await play_env(env, TASK, policy, inner_turns + tool_turns, EnvSection(), None)
+        played = await run_env_episode(env, TASK, policy, inner_turns + tool_turns, EnvSection(), None)
     assert_sampled_contexts(policy, script, replies)
     return played
 

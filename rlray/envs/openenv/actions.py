@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from rlray.envs.macro import lines
+from rlray.envs.macro import nonblank_lines
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100})(?:\.\d+)?|(?<![\w.])-?\.\d+")
 _BULLET = re.compile(r"^(?:[-*]|\d+[.)])\s+")
@@ -82,11 +82,11 @@ class ActionFormat:
         """The text of each action in a reply that may hold several. Prose before the first is left out."""
         found = _objects(text)
         if self._kind == "string" and self._lone:
-            return lines(text)
+            return nonblank_lines(text)
         if found or self._kind not in _PLAIN:
             return [json.dumps(each) for each in found] or [text]
         pieces: list[str] = []
-        for line in lines(text):
+        for line in nonblank_lines(text):
             if line.endswith(":") and not pieces:
                 continue
             commas = "," if self._kind != "choice" or not any("," in _spelling(c) for c in self._choices) else ""

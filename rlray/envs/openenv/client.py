@@ -1,4 +1,4 @@
-"""Sessions on OpenEnv servers. One WebSocket is one environment instance, used for one episode."""
+"""Sessions on OpenEnv servers. A session is one WebSocket and one environment instance, used for one episode."""
 
 import asyncio
 import contextlib
@@ -20,17 +20,25 @@ from rlray.errors import EnvLostError, RunError, TaskError
 from rlray.text import without_secrets
 
 logger = logging.getLogger(__name__)
+
 MAX_MESSAGE_BYTES = 64 * 2**20
+# Seconds before a replica that could not be reached is tried again.
+RETRY_SECONDS = 0.5
+_ADD_CAPACITY = "Raise its max_concurrent_envs, or add replicas (env.url, env.replicas)"
 
 
 @dataclass(frozen=True)
 class Observation:
+    """A server's answer to a reset or a step."""
+
     fields: dict[str, Any]
     reward: float | None
     done: bool
 
 
 class ServerError(TaskError):
+    """The server answered with an error message."""
+
     def __init__(self, data: dict[str, Any]) -> None:
         super().__init__(f"the server answered {data.get('code')}: {data.get('message')}")
         self.code = data.get("code")
@@ -38,57 +46,68 @@ class ServerError(TaskError):
 
 
 class Session:
+    """One connection to a server. Requests and replies alternate."""
+
     def __init__(self, socket: ClientConnection, timeout: float, secrets: Sequence[str]) -> None:
-        """A server may repeat a header, so the values of the variables `secrets` are taken out of all that it says."""
-        self._socket, self._timeout, self._secrets = socket, timeout, secrets
-        self._in_step = True
+        """`secrets` names environment variables. Their values are removed from replies, which may repeat a header."""
+        self._socket = socket
+        self._timeout = timeout
+        self._secrets = secrets
+        self._reply_outstanding = False
 
     async def call(self, kind: str, data: dict[str, Any]) -> Observation:
-        """Sends a reset or a step."""
-        return _observation(await self._ask({"type": kind, "data": data}))
+        """Sends a "reset" or a "step"."""
+        return parse_observation(await self.request({"type": kind, "data": data}))
 
     async def state(self) -> dict[str, Any]:
-        """What the server discloses beyond its observations."""
-        return await self._ask({"type": "state"})
+        """Returns what the server discloses beyond its observations."""
+        return await self.request({"type": "state"})
 
-    async def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        kind = request["type"]
+    async def request(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Sends any message, and returns the data of the reply."""
+        kind = message["type"]
         # Replies carry no id. After a timeout or a cancellation, the next one could belong to either request.
-        if not self._in_step:
+        if self._reply_outstanding:
             raise EnvLostError("the connection was discarded after an unanswered request")
-        self._in_step = False
+        self._reply_outstanding = True
         try:
             async with asyncio.timeout(self._timeout):
-                # A full server says so and hangs up at once; its message can still be read.
+                # A full server says so and hangs up at once. Its message can still be read.
                 with contextlib.suppress(ConnectionClosed):
-                    await self._socket.send(json.dumps(request))
-                text = await self._socket.recv()
+                    await self._socket.send(json.dumps(message))
+                reply = await self._socket.recv()
         except TimeoutError:
             raise TaskError(f"the server took more than {self._timeout:g} s over a {kind} (env.step_timeout)") from None
         except ConnectionClosed as error:
             reason = without_secrets(str(error), self._secrets)
             raise EnvLostError(f"the server closed the connection during a {kind}: {reason}") from None
-        self._in_step = True
-        return _parse(without_secrets(text if isinstance(text, str) else text.decode(errors="replace"), self._secrets))
+        self._reply_outstanding = False
+        text = reply if isinstance(reply, str) else reply.decode(errors="replace")
+        return parse_reply(without_secrets(text, self._secrets))
 
     async def close(self) -> None:
-        if self._in_step:
-            # The server hangs up once it has freed the place, so the next episode will find room.
-            with contextlib.suppress(ConnectionClosed, TimeoutError):
-                async with asyncio.timeout(2):
-                    await self._socket.send('{"type": "close"}')
-                    await self._socket.wait_closed()
+        """Ends the session. The server hangs up once it has freed it, so the next episode is not refused."""
+        if self._reply_outstanding:
+            return
+        with contextlib.suppress(ConnectionClosed, TimeoutError):
+            async with asyncio.timeout(2):
+                await self._socket.send('{"type": "close"}')
+                await self._socket.wait_closed()
 
     def abort(self) -> None:
+        """Drops the connection at once."""
         self._socket.transport.abort()
 
 
-def _parse(text: str) -> dict[str, Any]:
+def parse_reply(text: str) -> dict[str, Any]:
+    """Returns the data of a server's message. Raises a ServerError if the message is an error."""
     try:
         message = json.loads(text)
-        if "\\ud" in text or "\\uD" in text:  # Half of a surrogate pair, which neither a tokenizer nor Parquet takes?
+        if "\\ud" in text or "\\uD" in text:
+            # There may be half of a surrogate pair, which neither a tokenizer nor Parquet takes.
             message = json.loads(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
-        kind, data = message["type"], dict(message["data"])
+        kind = message["type"]
+        data = dict(message["data"])
     except (ValueError, KeyError, TypeError):
         raise TaskError(f"the server's reply is no OpenEnv message: {text!r:.200}") from None
     if kind == "error":
@@ -96,7 +115,7 @@ def _parse(text: str) -> dict[str, Any]:
     return data
 
 
-def _observation(data: dict[str, Any]) -> Observation:
+def parse_observation(data: dict[str, Any]) -> Observation:
     try:
         reward = None if data.get("reward") is None else float(data["reward"])
         observation = Observation(dict(data["observation"]), reward, bool(data.get("done")))
@@ -107,9 +126,10 @@ def _observation(data: dict[str, Any]) -> Observation:
     return observation
 
 
-class _ConnectDirectly(connect):
+class _ConnectWithoutRedirects(connect):
+    """Follows no redirect, since one could take the secret headers to another host."""
+
     def process_redirect(self, exc: Exception) -> Exception:
-        """Follows none, since it could take the secret headers to another host."""
         return exc
 
 
@@ -117,80 +137,138 @@ class _ConnectDirectly(connect):
 class _Replica:
     url: str
     capacity: float = math.inf
-    """Learned from the server's first refusal."""
-    used: int = 0
+    """The most sessions that it allows. That is learned when it first refuses one."""
+    slots_used: int = 0
+    """This pool's sessions on it, open or being opened."""
     down_until: float = 0
 
 
 class SessionPool:
-    """Opens sessions on the least busy replica, and no more of them than it takes."""
+    """Opens sessions on the least busy replica. While all replicas are full, callers queue.
 
-    def __init__(self, config: OpenEnvConfig) -> None:
-        self._config, self._headers = config, secret_headers(config)
+    A pool cannot tell who holds a full server: another generator of the same run, or somebody else. So a generator's
+    pool, which is given `progress_timeout`, only warns after `env.connect_timeout`. It ends the run when it has had no
+    session for `progress_timeout`, the time after which the run counts as stalled in any case. A pool without
+    `progress_timeout` is the run's only one, and gives up after `env.connect_timeout`.
+    """
+
+    def __init__(self, config: OpenEnvConfig, progress_timeout: float | None = None) -> None:
+        self._config = config
+        self._progress_timeout = progress_timeout
+        self._headers = secret_headers(config)
         self._replicas = [_Replica(url) for url in config.url]
-        self._queue = asyncio.Lock()  # Fair, so earlier steps get their places first.
-        self._freed = asyncio.Event()
-        self._live = 0
-        self._last_use = -math.inf
-
-    def note_use(self) -> None:
-        """Some episode of this run had a session just now, so the wait for a place starts over."""
-        self._last_use = time.monotonic()
+        self._queue = asyncio.Lock()  # It is fair, so the episodes of earlier steps get their sessions first.
+        self._slot_freed = asyncio.Event()
+        self._open_sessions = 0
+        self._last_answer = -math.inf
+        """When a replica last showed that it is up: it refused a session, or a session on it ended."""
+        self._full_seconds = 0.0
+        """How long callers have been refused since this pool last had a session."""
+        self._warned = False
 
     @contextlib.asynccontextmanager
     async def session(self, reset: dict[str, Any]) -> AsyncIterator[tuple[Session, Observation]]:
-        """A session with its first observation. Only the answer to the reset shows whether there was room."""
+        """Opens a session and resets it with the arguments `reset`. Yields it with its first observation."""
+        async with self._open({"type": "reset", "data": reset}) as (session, reply):
+            yield session, parse_observation(reply)
+
+    async def wait_for_capacity(self) -> None:
+        """Returns once a replica has admitted a session. It resets no environment."""
+        with contextlib.suppress(TaskError):  # A server need not tell its state. Any answer but a refusal will do.
+            async with self._open({"type": "state"}):
+                pass
+
+    @contextlib.asynccontextmanager
+    async def _open(self, first_request: dict[str, Any]) -> AsyncIterator[tuple[Session, dict[str, Any]]]:
+        """Connects until a replica admits a session, which only its reply to the first request shows."""
         began = time.monotonic()
         while True:
-            async with self._place() as replica, contextlib.AsyncExitStack() as stack:
+            async with self._reserve_slot() as replica, contextlib.AsyncExitStack() as stack:
                 try:
                     session = await self._connect(replica)
                     stack.callback(session.abort)
-                    first = await session.call("reset", reset)
+                    reply = await session.request(first_request)
                 except ServerError as error:
                     if error.code != "CAPACITY_REACHED":
                         raise
-                    cause = "is full. Raise its max_concurrent_envs, or add replicas (env.url, env.replicas)"
-                    if all(each.capacity == math.inf for each in self._replicas):
-                        logger.info("Episodes are queueing, since the server at %s %s.", replica.url, cause)
-                    replica.capacity = max(1, error.data.get("max_sessions") or replica.used - 1)
+                    self._on_full(replica, error, began)
+                    continue
                 except (OSError, WebSocketException) as error:
-                    replica.down_until = time.monotonic() + 0.5
-                    # The repr of a refusal has the response's headers, which may repeat ours.
-                    cause = f"cannot be reached: {error if isinstance(error, InvalidStatus) else repr(error)}"
-                else:
-                    self._live += 1
-                    try:
-                        yield session, first
-                        await session.close()
-                    finally:
-                        self._live -= 1
-                        self.note_use()
-                    return
-            waited = time.monotonic() - max(began, self._last_use)
-            if not self._live and waited > self._config.connect_timeout:
-                raise RunError(f"After {waited:.0f} s (env.connect_timeout), the server at {replica.url} still {cause}")
+                    self._on_unreachable(replica, error, began)
+                    continue
+                self._open_sessions += 1
+                self._full_seconds = 0.0
+                try:
+                    yield session, reply
+                    await session.close()
+                finally:
+                    self._open_sessions -= 1
+                    self._last_answer = time.monotonic()
+                return
+
+    def _on_full(self, replica: _Replica, refusal: ServerError, began: float) -> None:
+        """Notes a refusal. Raises a RunError if the pool has been without a session for too long."""
+        if all(each.capacity == math.inf for each in self._replicas):
+            logger.info("Episodes are queueing, since the server at %s is full. %s.", replica.url, _ADD_CAPACITY)
+        replica.capacity = max(1, refusal.data.get("max_sessions") or replica.slots_used - 1)
+        # Summed piece by piece, so that it outlasts a cancelled episode and leaves out the time when nobody waits.
+        if self._open_sessions == 0:
+            self._full_seconds += self._seconds_unanswered(began)
+        self._last_answer = time.monotonic()
+
+        waited = f"After {self._full_seconds:.0f} s"
+        problem = f"the server at {replica.url} still is full. {_ADD_CAPACITY}"
+        if self._progress_timeout is not None and self._full_seconds > self._progress_timeout:
+            raise RunError(f"{waited} (recovery.progress_timeout), {problem}")
+        if self._full_seconds > self._config.connect_timeout:
+            if self._progress_timeout is None:
+                raise RunError(f"{waited} (env.connect_timeout), {problem}")
+            if not self._warned:
+                self._warned = True
+                logger.warning("%s, %s. Episodes wait for up to recovery.progress_timeout.", waited, problem)
+
+    def _on_unreachable(self, replica: _Replica, error: Exception, began: float) -> None:
+        """Notes a failed connection. Raises a RunError if no replica has answered for `env.connect_timeout`."""
+        replica.down_until = time.monotonic() + RETRY_SECONDS
+        waited = self._seconds_unanswered(began)
+        if self._open_sessions == 0 and waited > self._config.connect_timeout:
+            # The repr of an HTTP refusal has the response's headers, which may repeat ours.
+            cause = str(error) if isinstance(error, InvalidStatus) else repr(error)
+            raise RunError(
+                f"After {waited:.0f} s (env.connect_timeout), "
+                f"the server at {replica.url} still cannot be reached: {cause}"
+            ) from None
+
+    def _seconds_unanswered(self, began: float) -> float:
+        """Returns the time since a replica last answered, or since the caller `began` to wait if that is later."""
+        return time.monotonic() - max(began, self._last_answer)
 
     @contextlib.asynccontextmanager
-    async def _place(self) -> AsyncIterator[_Replica]:
+    async def _reserve_slot(self) -> AsyncIterator[_Replica]:
+        """Waits until this pool uses less than the capacity of some replica, and yields the best such replica."""
         async with self._queue:
-            while not (free := [replica for replica in self._replicas if replica.used < replica.capacity]):
-                self._freed.clear()
-                await self._freed.wait()  # Every holder is under a deadline.
+            while not self._replicas_with_free_slots():
+                self._slot_freed.clear()
+                await self._slot_freed.wait()  # Every holder of a slot is under a deadline.
             now = time.monotonic()
-            replica = min(free, key=lambda replica: (max(replica.down_until, now), replica.used))
-            replica.used += 1
+            candidates = self._replicas_with_free_slots()
+            replica = min(candidates, key=lambda each: (max(each.down_until, now), each.slots_used))
+            replica.slots_used += 1
         try:
             # Other generators compete for a limited server. A random pause gives each its turn.
             pause = random.uniform(0, 0.05) if replica.capacity < math.inf else 0
             await asyncio.sleep(max(replica.down_until - now, pause))
             yield replica
         finally:
-            replica.used -= 1
-            self._freed.set()
+            replica.slots_used -= 1
+            self._slot_freed.set()
+
+    def _replicas_with_free_slots(self) -> list[_Replica]:
+        return [replica for replica in self._replicas if replica.slots_used < replica.capacity]
 
     async def _connect(self, replica: _Replica) -> Session:
-        socket = await (_ConnectDirectly if self._headers else connect)(
+        open_socket = _ConnectWithoutRedirects if self._headers else connect
+        socket = await open_socket(
             socket_url(replica.url),
             additional_headers=self._headers,
             open_timeout=min(self._config.connect_timeout, 30),

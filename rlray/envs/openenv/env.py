@@ -1,18 +1,17 @@
-"""An OpenEnv session as an Env."""
+"""An OpenEnv session as an Env. The server's actions are either read from the reply's text, or are tool calls."""
 
 import asyncio
 import contextlib
+import json
 import re
-from collections.abc import AsyncIterator
-from functools import partial
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from rlray.config import OpenEnvConfig
 from rlray.data.history import History, Message, ToolCall, tool_result, user
 from rlray.data.task import Task
 from rlray.envs.base import Outcome
-from rlray.envs.macro import macro_instruction, run_actions, together, with_note, without_thinking
-from rlray.envs.openenv import tools
+from rlray.envs.macro import macro_instruction, merge_outcomes, run_actions, with_note, without_thinking
 from rlray.envs.openenv.actions import ActionError, ActionFormat
 from rlray.envs.openenv.client import Observation, ServerError, Session, SessionPool
 from rlray.envs.openenv.functions import UserFunctions
@@ -27,32 +26,50 @@ NO_TASK = "(The environment has said nothing yet.)"
 
 
 class OpenEnv:
+    """The Env of one episode on a server. It is given a session that has just been reset."""
+
     def __init__(
-        self, config: OpenEnvConfig, schema: dict[str, Any], own: UserFunctions, session: Session, first: Observation
+        self,
+        config: OpenEnvConfig,
+        action_schema: dict[str, Any],
+        functions: UserFunctions,
+        session: Session,
+        first_observation: Observation,
     ) -> None:
-        self._config, self._schema, self._own = config, schema, own
-        self.session, self.first, self.actions = session, first, ActionFormat(schema)
-        self._begun = False
+        self.session = session
+        self.first_observation = first_observation
+        self.action_format = ActionFormat(action_schema)
+        self._config = config
+        self._action_schema = action_schema
+        self._functions = functions
+        self._needs_reset = False
+        """Only a second try sends another reset."""
+        self._tools: list[dict[str, Any]] = []
+        self._latest_fields: dict[str, Any] = {}
+        self._shown_fields: dict[str, Any] = {}
+        """The last observation that the model saw. What the next one repeats of it is left out."""
 
     async def reset(self, task: Task) -> History:
-        """The session is opened with a reset, so only a second try sends another."""
-        if self._begun:
-            self.first = await self.session.call("reset", reset_arguments(self._config, task))
-        if self.first.done:
+        if self._needs_reset:
+            self.first_observation = await self.session.call("reset", reset_arguments(self._config, task))
+        if self.first_observation.done:
             raise TaskError("the environment was done right after its reset")
-        self._begun, self._latest = True, self.first.fields
-        self._seen: dict[str, Any] = {}
-        self._tools = [] if self._config.parse else await tools.discover(self.session, self._schema)
-        text = await self._render()
-        self._seen = self._latest
+        self._needs_reset = True
+        if not self._config.parse:
+            self._tools = await _list_tools(self.session, self._action_schema)
+        self._latest_fields = self.first_observation.fields
+        self._shown_fields = {}
+        text = await self._render_latest()
+        self._shown_fields = self._latest_fields
+
         if task.prompt is None:
             history = History([user(text or NO_TASK)]).with_system(self._config.system_prompt)
         else:
             history = with_note(conversation(task.prompt, self._config.system_prompt), text)
         if self._tools:
             return History(history, self._tools)
-        how = ["" if self._config.parse else self.actions.instruction, macro_instruction(self._config)]
-        return with_note(history, " ".join(filter(None, how)))
+        format_instruction = "" if self._config.parse else self.action_format.instruction
+        return with_note(history, f"{format_instruction} {macro_instruction(self._config)}".strip())
 
     async def step(self, reply: Message) -> Outcome:
         if self._tools:
@@ -60,96 +77,151 @@ class OpenEnv:
         text = without_thinking(reply.content)
         if self._config.parse:
             try:
-                outcome = await run_actions(await self._own.parse(text), self._send, self._config)
+                actions = await self._functions.parse(text)
             except ActionError as error:
-                return _refused(str(error))
+                return _invalid_action(error)
+            outcome = await run_actions(actions, self._run_action, self._config)
         else:
-            pieces = self.actions.split(text) if self._config.max_actions > 1 else [text]
-            outcome = await run_actions(pieces, self._read_and_send, self._config)
-        self._seen = self._latest
+            pieces = self.action_format.split(text) if self._config.max_actions > 1 else [text]
+            outcome = await run_actions(pieces, self._parse_and_run_action, self._config)
+        self._shown_fields = self._latest_fields
         return outcome
 
-    async def _read_and_send(self, text: str) -> Outcome:
+    async def _parse_and_run_action(self, text: str) -> Outcome:
         try:
-            return await self._send(self.actions.parse(text))
+            action = self.action_format.parse(text)
         except ActionError as error:
-            return _refused(str(error))
+            return _invalid_action(error)
+        return await self._run_action(action)
 
-    async def _send(self, action: dict[str, Any]) -> Outcome:
+    async def _run_action(self, action: dict[str, Any]) -> Outcome:
         try:
-            observation = await self._step(action)
+            observation = await self._send_step(action)
         except ActionError as error:
-            return _refused(str(error))
-        self._latest = observation.fields
-        text = "" if observation.done else await self._render()
+            return _invalid_action(error)
+        self._latest_fields = observation.fields
+        text = "" if observation.done else await self._render_latest()
         if self._config.macro_observations == "all":
-            self._seen = self._latest
+            self._shown_fields = self._latest_fields
         return Outcome([user(text or "(no observation)")], observation.reward, observation.done, observation.fields)
 
     async def _call_tools(self, reply: Message) -> Outcome:
-        """A tool server may never finish, so a reply that calls nothing is the end."""
+        """Runs a reply's tool calls. A tool server may never say `done`, so a reply without calls ends the episode."""
         if reply.malformed_call:
             return Outcome([tool_result(None, f"Error: {reply.malformed_call}")], invalid=True)
         if not reply.tool_calls:
             return Outcome(done=True)
         outcomes: list[Outcome] = []
+        results: list[Message] = []
         for call in reply.tool_calls[:MAX_CALLS]:
-            outcomes.append(await self._call_tool(call))
-            if outcomes[-1].done:
+            outcome = await self._call_tool(call)
+            outcomes.append(outcome)
+            results += outcome.messages
+            if outcome.done:
                 break
-        return together(outcomes, [message for outcome in outcomes for message in outcome.messages] + refusals(reply))
+        return merge_outcomes(outcomes, results + refusals(reply))
 
     async def _call_tool(self, call: ToolCall) -> Outcome:
+        action = {"type": "call_tool", "tool_name": call.name, "arguments": call.arguments}
         try:
-            observation = await self._step({"type": "call_tool", "tool_name": call.name, "arguments": call.arguments})
+            observation = await self._send_step(action)
         except ActionError as error:
             return Outcome([tool_result(call, f"Error: {error}")], invalid=True)
-        text = tools.result_text(observation.fields)
+        text = tool_result_text(observation.fields)  # Also with `env.render`, since it raises for an unreachable tool.
         if self._config.render:
-            text = await self._own.render(observation.fields)
+            text = await self._functions.render(observation.fields)
         text = clipped(text, self._config.tool_max_chars)
         return Outcome([tool_result(call, text)], observation.reward, observation.done, observation.fields)
 
-    async def _step(self, action: dict[str, Any]) -> Observation:
-        """Raises an ActionError if the server blames the action."""
+    async def _send_step(self, action: dict[str, Any]) -> Observation:
+        """Sends one action. Raises an ActionError if the server blames the action."""
         try:
             return await self.session.call("step", action)
         except ServerError as error:
-            message, pattern = str(error.data.get("message")), self._config.action_errors
-            blamed = error.code == "EXECUTION_ERROR" and pattern and re.search(pattern, message)
-            if error.code != "VALIDATION_ERROR" and not blamed:
+            if not self._blames_the_action(error):
                 raise
-            reasons = [f"{'.'.join(map(str, e.get('loc', ())))}: {e.get('msg')}" for e in error.data.get("errors", ())]
-            raise ActionError(f"That is not a valid action. {'; '.join(reasons) or message}") from None
+            raise ActionError(f"That is not a valid action. {_rejection_reason(error)}") from None
 
-    async def _render(self) -> str:
+    def _blames_the_action(self, error: ServerError) -> bool:
+        pattern = self._config.action_errors
+        if error.code == "EXECUTION_ERROR" and pattern:
+            return re.search(pattern, str(error.data.get("message"))) is not None
+        return error.code == "VALIDATION_ERROR"
+
+    async def _render_latest(self) -> str:
         if self._config.render:
-            return await self._own.render(self._latest)
-        return render_observation(self._config, self._latest, self._seen)
+            return await self._functions.render(self._latest_fields)
+        return render_observation(self._config, self._latest_fields, self._shown_fields)
 
 
-def _refused(reason: str) -> Outcome:
-    return Outcome([user(reason)], invalid=True)
+@contextlib.asynccontextmanager
+async def connect_openenv(
+    config: OpenEnvConfig, progress_timeout: float | None = None
+) -> AsyncIterator[Callable[[Task], contextlib.AbstractAsyncContextManager[OpenEnv]]]:
+    """Yields the EnvFactory of a server. `progress_timeout` bounds the wait for a full server: see SessionPool."""
+    pool = SessionPool(config, progress_timeout)
+    async with contextlib.aclosing(UserFunctions(config)) as functions:
+        await functions.start()
+        action_schema = await asyncio.to_thread(from_any_replica, config, fetch_action_schema)
+
+        @contextlib.asynccontextmanager
+        async def open_env(task: Task) -> AsyncIterator[OpenEnv]:
+            async with pool.session(reset_arguments(config, task)) as (session, first_observation):
+                yield OpenEnv(config, action_schema, functions, session, first_observation)
+
+        yield open_env
 
 
-class OpenEnvProvider:
-    def __init__(self, config: OpenEnvConfig) -> None:
-        self._config = config
-        self._pool, self._own = SessionPool(config), UserFunctions(config)
-        self.max_turns = config.max_turns
+def _invalid_action(error: ActionError) -> Outcome:
+    return Outcome([user(str(error))], invalid=True)
 
-    async def start(self) -> None:
-        await self._own.start()
-        schema = await asyncio.to_thread(from_any_replica, self._config, fetch_action_schema)
-        self._env = partial(OpenEnv, self._config, schema, self._own)
 
-    @contextlib.asynccontextmanager
-    async def open(self, task: Task) -> AsyncIterator[OpenEnv]:
-        async with self._pool.session(reset_arguments(self._config, task)) as (session, first):
-            yield self._env(session, first)
+def _rejection_reason(error: ServerError) -> str:
+    """Returns the server's validation error for each field, or else its message."""
+    reasons = []
+    for detail in error.data.get("errors", ()):
+        field = ".".join(str(part) for part in detail.get("loc", ()))
+        reasons.append(f"{field}: {detail.get('msg')}")
+    return "; ".join(reasons) or str(error.data.get("message"))
 
-    def others_are_playing(self) -> None:
-        self._pool.note_use()
 
-    async def aclose(self) -> None:
-        await self._own.aclose()
+def _may_have_tools(action_schema: dict[str, Any]) -> bool:
+    """A server with tools declares the tool call as its action, or else the bare base class of actions."""
+    fields = action_schema.get("properties", {}).keys() - {"metadata"}
+    return fields in (set(), {"type"}) or {"type", "tool_name", "arguments"} <= fields
+
+
+async def _list_tools(session: Session, action_schema: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the server's tools as function schemas. They are listed after each reset: a task may bring its own."""
+    if not _may_have_tools(action_schema):
+        return []
+    try:
+        listing = await session.call("step", {"type": "list_tools"})
+    except ServerError as error:
+        if error.code != "VALIDATION_ERROR":
+            raise
+        return []
+    try:
+        functions = [
+            {"name": tool["name"], "description": tool.get("description") or "", "parameters": tool["input_schema"]}
+            for tool in listing.fields["tools"]
+        ]
+    except (KeyError, TypeError):
+        functions = []
+    if not functions:
+        raise TaskError(f"the server listed no tools: {listing.fields!r:.200}")
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def tool_result_text(fields: dict[str, Any]) -> str:
+    """Returns a tool call's result or error as text. Raises a TaskError if the server could not reach the tool."""
+    match fields:
+        case {"error": {"error_type": "transport_error", "message": message}}:
+            raise TaskError(f"the server could not reach its tool: {message}")
+        case {"error": {"message": message}} | {"error": str(message)} if message:
+            return f"Error: {message}"
+        case {"result": {"content": [{"type": str()}, *_] as blocks}}:  # An MCP result.
+            return "\n".join(block.get("text") or f"({block.get('type')})" for block in blocks)
+        case {"result": {"content": [], "data": result}} | {"result": result}:
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+    return json.dumps({name: value for name, value in fields.items() if name != "metadata"}, ensure_ascii=False)

@@ -56,7 +56,7 @@ def _install(command: list[str | Path], folder: Path) -> None:
         command, cwd=folder, env=inherited_variables(), capture_output=True, text=True, timeout=INSTALL_TIMEOUT
     )
     if result.returncode:
-        raise UserError(f"env.server: installing its packages failed:\n{tail(result.stdout + result.stderr, 5)}")
+        raise UserError(f"env.server: installing its packages failed:\n{last_lines(result.stdout + result.stderr, 5)}")
 
 
 def inherited_variables() -> dict[str, str]:
@@ -64,5 +64,5 @@ def inherited_variables() -> dict[str, str]:
     return inherited | {"GRADIO_ANALYTICS_ENABLED": "False", "PYTHONDONTWRITEBYTECODE": "1"}
 
 
-def tail(text: str, lines: int) -> str:
+def last_lines(text: str, lines: int) -> str:
     return "\n".join(text.strip().splitlines()[-lines:])

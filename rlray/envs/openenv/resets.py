@@ -1,4 +1,4 @@
-"""Finds out whether a task is one problem, and whether different tasks are different problems."""
+"""Finds out whether a server gives one problem for one task, and different problems for different tasks."""
 
 import contextlib
 import re
@@ -9,10 +9,15 @@ from rlray.config import PLACEHOLDER, OpenEnvConfig
 from rlray.data.fields import field_at
 from rlray.data.task import Task, TaskSource
 from rlray.envs.openenv.client import ServerError
-from rlray.envs.openenv.env import NO_TASK, OpenEnvProvider
+from rlray.envs.openenv.env import NO_TASK, OpenEnv, connect_openenv
 
-REPEATS, TASKS, STEPS = 4, 6, 6
-# What differs between two episodes without being part of the problem.
+# The first task is run this many times.
+REPEATS = 4
+# This many tasks are compared, the first among them.
+TASKS = 6
+# The most made-up actions in one trial episode.
+STEPS = 6
+# Fields that differ between two episodes without being part of the problem.
 _INCIDENTAL = re.compile(
     r"(^|_)((episode|session|request|run|trace)_id|uuid|seed|time|timestamp|elapsed|count|at)(_|$)"
 )
@@ -24,78 +29,105 @@ NO_BASELINE = (
 
 @dataclass
 class _Trace:
+    """What one trial episode showed."""
+
     prompt: list[str]
-    fields: list[dict[str, Any]]
-    """Each observation, the reset's first."""
+    observations: list[dict[str, Any]]
+    """The fields of each observation, the reset's first."""
     has_tools: bool
     hidden: list[Any] = field(default_factory=list)
-    """The server's state, and what it answered to fixed actions."""
+    """What the prompt does not show: the server's state, and its answers to fixed actions."""
 
 
 async def compare_resets(config: OpenEnvConfig, tasks: TaskSource) -> list[str]:
-    """Warnings for `check`. It plays a few made-up actions in each of a few episodes, but calls no tool."""
-    async with contextlib.aclosing(OpenEnvProvider(config)) as provider:
-        await provider.start()
-        same = [await _trace(provider, tasks.task_at(0)) for _ in range(REPEATS)]
-        others = [await _trace(provider, tasks.task_at(index)) for index in range(1, TASKS)]
-    first, traces, warnings = same[0], same + others, []
-    if any(trace.prompt != first.prompt for trace in same):
-        warnings.append(f"Resets with the same seed gave different first observations. {NO_BASELINE}")
-    elif any(trace.hidden != first.hidden for trace in same):
-        warnings.append(f"Resets with the same seed look alike, but the server hides randomness. {NO_BASELINE}")
-    elif all((trace.prompt, trace.hidden) == (first.prompt, first.hidden) for trace in others):
+    """Returns warnings for `rlray check`. It sends a few made-up actions in a few episodes, but calls no tool."""
+    trial_tasks = [tasks.task_at(0)] * REPEATS + [tasks.task_at(index) for index in range(1, TASKS)]
+    traces = []
+    async with connect_openenv(config) as open_env:
+        for task in trial_tasks:
+            async with open_env(task) as env:
+                traces.append(await _run_trial(env, task))
+
+    first = traces[0]
+    warnings = _seed_warnings(traces[:REPEATS], traces[REPEATS:])
+    if any(NO_TASK in text for text in first.prompt):
+        available = ", ".join(_field_paths(first.observations[0])) or "it has none"
         warnings.append(
+            "The server's reset gives the model no task. Take prompts from a dataset (env.path), or choose among the "
+            f"reset's fields with env.observation_fields: {available}."
+        )
+    if not first.has_tools:
+        warnings += _missing_field_warnings(config, traces)
+    return warnings
+
+
+async def _run_trial(env: OpenEnv, task: Task) -> _Trace:
+    history = await env.reset(task)
+    trace = _Trace([message.content for message in history], [env.first_observation.fields], bool(history.tools))
+    with contextlib.suppress(ServerError):  # A server need not tell its state.
+        trace.hidden.append(_without_incidentals(await env.session.state()))
+    if trace.has_tools:
+        return trace
+    for index in range(STEPS):
+        with contextlib.suppress(ServerError):  # A server need not accept a made-up action.
+            answer = await env.session.call("step", env.action_format.example(index))
+            trace.observations.append(answer.fields)
+            trace.hidden.append((_without_incidentals(answer.fields), answer.reward, answer.done))
+            if answer.done:
+                break
+    return trace
+
+
+def _seed_warnings(same_task: list[_Trace], other_tasks: list[_Trace]) -> list[str]:
+    first = same_task[0]
+    if any(trace.prompt != first.prompt for trace in same_task):
+        return [f"Resets with the same seed gave different first observations. {NO_BASELINE}"]
+    if any(trace.hidden != first.hidden for trace in same_task):
+        return [f"Resets with the same seed look alike, but the server hides randomness. {NO_BASELINE}"]
+    if all(trace.prompt == first.prompt and trace.hidden == first.hidden for trace in other_tasks):
+        return [
             f"{TASKS} different tasks gave the same first observation, state and answers, so they seem to be one task "
             "repeated. GRPO would learn that task by heart, and evaluation would ask it again. "
             "See whether the server wants other reset arguments (env.reset, env.path or env.split)."
-        )
-    if any(NO_TASK in text for text in first.prompt):
-        warnings.append(
-            "The server's reset gives the model no task. Take prompts from a dataset (env.path), or choose among the "
-            f"reset's fields with env.observation_fields: {', '.join(_paths(first.fields[0])) or 'it has none'}."
-        )
-    seen = [fields for trace in traces for fields in trace.fields]
-    named = {
+        ]
+    return []
+
+
+def _missing_field_warnings(config: OpenEnvConfig, traces: list[_Trace]) -> list[str]:
+    """Returns a warning for each field that the config names and no observation had."""
+    observations = []
+    for trace in traces:
+        observations += trace.observations
+    paths_by_key = {
         "observation_fields": config.observation_fields or [],
         "observation_template": PLACEHOLDER.findall(config.observation_template or ""),
         "observation_rewards": list(config.observation_rewards),
     }
-    if not first.has_tools:
-        warnings += [
-            f"env.{key}: none of {len(seen)} trial observations had the field {path}. The last had: "
-            + ", ".join(_paths(seen[-1]))
-            for key, paths in named.items()
-            for path in paths
-            if all(field_at(fields, path) is None for fields in seen)
-        ]
+    warnings = []
+    for key, paths in paths_by_key.items():
+        for path in paths:
+            if all(field_at(fields, path) is None for fields in observations):
+                warnings.append(
+                    f"env.{key}: none of {len(observations)} trial observations had the field {path}. "
+                    f"The last had: {', '.join(_field_paths(observations[-1]))}"
+                )
     return warnings
 
 
-async def _trace(provider: OpenEnvProvider, task: Task) -> _Trace:
-    async with provider.open(task) as env:
-        history = await env.reset(task)
-        trace = _Trace([message.content for message in history], [env.first.fields], bool(history.tools))
-        with contextlib.suppress(ServerError):  # A server need not tell its state.
-            trace.hidden.append(_essence(await env.session.state()))
-        for index in range(0 if trace.has_tools else STEPS):
-            with contextlib.suppress(ServerError):  # Nor take a made-up action.
-                answer = await env.session.call("step", env.actions.example(index))
-                trace.fields.append(answer.fields)
-                trace.hidden.append((_essence(answer.fields), answer.reward, answer.done))
-                if answer.done:
-                    break
-    return trace
-
-
-def _essence(value: Any) -> Any:
+def _without_incidentals(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _essence(inner) for name, inner in value.items() if not _INCIDENTAL.search(name)}
-    return list(map(_essence, value)) if isinstance(value, list) else value
+        return {name: _without_incidentals(inner) for name, inner in value.items() if not _INCIDENTAL.search(name)}
+    if isinstance(value, list):
+        return [_without_incidentals(item) for item in value]
+    return value
 
 
-def _paths(fields: dict[str, Any]) -> list[str]:
-    return [
-        path
-        for name, value in fields.items()
-        for path in ([f"{name}.{inner}" for inner in _paths(value)] if isinstance(value, dict) else [name])
-    ]
+def _field_paths(fields: dict[str, Any]) -> list[str]:
+    """Returns the name of each field, a nested one as `a.b`."""
+    paths = []
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            paths += [f"{name}.{inner}" for inner in _field_paths(value)]
+        else:
+            paths.append(name)
+    return paths

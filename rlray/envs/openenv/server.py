@@ -1,4 +1,4 @@
-"""Launches an OpenEnv server on loopback, in a virtual environment of its own."""
+"""Launches the servers of `env.server` on loopback, each in a virtual environment of its own, and watches them."""
 
 import contextlib
 import socket
@@ -10,71 +10,93 @@ from pathlib import Path
 
 import yaml
 
-from rlray.config import OpenEnvConfig
+from rlray.config import Config, OneEnv, OpenEnvConfig, members, with_members
 from rlray.config.paths import SAMPLES
-from rlray.envs.openenv.install import inherited_variables, server_python, tail
+from rlray.envs.openenv.install import inherited_variables, last_lines, server_python
 from rlray.envs.openenv.web import RefusedError, fetch, fetch_action_schema
 from rlray.errors import RunError, UserError
 from rlray.host import Tether
+from rlray.tasks.mix import naming_the_env
 
 _ports_given: set[int] = set()
 
 
 def server_folder(server: str) -> Path:
-    samples = {path.parent.name: path.parent for path in sorted(SAMPLES.glob("*/openenv.yaml"))}
-    if Path(server, "openenv.yaml").is_file():  # In a job, a folder is named from the working folder.
+    """Returns the folder that `env.server` names: one with an `openenv.yaml`, or else a shipped sample's."""
+    if Path(server, "openenv.yaml").is_file():  # In a job, a folder is named relative to the working folder.
         return Path(server)
-    if server not in samples:
-        problem = f"env.server: {server} is no folder with an openenv.yaml, nor a sample ({', '.join(samples)})"
-        clone = ". Run: git clone https://github.com/meta-pytorch/OpenEnv" if server.startswith("OpenEnv/") else ""
-        raise UserError(problem + clone)
-    return samples[server]
+    samples = {path.parent.name: path.parent for path in sorted(SAMPLES.glob("*/openenv.yaml"))}
+    if server in samples:
+        return samples[server]
+    problem = f"env.server: {server} is no folder with an openenv.yaml, nor a sample ({', '.join(samples)})"
+    if server.startswith("OpenEnv/"):
+        problem += ". Run: git clone https://github.com/meta-pytorch/OpenEnv"
+    raise UserError(problem)
 
 
 def _free_port() -> int:
-    """Never the same twice: a replica that is still starting has not bound its own yet."""
+    """Returns a free port, and never the same one twice: a replica that is starting has not bound its own yet."""
     while True:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            if (port := probe.getsockname()[1]) not in _ports_given:
-                _ports_given.add(port)
-                return port
+            port = probe.getsockname()[1]
+        if port not in _ports_given:
+            _ports_given.add(port)
+            return port
 
 
-class _Pulse(threading.Thread):
-    """Asks a server for its health, and ends when that has gone unanswered for too long."""
+class _HealthMonitor(threading.Thread):
+    """Polls a server's `/health`, and sets `frozen` when that has gone unanswered for too long."""
 
-    def __init__(self, url: str, to_start: float, to_answer: float) -> None:
+    def __init__(self, url: str, start_timeout: float, answer_timeout: float) -> None:
         super().__init__(daemon=True)
-        self._url, self._to_answer = url, to_answer
-        self._silence, self.patience, self.lost, self.dismissed = 0.0, to_start, False, threading.Event()
+        self.frozen = False
+        self.timeout = start_timeout
+        """The silence that is tolerated: `start_timeout` until the first answer, and then `answer_timeout`."""
+        self._url = url
+        self._answer_timeout = answer_timeout
+        self._silent_seconds = 0.0
+        self._cancelled = threading.Event()
         self.start()
 
-    def answered(self) -> None:
-        self._silence, self.patience = 0.0, self._to_answer
+    def note_answer(self) -> None:
+        self._silent_seconds = 0.0
+        self.timeout = self._answer_timeout
+
+    def cancel(self) -> None:
+        self._cancelled.set()
 
     def run(self) -> None:
-        interval = min(2, self._to_answer / 4)
-        while not self.lost and not self.dismissed.wait(interval):
+        interval = min(2, self._answer_timeout / 4)
+        request_timeout = interval * 2
+        while not self.frozen and not self._cancelled.wait(interval):
             began = time.monotonic()
             try:
                 with contextlib.suppress(RefusedError):
-                    fetch(self._url, "/health", {}, timeout=interval * 2)
+                    fetch(self._url, "/health", {}, timeout=request_timeout)
             except ConnectionError:
-                # Capped, so that a pause of this whole machine does not count against the server.
-                self._silence += interval + min(time.monotonic() - began, interval * 2)
-                self.lost = self._silence > self.patience
+                # Capped, so that a pause of this entire machine does not count against the server.
+                self._silent_seconds += interval + min(time.monotonic() - began, request_timeout)
+                self.frozen = self._silent_seconds > self.timeout
             else:
-                self.answered()
+                self.note_answer()
 
 
 class Server:
     """A server process that keeps its address when it is started again."""
 
     def __init__(
-        self, server: str, log: Path, variables: Mapping[str, str] = {}, to_start: float = 120, to_answer: float = 60
+        self,
+        server: str,
+        log: Path,
+        variables: Mapping[str, str] = {},
+        start_timeout: float = 120,
+        answer_timeout: float = 60,
     ) -> None:
-        self._folder, self._log, self._variables = server_folder(server), log, dict(variables)
-        self._patience = to_start, to_answer
+        self._folder = server_folder(server)
+        self._log = log
+        self._variables = dict(variables)
+        self._start_timeout = start_timeout
+        self._answer_timeout = answer_timeout
         try:
             app = yaml.safe_load((self._folder / "openenv.yaml").read_text())["app"]
         except (yaml.YAMLError, KeyError, TypeError):
@@ -85,6 +107,7 @@ class Server:
         self.start()
 
     def start(self) -> None:
+        """Starts the process, without waiting for it to answer."""
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 [*self._command, "--host", "127.0.0.1", "--port", str(self._port)],
@@ -96,51 +119,78 @@ class Server:
                 start_new_session=True,
             )
         self._tether = Tether(self.process.pid)
-        self._pulse = _Pulse(self.url, *self._patience)
+        self._health = _HealthMonitor(self.url, self._start_timeout, self._answer_timeout)
 
     def failure(self) -> str | None:
-        """How the process ended or froze, if it has."""
-        if (status := self.process.poll()) is None:
-            return f"it has not answered for {self._pulse.patience:g} s" if self._pulse.lost else None
-        last = tail(self._log.read_text(errors="replace"), 1)
-        return f"it ended with status {status}. The last line of {self._log}: {last or '(none)'}"
+        """Says how the process ended or froze. Returns None while it is well."""
+        status = self.process.poll()
+        if status is not None:
+            last_line = last_lines(self._log.read_text(errors="replace"), 1)
+            return f"it ended with status {status}. The last line of {self._log}: {last_line or '(none)'}"
+        if self._health.frozen:
+            return f"it has not answered for {self._health.timeout:g} s"
+        return None
 
     def wait_until_up(self) -> None:
-        timeout = self._patience[0]
-        deadline = time.monotonic() + timeout
-        while not (failure := self.failure()):
+        deadline = time.monotonic() + self._start_timeout
+        while True:
+            failure = self.failure()
+            if failure:
+                raise UserError(f"env.server did not start: {failure}")
             try:
                 fetch_action_schema(self.url, {})
             except ConnectionError as error:
                 if time.monotonic() > deadline:
-                    raise RunError(f"{error}, {timeout:g} s after its launch (env.connect_timeout)") from None
+                    message = f"{error}, {self._start_timeout:g} s after its launch (env.connect_timeout)"
+                    raise RunError(message) from None
                 time.sleep(0.2)
             else:
-                self._pulse.answered()
+                self._health.note_answer()
                 return
-        raise UserError(f"env.server did not start: {failure}")
 
     def close(self) -> None:
-        self._pulse.dismissed.set()
+        self._health.cancel()
         self._tether.kill()
         self.process.wait()
 
 
 @contextlib.contextmanager
 def launch_servers(config: OpenEnvConfig, log: Path) -> Iterator[tuple[OpenEnvConfig, list[Server]]]:
-    """Starts the replicas of `env.server`, if any, and gives the section with their addresses. It does not wait.
+    """Starts the replicas of one `env.server`, if it is set, without waiting until they are up.
 
-    The first writes to `log`, and the others beside it.
+    Yields the section with their addresses as its `url`, and the replicas. The first replica writes to `log`, and the
+    others to numbered files beside it.
     """
     if not config.server:
         yield config, []
         return
     # A frozen server must be found while the episodes that wait for it still have time.
-    to_answer = min(config.step_timeout, config.connect_timeout / 2)
+    answer_timeout = min(config.step_timeout, config.connect_timeout / 2)
     with contextlib.ExitStack() as stack:
         servers = []
         for index in range(config.replicas):
-            own_log = log.with_stem(f"{log.stem}-{index + 1}") if index else log
-            server = Server(config.server, own_log, config.server_variables, config.connect_timeout, to_answer)
-            servers.append(stack.enter_context(contextlib.closing(server)))
-        yield config.model_copy(update={"url": [server.url for server in servers], "server": None}), servers
+            replica_log = log.with_stem(f"{log.stem}-{index + 1}") if index else log
+            server = Server(config.server, replica_log, config.server_variables, config.connect_timeout, answer_timeout)
+            stack.callback(server.close)
+            servers.append(server)
+        urls = [server.url for server in servers]
+        yield config.model_copy(update={"url": urls, "server": None}), servers
+
+
+@contextlib.contextmanager
+def run_servers(config: Config, logs: Path) -> Iterator[tuple[Config, list[Server]]]:
+    """Starts the servers of all of a run's environments, without waiting until they are up.
+
+    Yields the config with their addresses, and the servers.
+    """
+    sections: dict[str, OneEnv] = {}
+    servers = []
+    with contextlib.ExitStack() as stack:
+        for name, env in members(config.env).items():
+            if env.type != "openenv":
+                continue
+            log = logs / (f"{name}.server.log" if name else "server.log")
+            with naming_the_env(name):
+                sections[name], replicas = stack.enter_context(launch_servers(env, log))
+            servers += replicas
+        yield config.model_copy(update={"env": with_members(config.env, sections)}), servers

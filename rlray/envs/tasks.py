@@ -1,0 +1,58 @@
+"""Builds a run's tasks from its config: the training stream and the evaluation sets."""
+
+import itertools
+from collections.abc import Iterator
+
+from rlray.config import HELD_OUT, Config, EnvConfig, MixConfig
+from rlray.data.task import PreflightTask, Task, TaskSource, derive_seed
+from rlray.envs.openenv.tasks import openenv_tasks
+from rlray.tasks.dataset import Dataset, DatasetTasks
+from rlray.tasks.mix import MixedTasks, naming_the_env
+from rlray.tasks.seeds import SeededTasks
+
+
+def make_tasks(env: EnvConfig, seed: int) -> TaskSource:
+    """Returns the task source of an `env` section. Without rows or a server's list, a task is only a seed."""
+    if env.type == "mix":
+        sources = {}
+        for name, member in env.mix.items():
+            with naming_the_env(name):
+                sources[name] = make_tasks(member, derive_seed(seed, name))
+        return MixedTasks(sources, env.weights)
+    if env.type == "openenv":
+        return openenv_tasks(env, seed)
+    if env.path:
+        return DatasetTasks(env, seed)
+    return SeededTasks(seed)
+
+
+class RunTasks:
+    """All tasks of a run: the training stream, and the tasks of each evaluation set."""
+
+    def __init__(self, config: Config) -> None:
+        self.training = make_tasks(config.env, config.seed)
+        self.evaluation: dict[str, list[Task]] = {}
+        self._eval_datasets: dict[str, Dataset] = {}
+        """The rows of each evaluation set that has a `path` of its own."""
+        for name, eval_set in config.eval_sets.items():
+            if eval_set.own_rows and eval_set.tasks:
+                assert not isinstance(eval_set.env, MixConfig) and eval_set.env.path
+                dataset = Dataset(eval_set.env, eval_set.env.path, config.seed, f"{name}-")
+                self._eval_datasets[name] = dataset
+                self.evaluation[name] = dataset.first(eval_set.tasks)
+            else:
+                self.evaluation[name] = self.training.held_out(eval_set.tasks)
+
+    def preflight_tasks(self, longest: int | None) -> Iterator[PreflightTask]:
+        """Yields the tasks to check before training: all, or the first and the N `longest` of each source."""
+        for location, task in self.training.preflight_tasks(longest):
+            yield PreflightTask(HELD_OUT, location, task)
+        for name, tasks in self.evaluation.items():
+            if name in self._eval_datasets:
+                for location, task in itertools.islice(self._eval_datasets[name], len(tasks)):
+                    yield PreflightTask(name, location, task)
+            elif name != HELD_OUT:
+                # This set reuses the held-out tasks, so one task of each environment is enough to try its settings.
+                for _, tasks_of_env in itertools.groupby(tasks, lambda task: task.env):
+                    first = next(tasks_of_env)
+                    yield PreflightTask(name, f"task {first.id}", first)
