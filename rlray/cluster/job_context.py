@@ -11,7 +11,7 @@ import psutil
 
 from rlray.config import Config
 from rlray.config.env import members
-from rlray.config.paths import map_inputs, resolve
+from rlray.config.paths import map_paths, resolve
 from rlray.errors import UserError
 
 # The environment variables that `rlray submit` gives a job: the submitter's working folder, and the key under which
@@ -41,7 +41,7 @@ def with_lasting_paths(config: Config) -> Config:
 
     # Each node has its copy of the job's files at another path, so inputs stay relative to the working folder.
     prefix = os.getcwd() + os.sep
-    return Config.model_validate(map_inputs(config.to_dict(), lambda key, value: value.removeprefix(prefix)))
+    return Config.model_validate(map_paths(config.to_dict(), lambda setting, path: path.removeprefix(prefix)))
 
 
 def lasting_folder() -> Path:

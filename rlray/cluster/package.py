@@ -16,8 +16,9 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rlray.config import Config
-from rlray.config.paths import CODE_KEYS, map_inputs
+from rlray.config import Config, PathKind
+from rlray.config.paths import CODE_KINDS, INPUT_KINDS, map_paths
+from rlray.config.walk import Setting
 from rlray.errors import UserError
 from rlray.store.run_folder import RunFolder
 
@@ -43,8 +44,9 @@ class Package:
 
     def take(self, config: Config) -> Config:
         """Adds the config's inputs. Gives the config as it reads from within the package."""
-        data = map_inputs(config.to_dict(), lambda key, value: self._code(value) if key in CODE_KEYS else value)
-        return Config.model_validate(map_inputs(data, lambda key, v: v if key in CODE_KEYS else self._data(key, v)))
+        data = map_paths(config.to_dict(), lambda setting, source: self._code(source), CODE_KINDS)
+        data = map_paths(data, self._data, INPUT_KINDS - CODE_KINDS)
+        return Config.model_validate(data)
 
     def write(self, target: Path, extra: dict[str, str] | None = None) -> None:
         with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
@@ -54,15 +56,15 @@ class Package:
             for name, path in self.files.items():
                 archive.write(path, name)
 
-    def _data(self, key: str, value: str) -> str:
+    def _data(self, setting: Setting, value: str) -> str:
         if not os.path.isabs(value):  # A hub name, or a path that only the cluster has.
             return value
         paths = [value] if os.path.exists(value) else glob.glob(value, recursive=True)
         before = dict(self.files), self._bytes
-        if all(self._add(Path(path), _name(Path(path)), links=key.endswith("path")) for path in paths):
+        if all(self._add(Path(path), _name(Path(path)), links=setting.path_kind is PathKind.DATA) for path in paths):
             return _name(Path(value)) if paths else value
         self.files, self._bytes = before
-        logger.info("%s is too large to ship, so the cluster must have it at the same path: %s", key, value)
+        logger.info("%s is too large to ship, so the cluster must have it at the same path: %s", setting.key, value)
         return value
 
     def _code(self, source: str) -> str:

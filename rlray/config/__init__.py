@@ -32,7 +32,7 @@ from rlray.config.runtime import (
     WeightsConfig,
 )
 from rlray.config.schema import Config, check_extras, check_trainable, run_location
-from rlray.config.section import VARIABLE, Count, Section
+from rlray.config.section import VARIABLE, Count, PathKind, Section
 from rlray.config.tools import FunctionTool, InterpreterTool, McpTool, ToolSettings
 from rlray.config.training import BUILT_IN, PRESETS, ChatConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
 
@@ -69,6 +69,7 @@ __all__ = [
     "ObservationReward",
     "OneEnv",
     "OpenEnvConfig",
+    "PathKind",
     "PythonConfig",
     "RecoveryConfig",
     "Resources",

@@ -1,4 +1,7 @@
-"""The `env` section in each of its types: where tasks come from, and how their episodes run."""
+"""The `env` section in each of its types: where tasks come from, and how their episodes run.
+
+Each `type` is marked FIXED_EVEN_IF_NEW, because that is how a resume notices an environment added to a mix.
+"""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -6,29 +9,39 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
 from rlray.config.rewards import RewardSettings
-from rlray.config.section import VARIABLE, Count, Name, Seconds, Section
+from rlray.config.section import VARIABLE, Count, Name, OnResume, PathKind, Seconds, Section, as_list, variables_in
 from rlray.config.tools import ToolSettings
 
 PLACEHOLDER = re.compile(r"\{\{ *([^{}\s][^{}]*?) *\}\}")
+"""Matches `{{name}}` in a prompt template or an observation template."""
+UNMIXED = ""
+"""The name that a run's only environment has, where the environments of a mix have theirs."""
+
+_TYPE_IMPLIED_BY_KEY = {"mix": "mix", "url": "openenv", "server": "openenv", "code": "unsaid"}
+"""The type of a section without `type`. `code` fits three types, so it implies an invalid one and the user is asked."""
+_Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+_Weight = Annotated[float, Field(ge=0)]
 
 
 def is_hub(source: str) -> bool:
-    """Any other source of rows is a local file, folder or glob."""
+    """Whether a source of rows is a dataset on the hub. Any other source is a local file, folder or glob."""
     return source.startswith("hf://")
 
 
 class RowSettings(Section):
-    """Tasks from rows. A dataset needs them. Any other kind of `env` plays seeds when it has no `path`."""
+    """Tasks from rows. A dataset needs them. Any other type of `env` uses seeds as tasks when it has no `path`."""
 
     needs_prompt: ClassVar[bool] = False
+    """Whether every row must have a prompt."""
 
-    path: str | None = Field(None, min_length=1)
+    # A checkpoint holds a fingerprint of the rows, so the files may move.
+    path: Annotated[str | None, PathKind.DATA, OnResume.MAY_CHANGE] = Field(None, min_length=1)
     """A JSONL, JSON, CSV, TSV or Parquet file, a folder, a glob, or `hf://datasets/OWNER/NAME[/SUBSET]/SPLIT`."""
     prompt_column: str = "prompt"
     """The column with the prompt: text, a list of messages, or a list of token ids. Only a dataset must have one."""
     prompt_template: str | None = None
     """Builds the prompt from columns, each written as `{{name}}`. `{{prompt}}` stands for `prompt_column`."""
-    eval_path: str | None = None
+    eval_path: Annotated[str | None, PathKind.DATA, OnResume.MAY_CHANGE] = None
     """Evaluation tasks, in any form that `path` takes."""
     holdout: float = Field(0, ge=0, lt=1)
     """The share of `path` that is kept out of training, for evaluation."""
@@ -53,6 +66,7 @@ class RowSettings(Section):
 
     @property
     def has_held_out(self) -> bool:
+        """Whether there are tasks to evaluate on. Seeds always have a held-out range."""
         return self.path is None or bool(self.eval_path or self.holdout)
 
 
@@ -64,15 +78,15 @@ class EnvSection(ToolSettings, RewardSettings):
     max_episode_tokens: Count | None = None
     """Tokens that the model may write in one episode, over all its replies."""
     invalid_reward: float = 0
-    """Added for a reply with an invalid action, so that it does not beat an honest loss. Not for agents."""
+    """Added to the reward for a reply with an invalid action, so that it does not beat a lost game. Not for agents."""
     think_again_below: float | None = None
     """A training episode with less reward than this gets a second try, which alone is scored. Not for agents."""
     think_again_prompt: str = "That is not right yet. Think again, then give your answer."
     """The message before the second try."""
-    episode_timeout: Seconds = 1800
-    """Seconds that one episode may take. Waiting for a place on the server does not count."""
-    attempts: Count = 3
-    """Tries of a failing episode or reward call before its task is set aside."""
+    episode_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 1800
+    """Seconds that one episode may take. Waiting for a session on the server does not count."""
+    attempts: Annotated[Count, OnResume.MAY_CHANGE] = 3
+    """Attempts at a failing episode or reward call before its task is set aside."""
 
 
 class ObservationReward(Section):
@@ -86,66 +100,93 @@ class ObservationReward(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_number_or_mapping(cls, entry: object) -> object:
-        if isinstance(entry, dict) and (unknown := [key for key in entry if key not in cls.model_fields]):
-            raise ValueError(f"it has the keys weight and over, not {unknown[0]}. Write a nested field as a.b")
-        return entry if isinstance(entry, dict | cls) else {"weight": entry}
+        if isinstance(entry, cls):
+            return entry
+        if not isinstance(entry, dict):
+            return {"weight": entry}
+        for key in entry:
+            if key not in cls.model_fields:
+                raise ValueError(f"it has the keys weight and over, not {key}. Write a nested field as a.b")
+        return entry
 
 
 class SteppedSection(EnvSection):
     """An environment that answers actions with observations."""
 
     max_actions: Count = 1
-    """Actions that one reply may hold. They run in order, until the end or an invalid one."""
+    """Actions that one reply may hold. They run in order, until the episode ends or one is invalid."""
     macro_observations: Literal["last", "all"] = "last"
     """What the model sees after a reply with several actions."""
-    observation_rewards: dict[str, ObservationReward] = {}
+    observation_rewards: Annotated[dict[str, ObservationReward], OnResume.FIXED_EVEN_IF_NEW] = {}
     """Observation fields to add to the reward, each with its weight or `{weight, over}`. At 0 it is only logged."""
+
+
+class DatasetConfig(RowSettings, EnvSection):
+    """Prompts from files or the Hugging Face hub, scored by your function."""
+
+    needs_prompt = True
+
+    type: Annotated[Literal["dataset"], OnResume.FIXED_EVEN_IF_NEW] = "dataset"
+    """May be left out when `path` is given."""
+    skip_unplayable: Annotated[bool, OnResume.MAY_CHANGE] = False
+    """Set aside prompts that are too long or that the chat template refuses, in place of refusing the dataset."""
+
+    @model_validator(mode="after")
+    def _rows_and_reward(self) -> Self:
+        if not self.path:
+            raise ValueError("a dataset needs a path")
+        if not self.reward:
+            raise ValueError("a dataset needs a reward")
+        return self
 
 
 class OpenEnvConfig(RowSettings, SteppedSection):
     """Episodes on an OpenEnv server."""
 
-    type: Literal["openenv"] = "openenv"
+    type: Annotated[Literal["openenv"], OnResume.FIXED_EVEN_IF_NEW] = "openenv"
     """May be left out when `url` or `server` is given."""
-    url: list[str] = []
+    url: Annotated[list[str], OnResume.MAY_CHANGE] = []
     """The server's address, or a list of replicas."""
-    headers: dict[str, str] = {}
+    headers: Annotated[dict[str, str], OnResume.MAY_CHANGE] = {}
     """Sent with every request. Each value takes its secret from an environment variable: `Bearer ${TOKEN}`."""
-    server: str | None = None
+    # On resume `url` may take its place, but another server may not.
+    server: Annotated[str | None, PathKind.SERVER, OnResume.MAY_BE_UNSET] = None
     """A server for rlray to launch: a folder with an `openenv.yaml`, or the name of a shipped sample."""
-    replicas: Count = 1
-    """Copies of `server` to launch. Like the next key it is ignored with `url`, so that a recipe can take either."""
-    server_variables: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
+    replicas: Annotated[Count, OnResume.MAY_CHANGE] = 1
+    """Copies of `server` to launch. With `url` it is ignored, like `server_variables`, so a recipe can take either."""
+    server_variables: Annotated[dict[str, _Text], OnResume.FIXED_EVEN_IF_NEW] = {}
     """Environment variables for `server`, beside rlray's own. They are saved with the run, so put no secret here."""
-    reset: dict[str, JsonValue] = {}
+    reset: Annotated[dict[str, JsonValue], OnResume.FIXED_EVEN_IF_NEW] = {}
     """Arguments for every reset, beside the task's seed."""
     reset_columns: list[str] | None = None
     """The columns of `path` that are sent as reset arguments. By default all but the prompt."""
     split: str | None = None
     """Takes the tasks from this split of the server's own task list."""
-    eval_split: str | None = None
+    eval_split: Annotated[str | None, OnResume.MAY_CHANGE] = None
     """The split of the server's task list to evaluate on."""
     observation_fields: list[str] | None = Field(None, min_length=1)
     """The fields that the model sees, a nested one as `a.b`. By default all but metadata and rewards."""
     observation_template: str | None = None
     """Builds what the model sees from fields, each written as `{{name}}`."""
-    render: str | None = None
+    render: Annotated[str | None, PathKind.CODE] = None
     """`file.py:function` or `module:function` that turns an observation into text."""
-    parse: str | None = None
+    parse: Annotated[str | None, PathKind.CODE] = None
     """`file.py:function` or `module:function` that turns a reply into an action, or into a list of them."""
     action_errors: str | None = r"(?i)\b(invalid|illegal|unknown) (action|move|literal)|\bis not a (valid|legal) "
     """A pattern for the server's exceptions that mean a bad action. The model is told these; others are failures."""
     max_turns: Count = 4
     """Replies of the model per episode, not counting those that only call `env.tools`."""
-    step_timeout: Seconds = 120
+    step_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 120
     """Seconds that one reset or step may take, and one call of `render` or `parse`."""
-    connect_timeout: Seconds = 120
+    connect_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 120
     """Seconds that the server may stay down, or full at the start, before the run stops. Full later, it warns."""
 
     @field_validator("url", mode="before")
     @classmethod
-    def _listed(cls, value: object) -> object:
-        return [] if value is None else [value] if isinstance(value, str) else value
+    def _url_as_list(cls, value: object) -> object:
+        if value is None or isinstance(value, str):
+            return as_list(value)
+        return value
 
     @field_validator("action_errors")
     @classmethod
@@ -159,13 +200,14 @@ class OpenEnvConfig(RowSettings, SteppedSection):
     @model_validator(mode="before")
     @classmethod
     def _holds_no_secret(cls, data: object) -> object:
-        """Before the fields' own checks, whose errors would repeat the value."""
-        if isinstance(data, dict):
-            if re.search(r"[@?]", str(data.get("url"))):
-                raise ValueError("url may hold no credentials or query, since it is logged. Use env.headers")
-            headers = data.get("headers", {})
-            if not isinstance(headers, dict) or not all(VARIABLE.search(str(value)) for value in headers.values()):
-                raise ValueError('each of headers should name a variable, as in {Authorization: "Bearer ${TOKEN}"}')
+        """Refuses secrets in `url` and `headers` before the fields' own checks, whose errors would repeat them."""
+        if not isinstance(data, dict):
+            return data
+        if re.search(r"[@?]", str(data.get("url"))):
+            raise ValueError("url may hold no credentials or query, since it is logged. Use env.headers")
+        headers = data.get("headers", {})
+        if not isinstance(headers, dict) or not all(VARIABLE.search(str(value)) for value in headers.values()):
+            raise ValueError('each of headers should name a variable, as in {Authorization: "Bearer ${TOKEN}"}')
         return data
 
     @model_validator(mode="after")
@@ -185,7 +227,8 @@ class OpenEnvConfig(RowSettings, SteppedSection):
             raise ValueError("eval_split needs a split")
         if self.reset_columns and not self.path:
             raise ValueError("reset_columns needs a path")
-        if sum(map(bool, (self.observation_fields, self.observation_template, self.render))) > 1:
+        ways_to_render = [way for way in (self.observation_fields, self.observation_template, self.render) if way]
+        if len(ways_to_render) > 1:
             raise ValueError("give only one of observation_fields, observation_template and render")
         if self.observation_template is not None and not PLACEHOLDER.search(self.observation_template):
             raise ValueError("observation_template names no field. Write one in double braces, as in {{board}}")
@@ -200,21 +243,21 @@ class OpenEnvConfig(RowSettings, SteppedSection):
     @property
     def secrets(self) -> list[str]:
         """The environment variables that the section names."""
-        return super().secrets + [name for value in self.headers.values() for name in VARIABLE.findall(value)]
+        return super().secrets + variables_in(self.headers.values())
 
 
 class CodeSection(RowSettings, EnvSection):
     """[Your own code](environments.md#your-own-code): an Env class, a Gymnasium-style environment or an agent loop."""
 
-    type: Literal["python", "gym", "agent"]
+    type: Annotated[Literal["python", "gym", "agent"], OnResume.FIXED_EVEN_IF_NEW]
     """`python`, `gym` or `agent`."""
-    code: str
+    code: Annotated[str, PathKind.CODE]
     """`file.py:name` or `module:name`: the class, the function that makes a Gym environment, or the agent."""
-    options: dict[str, JsonValue] = {}
-    """Keyword arguments for it."""
+    options: Annotated[dict[str, JsonValue], OnResume.FIXED_EVEN_IF_NEW] = {}
+    """Keyword arguments for `code`."""
     max_turns: Count = 32
-    """Replies of the model per episode. Those that only call `env.tools` count for an agent alone."""
-    block_timeout: Seconds = 120
+    """Replies of the model per episode. Replies that only call `env.tools` count only for an agent."""
+    block_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 120
     """Seconds that the code may run without returning or awaiting."""
 
     @field_validator("code")
@@ -227,17 +270,17 @@ class CodeSection(RowSettings, EnvSection):
 
 
 class PythonConfig(CodeSection, SteppedSection):
-    type: Literal["python"]
+    type: Annotated[Literal["python"], OnResume.FIXED_EVEN_IF_NEW]
     """Your own Env class."""
 
 
 class GymConfig(CodeSection, SteppedSection):
-    type: Literal["gym"]
+    type: Annotated[Literal["gym"], OnResume.FIXED_EVEN_IF_NEW]
     """A text environment with Gymnasium's `reset` and `step`."""
 
 
 class AgentConfig(CodeSection):
-    type: Literal["agent"]
+    type: Annotated[Literal["agent"], OnResume.FIXED_EVEN_IF_NEW]
     """Your own `async def run(task, llm)`."""
 
     @field_validator("invalid_reward")
@@ -254,41 +297,21 @@ class AgentConfig(CodeSection):
             raise ValueError("an agent writes its own turns, so it has to ask for a second try itself")
 
 
-# The name of a run's only environment, among those of a mix.
-UNMIXED = ""
-# The keys that give away a section's type.
-_TELLING = {"mix": "mix", "url": "openenv", "server": "openenv", "code": "unsaid"}
-
-
-class DatasetConfig(RowSettings, EnvSection):
-    """Prompts from files or the Hugging Face hub, scored by your function."""
-
-    needs_prompt = True
-
-    type: Literal["dataset"] = "dataset"
-    """May be left out when `path` is given."""
-    skip_unplayable: bool = False
-    """Set aside prompts that are too long or that the chat template refuses, in place of refusing the dataset."""
-
-    @model_validator(mode="after")
-    def _rows_and_reward(self) -> Self:
-        if not self.path:
-            raise ValueError("a dataset needs a path")
-        if not self.reward:
-            raise ValueError("a dataset needs a reward")
-        return self
-
-
-def env_type(env: Any) -> str | None:
-    """The kind of an env section, parsed or not."""
+def _env_type(env: Any) -> str | None:
+    """The type of an `env` section, parsed or not: the one that it states, or the one that its keys imply."""
     keys = vars(env) if isinstance(env, Section) else env
     if not isinstance(keys, dict):
         return None
-    return str(keys.get("type") or next((kind for key, kind in _TELLING.items() if key in keys), "dataset"))
+    if keys.get("type"):
+        return str(keys["type"])
+    for key, implied_type in _TYPE_IMPLIED_BY_KEY.items():
+        if key in keys:
+            return implied_type
+    return "dataset"
 
 
 def _by_type(choices: str) -> Discriminator:
-    return Discriminator(env_type, custom_error_type="env", custom_error_message=f"Its type should be {choices}")
+    return Discriminator(_env_type, custom_error_type="env", custom_error_message=f"Its type should be {choices}")
 
 
 OneEnv = (
@@ -303,21 +326,23 @@ OneEnv = (
 class MixConfig(Section):
     """[Several environments](environments.md#mixes) in one run."""
 
-    type: Literal["mix"] = "mix"
+    type: Annotated[Literal["mix"], OnResume.FIXED_EVEN_IF_NEW] = "mix"
     """May be left out when `mix` is given."""
     mix: dict[Name, Annotated[OneEnv, _by_type("dataset, openenv, python, gym or agent")]] = Field(min_length=1)
     """The environments by name. Each is written like an `env` section."""
-    weights: dict[str, Annotated[float, Field(ge=0)]] = {}
-    """Each one's weight among the tasks, by name. The default is 1, and at 0 it is only evaluated."""
+    weights: Annotated[dict[str, _Weight], OnResume.FIXED_EVEN_IF_NEW] = {}
+    """Each environment's weight among the tasks, by name. The default is 1, and at 0 it is only evaluated."""
 
     @model_validator(mode="after")
     def _weights_fit(self) -> Self:
-        if unknown := self.weights.keys() - self.mix.keys():
+        unknown = self.weights.keys() - self.mix.keys()
+        if unknown:
             raise ValueError(f"weights names {min(unknown)}, and the mix has only {', '.join(self.mix)}")
         if not any(self.weights.get(name, 1) for name in self.mix):
             raise ValueError("every weight is 0, so there is nothing to train on")
-        if unused := [name for name, env in self.mix.items() if not (self.weights.get(name, 1) or env.has_held_out)]:
-            raise ValueError(f"{unused[0]} has the weight 0 and no held-out tasks. To evaluate its rows, use eval.sets")
+        for name, env in self.mix.items():
+            if self.weights.get(name, 1) == 0 and not env.has_held_out:
+                raise ValueError(f"{name} has the weight 0 and no held-out tasks. To evaluate its rows, use eval.sets")
         return self
 
 
@@ -335,12 +360,12 @@ ENV_SECTIONS: dict[str, type[Section]] = {
 
 
 def members(env: EnvConfig) -> dict[str, OneEnv]:
-    """The environments of a section, by name."""
+    """The environments of an `env` section by name: those of a mix, or the only one under UNMIXED."""
     return env.mix if isinstance(env, MixConfig) else {UNMIXED: env}
 
 
 def with_members(env: EnvConfig, changed: dict[str, OneEnv]) -> EnvConfig:
-    """The section with other environments under some of its names."""
+    """Returns the `env` section with the environments in `changed` replaced, by their names in `members`."""
     if isinstance(env, MixConfig):
         return env.model_copy(update={"mix": env.mix | changed})
     return changed.get(UNMIXED, env)

@@ -1,31 +1,31 @@
-"""The `eval` section."""
+"""The `eval` section, and the evaluation sets that follow from it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, ValidationError, field_validator
 
 from rlray.config.env import DatasetConfig, EnvConfig, EnvSection, MixConfig, OneEnv, members, with_members
 from rlray.config.rewards import RewardFunction, RewardSettings
-from rlray.config.section import Count, Name, Section
+from rlray.config.section import Count, Name, PathKind, Section
 from rlray.config.training import SamplingConfig
 
-# The name of the run's own held-out tasks among the evaluation sets.
 HELD_OUT = ""
+"""The name of the run's own held-out tasks among the evaluation sets."""
 
 
 class EvalSetConfig(Section):
     """One entry of `eval.sets`. A key that is left out is as in `eval` or in `env`."""
 
-    path: str | None = Field(None, min_length=1)
-    """Its rows, in any form that `env.path` takes. Without it, the run's own held-out tasks are played."""
+    path: Annotated[str | None, PathKind.DATA] = Field(None, min_length=1)
+    """Its rows, in any form that `env.path` takes. Without it, the run's own held-out tasks are used."""
     tasks: Count | None = None
-    """The most tasks to play."""
+    """The most tasks to evaluate on."""
     samples: Count | None = None
-    """Plays of each task."""
+    """Episodes for each task."""
     sampling: SamplingConfig = SamplingConfig()
     """Any keys of `sampling`."""
-    reward: str | list[RewardFunction] | None = None
+    reward: Annotated[str | list[RewardFunction] | None, PathKind.CODE] = None
     """As `env.reward`."""
     prompt_column: str | None = None
     """As `env.prompt_column`."""
@@ -40,16 +40,21 @@ class EvalSetConfig(Section):
         return RewardSettings(reward=value).reward
 
     def env(self, training: EnvConfig) -> EnvConfig:
+        """The `env` section that this set runs in: that of training, with the set's own keys in place."""
         changes = self.model_dump(exclude_unset=True, exclude={"tasks", "samples", "sampling"})
         if self.path is None:
-            if reading := changes.keys() & {"prompt_column", "prompt_template"}:
-                raise ValueError(f"{min(reading)} needs a path")
+            row_keys = changes.keys() & {"prompt_column", "prompt_template"}
+            if row_keys:
+                raise ValueError(f"{min(row_keys)} needs a path")
             changes.pop("path", None)
-            return with_members(training, {name: _changed(one, changes) for name, one in members(training).items()})
+            changed = {name: _changed(env, changes) for name, env in members(training).items()}
+            return with_members(training, changed)
         if isinstance(training, MixConfig):
             return DatasetConfig.model_validate(changes)
-        if not training.path:  # An environment that takes no rows has no use for these.
-            return DatasetConfig.model_validate(training.model_dump(include=set(EnvSection.model_fields)) | changes)
+        if not training.path:
+            # An environment that takes no rows cannot run these. They become a dataset with its tools and rewards.
+            shared = training.model_dump(include=set(EnvSection.model_fields))
+            return DatasetConfig.model_validate(shared | changes)
         return _changed(training, changes | {"eval_path": None, "holdout": 0})
 
 
@@ -65,7 +70,7 @@ class EvalConfig(Section):
     tasks: int = Field(64, ge=0)
     """The most tasks of each set in one evaluation; for a mix, of each environment. 0 turns evaluation off."""
     samples: Count = 1
-    """Plays of each task."""
+    """Episodes for each task."""
     sampling: SamplingConfig = SamplingConfig()
     """Any keys of `sampling`. Those left out are as in training."""
     sets: dict[Name, EvalSetConfig] = {}
@@ -78,26 +83,40 @@ class EvalSet:
 
     env: EnvConfig
     own_rows: bool
+    """Whether the set has a `path` of its own. Otherwise it uses the run's held-out tasks."""
     tasks: int
     samples: int
     sampling: SamplingConfig
 
 
 def eval_sets(config: EvalConfig, env: EnvConfig, sampling: SamplingConfig) -> dict[str, EvalSet]:
-    """The run's own held-out tasks first."""
-    sampling = sampling.model_copy(update=config.sampling.model_dump(exclude_unset=True))
-    sets = {HELD_OUT: EvalSet(env, False, config.tasks, config.samples, sampling)}
-    for name, each in config.sets.items():
+    """Every evaluation set by name, starting with the run's own held-out tasks."""
+    sampling = _with_keys_of(sampling, config.sampling)
+    sets = {HELD_OUT: EvalSet(env=env, own_rows=False, tasks=config.tasks, samples=config.samples, sampling=sampling)}
+    has_held_out = any(member.has_held_out for member in members(env).values())
+    for name, entry in config.sets.items():
         try:
-            own = each.env(env)
-        except ValueError as error:
-            cause = (
-                error.errors()[0]["msg"].removeprefix("Value error, ") if isinstance(error, ValidationError) else error
-            )
+            set_env = entry.env(env)
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise ValueError(f"eval.sets.{name}: {cause}") from None
-        if not each.path and not any(one.has_held_out for one in members(env).values()):
+        except ValueError as error:
+            raise ValueError(f"eval.sets.{name}: {error}") from None
+        if not entry.path and not has_held_out:
             raise ValueError(f"eval.sets.{name} has no path, and the run has no env.eval_path or env.holdout")
-        tasks, samples = config.tasks and (each.tasks or config.tasks), each.samples or config.samples
-        own_sampling = sampling.model_copy(update=each.sampling.model_dump(exclude_unset=True))
-        sets[name] = EvalSet(own, bool(each.path), tasks, samples, own_sampling)
+        tasks = entry.tasks or config.tasks
+        if config.tasks == 0:  # This turns off every set.
+            tasks = 0
+        sets[name] = EvalSet(
+            env=set_env,
+            own_rows=bool(entry.path),
+            tasks=tasks,
+            samples=entry.samples or config.samples,
+            sampling=_with_keys_of(sampling, entry.sampling),
+        )
     return sets
+
+
+def _with_keys_of(base: SamplingConfig, overrides: SamplingConfig) -> SamplingConfig:
+    """Returns `base` with the keys that the user has set in `overrides`."""
+    return base.model_copy(update=overrides.model_dump(exclude_unset=True))

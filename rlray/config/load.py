@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from rlray.config.env import ENV_SECTIONS
 from rlray.config.evaluation import EvalSetConfig
-from rlray.config.paths import anchor_paths, unmixed_key
+from rlray.config.paths import anchor_paths
 from rlray.config.resume import KEPT_SETTINGS
 from rlray.config.schema import Config
 from rlray.config.section import Section
@@ -20,42 +20,99 @@ from rlray.config.training import PRESETS, LossConfig
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
 
+_TEXT_TYPES = (str, str | None, Path | str)
+
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Loads a YAML file, or the shipped recipe of that name. Files it names are looked for beside it first."""
-    path = _find(source)
-    try:
-        data = parse_yaml(path.read_bytes(), str(path))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}") from None
-    if not isinstance(data, dict):
-        raise UserError(f"{path} should hold settings such as `model: ...`")
-    # A section whose keys are all commented out is null.
-    sections = {key.partition(".")[0] for key, _, _ in settings() if "." in key}
-    data = {key: value for key, value in data.items() if value is not None or key not in sections}
-    data = anchor_paths(data, path.absolute().parent)
-    follow_its_run(data, path.absolute())
-    leave_to_preset(data.get("loss"))
+    path = _find_file(source)
+    folder = path.absolute().parent
+    data = anchor_paths(_read_file(path), folder)
+    _follow_moved_run(data, path.absolute())
+    _drop_preset_values(data.get("loss"))
     for override in overrides:
-        _override(data, override)
+        _apply_override(data, override)
+    # Paths from overrides are looked for in the working folder first.
+    data = anchor_paths(data, Path.cwd(), folder)
     try:
-        return Config.model_validate(anchor_paths(data, Path.cwd(), path.absolute().parent))
+        return Config.model_validate(data)
     except ValidationError as error:
-        raise UserError("\n".join(map(_explain, error.errors()))) from None
+        raise UserError("\n".join(_explain(details) for details in error.errors())) from None
 
 
-def _find(source: str | Path) -> Path:
+def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, type[Section], str]]:
+    """Yields (dotted key, section class, field name) for each setting, with those of every type of `env`."""
+    for name, field in section.model_fields.items():
+        if section is Config and name == "env":
+            for env_section in ENV_SECTIONS.values():
+                yield from settings(env_section, "env.")
+        elif isinstance(field.default, Section):
+            yield from settings(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, section, name
+
+
+def _keys(section: type[Section] = Config, prefix: str = "") -> list[str]:
+    return [key for key, _, _ in settings(section, prefix)]
+
+
+def _find_file(source: str | Path) -> Path:
     if Path(source).is_file():
         return Path(source)
     package = Path(__file__).parents[1]
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
+    folder = package / "recipes"
+    if not folder.is_dir():  # A checkout, and not a wheel.
+        folder = package.parent / "configs"
     recipes = {path.stem: path for path in folder.glob("*.yaml")}
     if source not in recipes:
         raise UserError(f"{source} is neither a file nor a recipe. Recipes: {', '.join(sorted(recipes))}")
     return recipes[str(source)]
 
 
-def _override(data: dict[str, Any], override: str) -> None:
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        data = parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}") from None
+    if not isinstance(data, dict):
+        raise UserError(f"{path} should hold settings such as `model: ...`")
+    # A section whose keys are all commented out is null, and takes its defaults.
+    sections = {key.partition(".")[0] for key in _keys() if "." in key}
+    return {name: value for name, value in data.items() if value is not None or name not in sections}
+
+
+def _follow_moved_run(data: dict[str, Any], path: Path) -> None:
+    """Points `output` of a run's own `config.yaml` at the folder that it is in, since the run may have been moved.
+
+    An `output` that the user has edited stays.
+    """
+    kept = path.with_name(KEPT_SETTINGS)
+    if path.name != "config.yaml" or not kept.is_file():
+        return
+    if json.loads(kept.read_bytes())["output"] == data.get("output"):
+        data["output"] = str(path.parent)
+
+
+def _drop_preset_values(loss: Any) -> None:
+    """Removes the values that only repeat the preset from the `loss` section of a run's saved config.
+
+    A saved config spells every key out, which would leave an override of `loss.type` nothing to fill in.
+    """
+    preset_keys: set[str] = set()
+    for preset in PRESETS.values():
+        preset_keys.update(preset)
+    if not isinstance(loss, dict) or not loss.keys() >= preset_keys:
+        return
+    preset_name = str(loss.get("type"))
+    if preset_name not in PRESETS:
+        return
+    implied = dict(LossConfig.model_validate({"type": preset_name}))
+    for key in preset_keys:
+        if loss[key] == implied[key]:
+            del loss[key]
+
+
+def _apply_override(data: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"{override!r} is no override. Write key=value, as in train.lr=1e-5")
@@ -70,67 +127,63 @@ def _override(data: dict[str, Any], override: str) -> None:
 
 
 def _is_bare_text(key: str, text: str) -> bool:
-    """A setting that takes text gets it as typed: YAML would cut it at a `#` and trip over `: `, `{{` or `*`."""
-    key = re.sub(r"^eval\.sets\.[^.]+\.", "env.", unmixed_key(key))
+    """Whether an override's value is taken as typed. YAML would cut text at a `#` and trip over `: `, `{{` or `*`."""
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if is_quoted or text in ("", "null"):
+        return False
+    # The keys of a mix's environment and of an evaluation set have the types that they have in `env`.
+    key = re.sub(r"^(env\.mix|eval\.sets)\.[^.]+\.", "env.", key)
     types = [section.model_fields[name].annotation for known, section, name in settings() if known == key]
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    return any(each in (str, str | None, Path | str) for each in types) and text not in ("", "null") and not quoted
-
-
-def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, type[Section], str]]:
-    """Each setting's dotted key, with its class and its name there."""
-    for name, field in section.model_fields.items():
-        if section is Config and name == "env":
-            for env in ENV_SECTIONS.values():
-                yield from settings(env, "env.")
-        elif isinstance(field.default, Section):
-            yield from settings(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name, section, name
+    return any(annotation in _TEXT_TYPES for annotation in types)
 
 
 def _explain(error: ErrorDetails) -> str:
+    """Turns one of pydantic's errors into a line that names the key as the user wrote it."""
     parts = [str(part) for part in error["loc"]]
-    kind = parts.pop(1) if len(parts) > 1 and parts[0] == "env" else None
-    within = "env."
-    if kind == "mix" and parts[1:2] == ["mix"] and len(parts) > 3 and parts[3] in ENV_SECTIONS:
-        kind, within = parts.pop(3), f"env.mix.{parts[2]}."
+    # Pydantic puts an environment's type into the location: env.TYPE.KEY, or env.mix.mix.NAME.TYPE.KEY in a mix.
+    env_type = None
+    env_prefix = "env."
+    if len(parts) > 1 and parts[0] == "env":
+        env_type = parts.pop(1)
+    if env_type == "mix" and len(parts) > 3 and parts[1] == "mix" and parts[3] in ENV_SECTIONS:
+        env_type = parts.pop(3)
+        env_prefix = f"env.mix.{parts[2]}."
     key = ".".join(parts)
+
     if error["type"] == "missing":
         return f"{key} is required"
     if error["type"] == "extra_forbidden":
-        known = [known for known, _, _ in settings() if not (kind and known.startswith("env."))]
-        known += [known for known, _, _ in settings(ENV_SECTIONS[kind], within)] if kind else []
-        if key.startswith("eval.sets."):
-            known = [key for key, _, _ in settings(EvalSetConfig, ".".join([*parts[:3], ""]))]
-        scope = f" for env.type {kind}" if kind else ""
-        shown = key if key.isprintable() else repr(key)
-        meant = f"env.weights.{parts[2]}" if within != "env." and parts[-1] == "weight" else _nearest(key, known)
-        return f"Unknown key {shown}{scope}. Did you mean {meant}?"
+        return _explain_unknown_key(parts, env_type, env_prefix)
     message = error["msg"].removeprefix("Value error, ")
     if not key:
         return message
-    return f"{key}: {message}" if isinstance(error["input"], dict) else f"{key}: {message}, got {error['input']!r}"
+    if isinstance(error["input"], dict):
+        return f"{key}: {message}"
+    return f"{key}: {message}, got {error['input']!r}"
 
 
-def _nearest(key: str, known: list[str]) -> str:
+def _explain_unknown_key(parts: list[str], env_type: str | None, env_prefix: str) -> str:
+    key = ".".join(parts)
+    if key.startswith("eval.sets."):
+        known = _keys(EvalSetConfig, ".".join(parts[:3]) + ".")
+    elif env_type:
+        known = [other for other in _keys() if not other.startswith("env.")]
+        known += _keys(ENV_SECTIONS[env_type], env_prefix)
+    else:
+        known = _keys()
+
+    in_mix = env_prefix != "env."
+    meant = f"env.weights.{parts[2]}" if in_mix and parts[-1] == "weight" else _nearest_key(key, known)
+    shown = key if key.isprintable() else repr(key)
+    scope = f" for env.type {env_type}" if env_type else ""
+    return f"Unknown key {shown}{scope}. Did you mean {meant}?"
+
+
+def _nearest_key(key: str, known: list[str]) -> str:
+    """The known key of the same name in another section, or else the key or section that is spelled most alike."""
     name = key.rpartition(".")[2].replace("learning_rate", "lr")
-    misplaced = [candidate for candidate in known if candidate.rpartition(".")[2] == name]
-    sections = [candidate.rpartition(".")[0] for candidate in known if "." in candidate]
-    return difflib.get_close_matches(key, misplaced or known + sections, n=1, cutoff=0)[0]
-
-
-def follow_its_run(data: dict[str, Any], path: Path) -> None:
-    """The run may have been copied or moved. An `output` that was edited stays."""
-    kept = path.with_name(KEPT_SETTINGS)
-    if path.name == "config.yaml" and kept.is_file() and json.loads(kept.read_bytes())["output"] == data.get("output"):
-        data["output"] = str(path.parent)
-
-
-def leave_to_preset(loss: Any) -> None:
-    """A run's saved config spells its preset out, which would leave another `loss.type` nothing to fill in."""
-    keys = {key for preset in PRESETS.values() for key in preset}
-    if isinstance(loss, dict) and loss.keys() >= keys and (kind := str(loss.get("type"))) in PRESETS:
-        implied = dict(LossConfig.model_validate({"type": kind}))
-        for key in [key for key in keys if loss[key] == implied[key]]:
-            del loss[key]
+    candidates = [other for other in known if other.rpartition(".")[2] == name]
+    if not candidates:
+        sections = [other.rpartition(".")[0] for other in known if "." in other]
+        candidates = known + sections
+    return difflib.get_close_matches(key, candidates, n=1, cutoff=0)[0]

@@ -1,83 +1,68 @@
-"""Compares a config with the one that its run was started with."""
+"""Compares a config with the one that its run was started with, by the `OnResume` markers on the fields."""
 
 import os
-import re
 from typing import Any
 
-from rlray.config.paths import map_inputs, unmixed_key
+from rlray.config.paths import map_paths
 from rlray.config.schema import Config
+from rlray.config.section import OnResume
+from rlray.config.walk import OMIT, Setting, map_settings
 
-# Users edit config.yaml and train with it, so a resume is compared with this copy.
 KEPT_SETTINGS = ".settings.json"
+"""The file in a run's folder that a resume is compared with. Users may edit `config.yaml` and train with it."""
 
-
-# What is learned depends on these keys and sections. All others may change between starts.
-MEANING = ("model", "seed", "init_from", "env", "chat", "sampling", "train", "loss", "lora")
-OPERATIONAL = {
-    "train.steps",
-    "loss.max_flat",
-    "env.url",
-    "env.replicas",
-    "env.headers",
-    "env.path",  # The checkpoint holds a fingerprint of the rows, so the file may move.
-    "env.eval_path",
-    "env.eval_split",
-    "env.attempts",
-    "env.skip_unplayable",
-    "env.episode_timeout",
-    "env.step_timeout",
-    "env.connect_timeout",
-    "env.block_timeout",
-    "env.reward_timeout",
-    "env.reward_workers",
-    "env.tool_timeout",
-    "env.tool_workers",
-    "env.reward_concurrency",
-    "env.reward_backoff",
-    "env.max_unscored",
-}
-OPERATIONAL_IN_TOOL = {"url", "headers", "variables", "max_sessions", "connect_timeout", "sandbox"}
-# Keys that the user names. A `type` that is new is that of an environment added to a mix.
-CHOSEN = re.compile(r"chat\.arguments\.|env\.(type$|(reset|options|weights|server_variables|observation_rewards)\.)")
+_COMPARED = frozenset(OnResume) - {OnResume.MAY_CHANGE}
 
 
 def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
-    """One line for each setting that would make `config` another experiment than the saved one."""
-    old, new = (_flatten(map_inputs(data, _wherever)) for data in (before, config.to_dict()))
-    for flat in (old, new):
-        for key in [key for key in flat if unmixed_key(key) == "env.tools"]:
-            flat[key] = [{name: v for name, v in tool.items() if name not in OPERATIONAL_IN_TOOL} for tool in flat[key]]
-    # A key that the saved config lacks was added by a later release, unless the user chose it.
-    keys = old.keys() | {key for key in new if CHOSEN.match(unmixed_key(key))}
-    for key in ("model", "init_from"):
-        if same_location(str(old.get(key)), old["output"], str(new[key]), new["output"]):
-            keys.discard(key)
-    return [
-        f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
-        for key in sorted(keys)
-        if key.partition(".")[0] in MEANING and _matters(unmixed_key(key), old.get(key), new.get(key))
-    ]
+    """Returns one line for each setting that would make `config` another experiment than the saved `before`."""
+    after = config.to_dict()
+    old = _values(before, *_COMPARED)
+    new = _values(after, *_COMPARED)
+
+    keys = old.keys() | _values(after, OnResume.FIXED_EVEN_IF_NEW).keys()
+    for key in _values(before, OnResume.MAY_BE_UNSET):
+        if old[key] is None or new.get(key) is None:
+            keys.remove(key)
+    for key in _values(before, OnResume.MAY_MOVE_WITH_RUN):
+        if same_location(str(old[key]), before["output"], str(new[key]), after["output"]):
+            keys.remove(key)
+
+    return [f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in sorted(keys) if old.get(key) != new.get(key)]
 
 
 def same_location(old: str, old_run: str, new: str, new_run: str) -> bool:
-    """Whether a path is the same, or has moved together with the run. Names say little: each result is a `model`."""
-    local = all(map(os.path.isabs, (old, old_run, new, new_run)))
-    return old == new or (local and os.path.relpath(old, old_run) == os.path.relpath(new, new_run))
+    """Whether a path is unchanged, or has moved together with its run.
 
-
-def _matters(key: str, old: Any, new: Any) -> bool:
-    if key == "env.server" and None in (old, new):  # It may take the place of `url`, but not of another server.
+    The last part of the path would not tell, since every run's final model is in a folder named `model`.
+    """
+    if old == new:
+        return True
+    if not all(os.path.isabs(path) for path in (old, old_run, new, new_run)):
         return False
-    return old != new and ".".join(key.split(".")[:2]) not in OPERATIONAL
+    return os.path.relpath(old, old_run) == os.path.relpath(new, new_run)
 
 
-def _wherever(key: str, path: str) -> str:
-    """A job has its own copy of each file, so only their names are compared."""
-    return path if key == "model" else os.path.basename(path)
+def _values(data: dict[str, Any], *rules: OnResume) -> dict[str, Any]:
+    """The values that are under one of these rules, by dotted key, in the form in which they are compared."""
+
+    def select(setting: Setting) -> Any:
+        return setting.value if setting.on_resume in rules else OMIT
+
+    return _flatten(map_settings(map_paths(data, _comparable_path), select))
+
+
+def _comparable_path(setting: Setting, path: str) -> str:
+    if setting.on_resume is OnResume.MAY_MOVE_WITH_RUN:
+        return path
+    return os.path.basename(path)  # A job has its own copy of each file.
 
 
 def _flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in data.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
     return flat

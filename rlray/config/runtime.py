@@ -1,4 +1,4 @@
-"""The sections that say where and how a run is carried out."""
+"""The sections that say where and how a run is carried out. All of them may change when it resumes."""
 
 from typing import Annotated, Literal, Self
 
@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from rlray.config.section import Count, Seconds, Section
 
-# Exact log-probs and weight updates rest on these, or a key of rlray's sets them.
+# `generators.vllm` may not hold these: exact log-probs and weight updates depend on them, or another key sets them.
 OWN_VLLM_ARGUMENTS = frozenset(
     {
         "data_parallel_size",
@@ -26,10 +26,12 @@ OWN_VLLM_ARGUMENTS = frozenset(
 
 
 class Resources(Section):
+    """What each actor of a role reserves, and on which nodes."""
+
     gpus: float | None = Field(None, ge=0)
-    """GPUs for each. By default 1 if there are any, or a [share of a lone GPU](clusters.md#placement)."""
+    """GPUs for each actor. By default 1 if there are any, or a [share of a lone GPU](clusters.md#placement)."""
     cpus: float | None = Field(None, ge=0.01)
-    """CPUs to reserve for each, and so its thread count. By default a node's actors divide its cores."""
+    """CPUs to reserve for each actor, and so its thread count. By default a node's actors divide its cores."""
     accelerator: str | None = None
     """Use only nodes with this type of GPU, as Ray names it: `H100`, `A100`, `L4`."""
     labels: dict[str, str] = {}
@@ -37,7 +39,7 @@ class Resources(Section):
 
     @field_validator("gpus")
     @classmethod
-    def _whole_above_one(cls, value: float | None) -> float | None:
+    def _integer_above_one(cls, value: float | None) -> float | None:
         if value and value > 1 and not value.is_integer():
             raise ValueError("should be a whole number, or a fraction below 1")
         return value
@@ -51,7 +53,7 @@ class BatchingConfig(Section):
     min_size: Count = 1
     """An idle Transformers engine waits for this many requests."""
     max_wait: Seconds = 0.01
-    """Seconds that it waits for them."""
+    """The most seconds that it waits for `min_size` requests."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -61,31 +63,34 @@ class BatchingConfig(Section):
 
 
 class GeneratorsConfig(Resources):
-    """The actors that play episodes. With several `gpus` each, vLLM runs tensor-parallel over them."""
+    """The actors that run episodes. With several `gpus` each, vLLM runs tensor-parallel over them."""
 
     count: Count | Literal["auto"] = 1
-    """How many there are at the start. `auto` takes the GPUs that the learner leaves, also on nodes that join."""
+    """Generators at the start. `auto` takes the GPUs that the learner leaves free, also on nodes that join later."""
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vLLM on a GPU and Transformers elsewhere."""
     vllm: dict[str, JsonValue] = {}
     """Further engine arguments for vLLM, such as `gpu_memory_utilization`."""
     max_episodes: Count = 256
-    """A generator takes no further task while it plays this many episodes."""
+    """A generator takes no further task while it runs this many episodes."""
     max_context: int | None = Field(None, ge=32)
     """Tokens in a prompt and its reply. By default the model's limit, up to 32,768."""
     batching: BatchingConfig = BatchingConfig()
 
     @field_validator("count", mode="before")
     @classmethod
-    def _one_message(cls, value: object) -> object:
-        if value != "auto" and not (isinstance(value, int | str) and str(value).isdecimal() and int(value)):
+    def _auto_or_positive(cls, value: object) -> object:
+        """Gives one error message, where the union would give one for each of its types."""
+        is_positive = isinstance(value, int | str) and str(value).isdecimal() and int(value) > 0
+        if value != "auto" and not is_positive:
             raise ValueError("should be auto or a whole number from 1")
         return value
 
     @model_validator(mode="after")
     def _suits_the_engine(self) -> Self:
-        if own := OWN_VLLM_ARGUMENTS & self.vllm.keys():
-            raise ValueError(f"vllm.{min(own)} is set by rlray and cannot be passed through")
+        reserved = OWN_VLLM_ARGUMENTS & self.vllm.keys()
+        if reserved:
+            raise ValueError(f"vllm.{min(reserved)} is set by rlray and cannot be passed through")
         if self.engine == "transformers" and (self.gpus or 0) > 1:
             raise ValueError("the Transformers engine uses one GPU, so gpus above 1 needs vLLM")
         return self
@@ -95,7 +100,7 @@ class LearnerConfig(Resources):
     """The actors that update the policy. A rank takes at most one GPU; for more, raise `workers`."""
 
     workers: Count = 1
-    """Ranks. With more than one, the model and the optimizer are sharded over them with FSDP2."""
+    """The number of ranks. With more than one, the model and the optimizer are sharded over them with FSDP2."""
     micro_batch_tokens: Count = 2048
     """Tokens per forward pass on each rank, shared prefixes counted once. A longer segment runs alone."""
     activation_checkpointing: bool = False
@@ -105,7 +110,9 @@ class LearnerConfig(Resources):
 
     @model_validator(mode="after")
     def _one_gpu_a_rank(self) -> Self:
-        if self.gpus not in (None, 0, 1) and (self.workers > 1 or (self.gpus or 0) > 1):
+        if self.gpus is None or self.gpus in (0, 1):
+            return self
+        if self.workers > 1 or self.gpus > 1:
             raise ValueError("a rank takes one GPU, and only a lone rank can share it. For more GPUs, raise workers")
         return self
 
@@ -118,11 +125,11 @@ class WeightsConfig(Section):
     deltas: bool = True
     """Send other nodes only the changed elements, where that is smaller. Each actor keeps a copy in host memory."""
     broadcast_timeout: Seconds = 60
-    """Seconds for which a broadcast may hold the learner."""
+    """Seconds for which a broadcast may block the learner."""
     bucket_mb: float = Field(128, gt=0)
-    """MiB per bucket. A larger tensor travels alone."""
+    """MiB per bucket. A larger tensor is sent alone."""
     probe_every: Count = 1
-    """Versions between probes. The first after a start or a restore is always probed."""
+    """Policy versions between probes, which verify the weights. The first after a start or a restore is probed."""
     probe_tolerance: float | None = Field(None, gt=0)
     """The largest median log-prob gap on the probe. By default 0.001 in float32 and 0.2 in bfloat16."""
 
@@ -131,9 +138,9 @@ class ClusterConfig(Section):
     """Running on a Ray cluster of your own."""
 
     wait: float = Field(0, ge=0)
-    """Seconds to wait for an autoscaler to make room for the learner and one generator. 0 refuses what cannot fit."""
+    """Seconds to wait for an autoscaler to add capacity for the learner and one generator. 0 refuses at once."""
     secrets: list[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]] = []
-    """Names of environment variables to hand to every actor. Their values are recorded nowhere."""
+    """Names of environment variables to pass to every actor. Their values are recorded nowhere."""
 
 
 class RecoveryConfig(Section):
@@ -146,7 +153,7 @@ class RecoveryConfig(Section):
     start_timeout: Seconds = 1800
     """Seconds for an actor to start and load its model."""
     engine_timeout: Seconds = 600
-    """Seconds for an engine to answer a health check or to load a weight version."""
+    """Seconds for an engine to answer a health check or to load a weight update."""
     progress_timeout: Seconds = 7200
     """Seconds that the run may go without finishing a step or an evaluation."""
     stop_timeout: Seconds = 120
@@ -176,7 +183,7 @@ class PrecisionConfig(Section):
 
 
 class MonitorConfig(Section):
-    """Where a run's figures go, besides `metrics.jsonl` and Ray's metrics."""
+    """Where a run's metrics go, besides `metrics.jsonl` and Ray's own metrics."""
 
     prometheus_port: int | None = Field(None, ge=1024, le=65535)
     """The loopback port on which a run's private Ray serves its metrics. By default any free one."""

@@ -1,8 +1,11 @@
-"""Every setting of a run. docs/configuration.md is generated from these classes."""
+"""The config of a run, and the checks that span its sections.
+
+docs/configuration.md is generated from the section classes.
+"""
 
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -18,14 +21,14 @@ from rlray.config.runtime import (
     RecoveryConfig,
     WeightsConfig,
 )
-from rlray.config.section import Section
+from rlray.config.section import OnResume, PathKind, Section
 from rlray.config.training import ChatConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
 from rlray.errors import UserError
 from rlray.extras import require
 
 
 def run_location(run: Path | str) -> Path | str:
-    """A run's folder as a Path, or its URI as text."""
+    """Returns a run's folder as a Path, or its URI as text. Raises a ValueError for an unsupported URI."""
     if isinstance(run, Path) or "://" not in run:
         return Path(run)
     if not re.fullmatch(r"(s3|gs)://[\w.-]+(/[^?#]*)?", run):
@@ -36,31 +39,33 @@ def run_location(run: Path | str) -> Path | str:
 class Config(Section):
     """The settings of a run."""
 
-    model: str = Field(min_length=1)
+    model: Annotated[str, PathKind.MODEL, OnResume.MAY_MOVE_WITH_RUN] = Field(min_length=1)
     """A Hugging Face hub name or a model folder."""
-    output: Path | str
+    output: Annotated[Path | str, PathKind.RUN, OnResume.MAY_CHANGE]
     """The run's folder, or an `s3://` or `gs://` URI."""
     env: EnvConfig
     seed: int = Field(0, ge=0)
     """The source of the task order and of every sampling seed."""
-    init_from: str | None = Field(None, pattern=r"^.+@[0-9]+$")
+    init_from: Annotated[str | None, PathKind.RUN_AT_STEP, OnResume.MAY_MOVE_WITH_RUN] = Field(
+        None, pattern=r"^.+@[0-9]+$"
+    )
     """`RUN@STEP`: branch from another run's checkpoint. Steps count on from STEP."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, OnResume.MAY_CHANGE] = False
     """Run the Python code that comes with the model."""
     chat: ChatConfig = ChatConfig()
     sampling: SamplingConfig = SamplingConfig()
     train: TrainConfig = TrainConfig()
     loss: LossConfig = LossConfig()
     lora: LoraConfig = LoraConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    generators: GeneratorsConfig = GeneratorsConfig()
-    learner: LearnerConfig = LearnerConfig()
-    precision: PrecisionConfig = PrecisionConfig()
-    weights: WeightsConfig = WeightsConfig()
-    cluster: ClusterConfig = ClusterConfig()
-    recovery: RecoveryConfig = RecoveryConfig()
-    monitor: MonitorConfig = MonitorConfig()
+    eval: Annotated[EvalConfig, OnResume.MAY_CHANGE] = EvalConfig()
+    checkpoint: Annotated[CheckpointConfig, OnResume.MAY_CHANGE] = CheckpointConfig()
+    generators: Annotated[GeneratorsConfig, OnResume.MAY_CHANGE] = GeneratorsConfig()
+    learner: Annotated[LearnerConfig, OnResume.MAY_CHANGE] = LearnerConfig()
+    precision: Annotated[PrecisionConfig, OnResume.MAY_CHANGE] = PrecisionConfig()
+    weights: Annotated[WeightsConfig, OnResume.MAY_CHANGE] = WeightsConfig()
+    cluster: Annotated[ClusterConfig, OnResume.MAY_CHANGE] = ClusterConfig()
+    recovery: Annotated[RecoveryConfig, OnResume.MAY_CHANGE] = RecoveryConfig()
+    monitor: Annotated[MonitorConfig, OnResume.MAY_CHANGE] = MonitorConfig()
 
     @field_validator("output", mode="before")
     @classmethod
@@ -72,9 +77,11 @@ class Config(Section):
     @field_validator("init_from")
     @classmethod
     def _of_a_folder_or_uri(cls, value: str | None) -> str | None:
-        if value:
-            run_location(value.rpartition("@")[0])
-        return value
+        if value is None:
+            return None
+        run, _, step = value.rpartition("@")
+        run_location(run)
+        return f"{run}@{int(step)}"  # Without leading zeros, since a resume compares this text.
 
     @property
     def branch(self) -> tuple[Path | str, int]:
@@ -84,7 +91,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sets_suit_the_env(self) -> Self:
-        eval_sets(self.eval, self.env, self.sampling)
+        eval_sets(self.eval, self.env, self.sampling)  # Raises for a set that does not suit it.
         return self
 
     @model_validator(mode="after")
@@ -105,12 +112,13 @@ class Config(Section):
         data = self.model_dump(mode="json")
         data["eval"]["sampling"] = self.eval.sampling.model_dump(exclude_unset=True)
         data["eval"]["sets"] = {
-            k: each.model_dump(mode="json", exclude_unset=True) for k, each in self.eval.sets.items()
+            name: entry.model_dump(mode="json", exclude_unset=True) for name, entry in self.eval.sets.items()
         }
         return data
 
 
 def check_trainable(config: Config) -> None:
+    """Refuses sampling settings that only evaluation can use."""
     sampling = config.sampling
     if sampling.temperature == 0:
         raise UserError("sampling.temperature is 0, so a group's replies would all be the same. Raise it to train.")
@@ -122,7 +130,7 @@ def check_trainable(config: Config) -> None:
 
 
 def check_extras(config: Config) -> None:
-    """For what would otherwise be missed only once a model has loaded."""
+    """Refuses a config that needs an extra which is not installed, before time is spent on loading a model."""
     if config.generators.engine == "vllm":
         require("vllm")
     if config.lora.quantize:

@@ -1,14 +1,17 @@
-"""The sections that say what is learned: chat, sampling, train, loss and lora."""
+"""The sections that say what is learned: chat, sampling, train, loss and lora.
+
+docs/algorithms.md has the formulas.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from rlray.config.section import Count, Section
+from rlray.config.section import Count, OnResume, PathKind, Section
 
 NAMED_TEMPLATES = ("model", "plain")
 """Any other value of `chat.template` is a path."""
-_RESERVED = {
+_RESERVED_CHAT_ARGUMENTS = {
     "add_generation_prompt",
     "chat_template",
     "continue_final_message",
@@ -18,25 +21,42 @@ _RESERVED = {
     "tokenize",
 }
 
+# vLLM raises a lower temperature to this one, and the learner would then score another distribution.
+MIN_TEMPERATURE = 0.01
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dapo": {"clip_high": 0.28, "replace_flat": True},
+    "dr_grpo": {"advantage": "centered", "aggregation": "constant"},
+    "gspo": {"ratio": "sequence", "aggregation": "sequence", "clip": 3e-4, "clip_high": 4e-4},
+    "cispo": {"objective": "cispo", "clip_high": 4.0},
+    "sft": {"objective": "likelihood", "advantage": "best"},
+}
+"""For each `loss.type`, the keys in which it differs from the defaults."""
+BUILT_IN = {
+    "objective": ("clipped", "cispo", "likelihood"),
+    "advantage": ("standardized", "centered", "leave_one_out", "best"),
+}
+"""The built-in names for the keys of `loss` that also take a user's function."""
+
 
 class ChatConfig(Section):
     """How a conversation becomes tokens."""
 
-    template: str = Field("model", min_length=1)
+    template: Annotated[str, PathKind.TEMPLATE] = Field("model", min_length=1)
     """`model` for the model's own chat template, `plain` for text as it is (base models), or a Jinja file."""
-    arguments: dict[str, JsonValue] = {}
+    arguments: Annotated[dict[str, JsonValue], OnResume.FIXED_EVEN_IF_NEW] = {}
     """Variables for the template, such as `enable_thinking`."""
 
     @field_validator("arguments")
     @classmethod
     def _not_reserved(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if taken := sorted(_RESERVED & value.keys()):
-            raise ValueError(f"{taken[0]} is set by rlray")
+        reserved = _RESERVED_CHAT_ARGUMENTS & value.keys()
+        if reserved:
+            raise ValueError(f"{min(reserved)} is set by rlray")
         return value
-
-
-# vLLM raises a lower temperature to this one, and the learner would then score another distribution.
-MIN_TEMPERATURE = 0.01
 
 
 class SamplingConfig(Section):
@@ -59,35 +79,19 @@ class SamplingConfig(Section):
         return value
 
 
-Decay = Annotated[float, Field(ge=0, lt=1)]
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "grpo": {},
-    "dapo": {"clip_high": 0.28, "replace_flat": True},
-    "dr_grpo": {"advantage": "centered", "aggregation": "constant"},
-    "gspo": {"ratio": "sequence", "aggregation": "sequence", "clip": 3e-4, "clip_high": 4e-4},
-    "cispo": {"objective": "cispo", "clip_high": 4.0},
-    "sft": {"objective": "likelihood", "advantage": "best"},
-}
-BUILT_IN = {
-    "objective": ("clipped", "cispo", "likelihood"),
-    "advantage": ("standardized", "centered", "leave_one_out", "best"),
-}
-
-
 class TrainConfig(Section):
     """Batches, replay and the optimizer."""
 
-    steps: Count = 100
+    steps: Annotated[Count, OnResume.MAY_CHANGE] = 100
     """Steps in the whole run. Raise it to extend a finished run."""
     groups_per_step: Count = 4
     """Groups in a step's batch."""
     group_size: int = Field(8, ge=2)
-    """Plays of each task."""
+    """Episodes for each task, which make one group."""
     max_staleness: int = Field(2, ge=0)
-    """How many versions a trained token may lag behind the learner. 0 is synchronous, on-policy training."""
+    """How many policy versions a trained token may lag behind the learner. 0 is synchronous, on-policy training."""
     max_uses: Count = 1
-    """The most steps that train one group. `max_staleness` allows at most one more than itself."""
+    """How many steps may train on one group. Capped at `max_staleness` + 1."""
     replay: Literal["oldest", "sampled"] = "oldest"
     """Which groups are trained again first, when `max_uses` is above 1."""
     updates_per_step: Count = 1
@@ -121,13 +125,13 @@ class LossConfig(Section):
 
     type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sft"] = "grpo"
     """A preset: `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo` or `sft`. It only fills in the keys that are left out."""
-    advantage: str = "standardized"
+    advantage: Annotated[str, PathKind.CODE] = "standardized"
     """`standardized`, `centered`, `leave_one_out`, `best`, `file.py:function` or `module:function`."""
     best_k: Count = 1
     """How many episodes of each group the advantage `best` picks."""
     discount: float | None = Field(None, ge=0, le=1)
     """Gives each turn its own advantage, from its reward-to-go at this discount."""
-    objective: str = "clipped"
+    objective: Annotated[str, PathKind.CODE] = "clipped"
     """`clipped`, `cispo`, `likelihood`, `file.py:function` or `module:function`."""
     ratio: Literal["token", "sequence"] = "token"
     """Each token's own ratio to the sampler, or the geometric mean over its episode."""
@@ -136,14 +140,14 @@ class LossConfig(Section):
     clip_high: float | None = Field(None, gt=0)
     """Takes the place of `clip` above 1. `cispo` caps its weights at 1 plus this."""
     aggregation: Literal["token", "sequence", "group", "constant"] = "token"
-    """What weighs the same in the mean: each token, episode or group. `constant` divides by a fixed length."""
+    """What has equal weight in the mean: each token, episode or group. `constant` divides by a fixed length."""
     mask_truncated: bool = False
-    """Leaves out episodes with a reply that was cut by length."""
+    """Leaves out episodes with a reply that was cut off at its length limit."""
     mask_ratio: tuple[float, float] | None = None
     """`[low, high]`: a token whose own ratio lies outside adds nothing to the loss."""
     replace_flat: bool = False
-    """Filters groups whose rewards are all equal, and plays fresh tasks in their place."""
-    max_flat: Count = 20
+    """Filters out flat groups, whose rewards are all equal, and runs fresh tasks in their place."""
+    max_flat: Annotated[Count, OnResume.MAY_CHANGE] = 20
     """Stops the run when one step has replaced more than this many batches' worth of flat groups."""
     entropy: float = Field(0.0, ge=0)
     """The weight of the entropy bonus."""
@@ -159,12 +163,16 @@ class LossConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_preset(cls, data: object) -> object:
-        return PRESETS.get(str(data.get("type")), {}) | data if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        preset = PRESETS.get(str(data.get("type")), {})
+        return preset | data
 
     @field_validator(*BUILT_IN)
     @classmethod
     def _built_in_or_function(cls, value: str, info: ValidationInfo) -> str:
-        names, (source, _, function) = BUILT_IN[str(info.field_name)], value.rpartition(":")
+        names = BUILT_IN[str(info.field_name)]
+        source, _, function = value.rpartition(":")
         if value not in names and not (source and function):
             raise ValueError(f"should be {', '.join(names)}, file.py:function or module:function")
         return value
@@ -199,7 +207,9 @@ class LoraConfig(Section):
 
     @model_validator(mode="after")
     def _needs_a_rank(self) -> Self:
-        changed = [name for name, field in type(self).model_fields.items() if dict(self)[name] != field.default]
-        if changed and not self.rank:
-            raise ValueError(f"{changed[0]} has no effect unless lora.rank is set")
+        if self.rank:
+            return self
+        for name, value in self:
+            if value != LoraConfig.model_fields[name].default:
+                raise ValueError(f"{name} has no effect unless lora.rank is set")
         return self

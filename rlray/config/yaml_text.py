@@ -13,12 +13,19 @@ _FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.(i
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader with plainer numbers. It refuses repeated keys and LaTeX that was read as an escape."""
+
     def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
-        """PyYAML's own rules take 1e-5 for text, 010 for 8, 1:30 for 90 and 2025-01-31 for a date."""
+        """Picks a value's type. PyYAML takes 1e-5 for text, 010 for 8, 1:30 for 90 and 2025-01-31 for a date."""
         tag = str(super().resolve(kind, value, implicit))
-        if kind is not yaml.ScalarNode or not implicit[0] or tag.removeprefix(_TAG) in ("bool", "null", "merge"):
+        is_unquoted_scalar = kind is yaml.ScalarNode and implicit[0]
+        if not is_unquoted_scalar or tag.removeprefix(_TAG) in ("bool", "null", "merge"):
             return tag
-        return _TAG + ("int" if _INT.match(value) else "float" if _FLOAT.match(value) else "str")
+        if _INT.match(value):
+            return _TAG + "int"
+        if _FLOAT.match(value):
+            return _TAG + "float"
+        return _TAG + "str"
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -42,6 +49,7 @@ def _refusal(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
 
 
 def parse_yaml(text: str | bytes, where: str) -> Any:
+    """Parses YAML, or raises a UserError that starts with `where`."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -55,8 +63,9 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
 
 
 def _hint(error: yaml.MarkedYAMLError) -> str:
-    """The causes that cannot be seen in an editor, or that PyYAML's words do not lead to."""
-    source = error.problem_mark.buffer or "" if error.problem_mark else ""
+    """Advice for a mistake that cannot be seen in an editor, or that PyYAML's message does not point to."""
+    mark = error.problem_mark
+    source = mark.buffer if mark and mark.buffer else ""
     if "'\\t'" in str(error.problem):
         return ". Indent with spaces, not tabs."
     if re.search(r":\xa0|^ *\xa0", source, re.MULTILINE):

@@ -1,14 +1,14 @@
 """Prints docs/configuration.md from the config's types. `make format` runs it."""
 
-import itertools
 import json
-from typing import Literal, get_args, get_origin
+from typing import Literal, NamedTuple, get_args, get_origin
 
 from rlray.config import (
     CodeSection,
     Config,
     DatasetConfig,
     EnvSection,
+    EvalConfig,
     EvalSetConfig,
     FunctionTool,
     InterpreterTool,
@@ -21,6 +21,8 @@ from rlray.config import (
     SteppedSection,
 )
 from rlray.config.load import settings
+from rlray.config.section import OnResume
+from rlray.config.walk import on_resume_of
 
 INTRODUCTION = r"""# Configuration
 
@@ -43,6 +45,9 @@ text gets it as typed, `#` and `: ` included. `null` unsets it, and a value in q
 The environment variable `RAY_ADDRESS` names a cluster to use in place of a private one. `RLRAY_CACHE` names the folder
 for servers' virtual environments and vLLM's cache, by default `var/rlray` inside the Python environment.
 
+The column "On resume" says whether a key may differ when a run [resumes](clusters.md#checkpoints-and-resuming). A
+change to a fixed key is refused, though a file that it names may be in another folder.
+
 This page is generated from the types in `rlray/config/` by `make format`.
 """
 # A key of `env` is listed once, under the first of these that has it.
@@ -61,50 +66,103 @@ TITLES = ENV_TITLES | {
     InterpreterTool: "`env.tools[]` for the interpreter",
     McpTool: "`env.tools[]` for an MCP server",
 }
-ITEMS = {
+# The sections that are items of a list or entries of a mapping in `env`, with the prefix of their keys.
+ENV_ITEMS = {
     RewardFunction: "env.reward[].",
     ObservationReward: "env.observation_rewards.FIELD.",
-    **dict.fromkeys((FunctionTool, InterpreterTool, McpTool), "env.tools[]."),
+    FunctionTool: "env.tools[].",
+    InterpreterTool: "env.tools[].",
+    McpTool: "env.tools[].",
+}
+RESUME_TEXTS = {
+    OnResume.FIXED: "fixed",
+    OnResume.FIXED_EVEN_IF_NEW: "fixed",
+    OnResume.MAY_CHANGE: "may change",
+    OnResume.MAY_BE_UNSET: "may be set or unset",
+    OnResume.MAY_MOVE_WITH_RUN: "may move with the run",
 }
 
 
+class Row(NamedTuple):
+    """One key of the reference."""
+
+    key: str
+    section: type
+    name: str
+
+    @property
+    def field(self):
+        return self.section.model_fields[self.name]
+
+    @property
+    def on_resume(self):
+        top_level = Config.model_fields[self.key.partition(".")[0]]
+        return on_resume_of(self.field, on_resume_of(top_level, OnResume.FIXED))
+
+
+def rows_of(section, prefix):
+    return [Row(*setting) for setting in settings(section, prefix)]
+
+
 def env_rows():
+    rows = []
     listed = []
     for section in ENV_TITLES:
-        inherited = {name for base in listed if issubclass(section, base) for name in base.model_fields}
-        yield from (row for row in settings(section, "env.") if row[2] not in inherited)
+        inherited = set()
+        for base in listed:
+            if issubclass(section, base):
+                inherited.update(base.model_fields)
+        rows += [row for row in rows_of(section, "env.") if row.name not in inherited]
         listed.append(section)
-    for section, prefix in ITEMS.items():
-        yield from settings(section, prefix)
+    for section, prefix in ENV_ITEMS.items():
+        rows += rows_of(section, prefix)
+    return rows
 
 
-def meaning(field):
-    """With the choices, unless the description names them all."""
-    choices = [f"`{each}`" for each in get_args(field.annotation)] if get_origin(field.annotation) is Literal else []
+def all_rows():
+    """Every key once. Evaluation's `sampling` gets one row each time, since its keys are listed under `sampling`."""
+    first, *others = [row for row in rows_of(Config, "") if not row.key.startswith("env.")]
+    rows = [first, *env_rows(), *others, *rows_of(EvalSetConfig, "eval.sets.NAME.")]
+    rows = [row for row in rows if ".sampling." not in row.key]
+    rows.append(Row("eval.sampling", EvalConfig, "sampling"))
+    rows.append(Row("eval.sets.NAME.sampling", EvalSetConfig, "sampling"))
+    return rows
+
+
+def default_text(row):
+    if row.field.is_required():
+        return "required"
+    if row.name == "sampling":
+        return "`{}`"
+    return f"`{json.dumps(row.field.default)}`"
+
+
+def meaning_text(field):
+    """The field's description, after its choices unless the description names them all."""
+    if get_origin(field.annotation) is not Literal:
+        return field.description
+    choices = [f"`{choice}`" for choice in get_args(field.annotation)]
     if len(choices) < 2 or all(choice in field.description for choice in choices):
         return field.description
     return f"{', '.join(choices[:-1])} or {choices[-1]}. {field.description}"
 
 
+def table(section, rows):
+    prefix = rows[0].key.rpartition(".")[0]
+    title = TITLES.get(section, f"`{prefix}`")
+    lines = [f"## {title}", "", section.__doc__, "", "| Key | Default | On resume | Meaning |", "|---|---|---|---|"]
+    for row in rows:
+        cells = [f"`{row.key}`", default_text(row), RESUME_TEXTS[row.on_resume], meaning_text(row.field)]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
 def page():
-    rows = [row for row in settings() if not row[0].startswith("env.")]
-    rows = [*rows[:1], *env_rows(), *rows[1:], *settings(EvalSetConfig, "eval.sets.NAME.")]
-    rows = [row for row in rows if not (row[0].startswith("eval.") and ".sampling." in row[0])]
-    order = list(dict.fromkeys(section for _, section, _ in rows))
-    lines = [INTRODUCTION]
-    for section, grouped in itertools.groupby(sorted(rows, key=lambda row: order.index(row[1])), lambda row: row[1]):
-        keys = [(key, section.model_fields[name]) for key, _, name in grouped]
-        if "sampling" in section.model_fields and section is not Config:
-            keys.append((keys[0][0].rpartition(".")[0] + ".sampling", section.model_fields["sampling"]))
-        title = TITLES.get(section, f"`{keys[0][0].rpartition('.')[0]}`")
-        lines += [f"## {title}\n\n{section.__doc__}\n\n| Key | Default | Meaning |\n|---|---|---|"]
-        for key, field in keys:
-            shown = {} if key.endswith(".sampling") else field.default
-            lines.append(
-                f"| `{key}` | {'required' if field.is_required() else f'`{json.dumps(shown)}`'} | {meaning(field)} |"
-            )
-        lines.append("")
-    return "\n".join(lines)
+    rows_by_section = {}
+    for row in all_rows():
+        rows_by_section.setdefault(row.section, []).append(row)
+    tables = [table(section, rows) for section, rows in rows_by_section.items()]
+    return "\n".join([INTRODUCTION, *tables])
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+"""Loading a config: YAML, overrides, and the messages for mistakes."""
+
 import re
 from pathlib import Path
 
@@ -8,7 +10,6 @@ from rlray import Config, UserError
 from rlray.config import check_trainable, load_config
 from rlray.config.load import settings
 from rlray.config.paths import resolve
-from rlray.config.resume import changed_meaning
 from tests.config.reference import page
 
 ROOT = Path(__file__).parents[2]
@@ -64,7 +65,7 @@ def test_overrides_are_typed_and_reach_any_depth(load):
         ("train.steps=[", "train.steps=["),
     ],
 )
-def test_a_mistake_is_named(load, override, message):
+def test_a_wrong_override_is_refused_with_its_cause(load, override, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load(override)
 
@@ -84,19 +85,19 @@ def test_a_mistake_is_named(load, override, message):
         ('env:\n  system_prompt: "Use \\boxed{}"\n', "line 2.*is an escape"),
     ],
 )
-def test_a_bad_file_is_named(load, text, message):
+def test_a_malformed_file_is_refused_with_its_cause(load, text, message):
     with pytest.raises(UserError, match=message):
         load(text=text)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_config_saved_on_windows_means_the_same(load, encoding, newline):
+def test_a_config_may_have_windows_encodings_and_line_endings(load, encoding, newline):
     text = "model: m\noutput: o\nenv:\n  url: http://a\n  system_prompt: |\n    Café\n    noir\n"
     assert load(text=text.replace("\n", newline), encoding=encoding).env.system_prompt == "Café\nnoir\n"
 
 
-def test_a_config_in_another_encoding_is_refused(load):
+def test_a_config_in_windows_1252_is_refused(load):
     with pytest.raises(UserError, match="Save it as UTF-8"):
         load(text=MINIMAL + "# café\n", encoding="cp1252")
 
@@ -122,12 +123,13 @@ def test_an_override_of_a_text_setting_may_be_null_or_quoted(load):
     assert load(r'env.system_prompt="a\nb"').env.system_prompt == "a\nb"
 
 
-def test_a_hub_source_is_no_path(load):
+def test_a_hub_source_is_not_resolved_as_a_path(load):
     assert resolve(load("env.path=hf://datasets/a/b@v1/train")).env.path == "hf://datasets/a/b@v1/train"
 
 
 def test_inputs_are_found_beside_the_config_and_the_output_in_the_working_folder(load, tmp_path, monkeypatch):
-    (elsewhere := tmp_path / "elsewhere").mkdir()
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
     monkeypatch.chdir(elsewhere)
     for folder in (tmp_path, elsewhere):
         (folder / "rows.jsonl").touch()
@@ -140,7 +142,8 @@ def test_inputs_are_found_beside_the_config_and_the_output_in_the_working_folder
 
 def test_evaluation_inherits_the_sampling_keys_that_it_leaves_out(load):
     config = load("sampling.max_tokens=7", "eval.sampling.temperature=0")
-    for each in (config, Config(**config.to_dict())):
+    reloaded = Config(**config.to_dict())
+    for each in (config, reloaded):
         held_out = each.eval_sets[""].sampling
         assert (held_out.max_tokens, held_out.temperature, each.sampling.temperature) == (7, 0, 1)
 
@@ -158,27 +161,13 @@ def test_a_saved_config_takes_another_preset_and_keeps_its_own_changes(load, sav
     assert load(f"loss.type={wanted}", text=text).loss == load(f"loss.type={wanted}", "loss.clip=0.1").loss
 
 
-def test_only_changes_of_meaning_count(load):
-    before = load().to_dict()
-    assert changed_meaning(before, load("train.steps=200", "generators.count=3", "env.reward_timeout=1")) == []
-    assert changed_meaning(before, load("train.lr=0.1", "seed=1")) == ["seed: 0 -> 1", "train.lr: 1e-05 -> 0.1"]
-
-
-def test_so_do_a_new_chat_argument_and_another_server():
-    before = load_config("quickstart").to_dict()
-    for override in ("chat.arguments.enable_thinking=false", "env.server=grid"):
-        (change,) = changed_meaning(before, load_config("quickstart", [override]))
-        assert change.startswith(override.partition("=")[0])
-    assert changed_meaning(before, load_config("quickstart", ["env.server=null", "env.url=http://a"])) == []
-
-
 def test_a_folder_does_not_hide_the_sample_of_its_name(tmp_path, monkeypatch):
     (tmp_path / "grid").mkdir()
     monkeypatch.chdir(tmp_path)
     assert load_config("grid").env.server == "grid"
 
 
-def test_the_text_of_an_evaluation_set_is_taken_as_typed_too(load):
+def test_an_override_of_an_evaluation_sets_text_is_taken_as_typed(load):
     config = load("eval.sets.hard.path=hard.jsonl", "eval.sets.hard.system_prompt=End with #### 5")
     assert config.eval.sets["hard"].system_prompt == "End with #### 5"
 
@@ -198,16 +187,23 @@ def test_a_setting_that_could_not_work_is_refused(load, overrides, message):
 
 
 def test_an_evaluation_sets_rows_are_a_dataset_where_the_environment_takes_none(load):
-    own = ["env={type: python, code: 'game.py:Game'}", "eval.sets.sums={path: sums.jsonl, reward: gsm8k}"]
-    assert load(*own).eval_sets["sums"].env.type == "dataset"
-    assert load(*own, "env.path=games.jsonl").eval_sets["sums"].env.type == "python"
+    overrides = ["env={type: python, code: 'game.py:Game'}", "eval.sets.sums={path: sums.jsonl, reward: gsm8k}"]
+    assert load(*overrides).eval_sets["sums"].env.type == "dataset"
+    assert load(*overrides, "env.path=games.jsonl").eval_sets["sums"].env.type == "python"
 
 
-def test_a_part_of_a_mix_that_would_never_be_played_is_refused(load):
+def test_an_environment_of_a_mix_that_would_never_run_is_refused(load):
     mix = "env={mix: {a: {url: 'http://a'}, b: {path: b.jsonl, reward: gsm8k}}, weights: {b: 0}}"
     with pytest.raises(UserError, match="b has the weight 0 and no held-out tasks"):
         load(mix)
     assert load(mix, "env.mix.b.holdout=0.5").env.weights == {"b": 0}
+
+
+@pytest.mark.parametrize("env", ["{path: rows.jsonl}", "{url: 'http://a'}"])
+def test_a_lone_reward_may_be_written_as_a_mapping(load, env):
+    config = load(f"env={env}", "env.reward={function: gsm8k, weight: 2}")
+    (function,) = config.env.reward_functions
+    assert (function.function, function.weight) == ("gsm8k", 2)
 
 
 def test_recipes_load_by_name():
