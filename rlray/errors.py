@@ -1,4 +1,4 @@
-"""The failures that rlray tells apart, by what should happen next."""
+"""rlray's exceptions. The class of an exception decides what happens next."""
 
 
 class UserError(Exception):
@@ -10,7 +10,7 @@ class RunError(Exception):
 
 
 class TaskError(Exception):
-    """One task failed. It is tried again, and set aside if it keeps failing."""
+    """One task failed. It is retried, and set aside if it keeps failing."""
 
 
 class EnvLostError(TaskError):
@@ -18,7 +18,7 @@ class EnvLostError(TaskError):
 
 
 class LimitError(TaskError):
-    """An episode has no room for another reply of the model."""
+    """An episode has reached a limit, so the model cannot reply again."""
 
 
 class ContextFullError(LimitError):

@@ -1,11 +1,11 @@
-"""What to say of a package that is missing or broken."""
+"""Error messages for an optional package that is missing, and for an installation that is broken."""
 
 import importlib.util
 import traceback
 
 from rlray.errors import UserError
 
-# The module that shows whether an extra is installed, and what needs it, in the words of the config.
+# For each extra: a module that it installs, and the setting that needs it, worded as the subject of a message.
 EXTRAS = {
     "ifeval": ("langdetect", "The reward ifeval"),
     "lora": ("peft", "lora.rank"),
@@ -19,19 +19,20 @@ EXTRAS = {
 
 
 def require(extra: str) -> None:
-    """Nothing is imported."""
-    module, user = EXTRAS[extra]
+    """Raises a UserError if the extra is not installed. Imports nothing."""
+    module, needed_by = EXTRAS[extra]
     spec = importlib.util.find_spec(module)
     if not spec or not spec.origin:  # A plain folder with that name is found too.
-        raise UserError(f"{user} needs the `{extra}` extra. Run: pip install 'rlray[{extra}]'")
+        raise UserError(f"{needed_by} needs the `{extra}` extra. Run: pip install 'rlray[{extra}]'")
 
 
 def broken_install(error: BaseException) -> UserError:
-    """Names the first cause of a failed import, which Transformers hides behind a message of its own."""
+    """Returns an error that names the root cause of a failed import. Transformers hides it behind its own message."""
     while error.__cause__:
         error = error.__cause__
     modules = [frame.filename for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    module = modules[-1] if modules else "one"
+    message = " ".join(str(error).split())
     return UserError(
-        f"The installed packages do not work together. Importing {modules[-1] if modules else 'one'} gives "
-        f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+        f"The installed packages do not work together. Importing {module} gives {type(error).__name__}: {message:.400}"
     )

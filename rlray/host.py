@@ -1,4 +1,4 @@
-"""What rlray asks of the operating system: children that end with it, variables, and a folder for its cache."""
+"""Operating-system helpers: child processes that die with their parent, environment variables, the cache folder."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ class Tether:
         )
 
     def kill(self) -> None:
-        """Kills the group now."""
+        """Kills the process group now, and ends the shell."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._group, signal.SIGKILL)
         self._shell.communicate(b"\n")
@@ -39,12 +39,12 @@ class Tether:
 @contextlib.contextmanager
 def environment(**values: str) -> Iterator[None]:
     """Sets environment variables for the length of a block."""
-    before = {name: os.environ.get(name) for name in values}
+    previous = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
+        for name, value in previous.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
@@ -52,13 +52,18 @@ def environment(**values: str) -> Iterator[None]:
 
 
 def cache_folder() -> Path:
-    """Where rlray keeps what it can make again: in its Python environment if that is writable, never in the home."""
-    if chosen := os.environ.get("RLRAY_CACHE"):
-        return Path(chosen).absolute()
+    """Returns the folder for files that rlray can rebuild.
+
+    That is `RLRAY_CACHE` if set, else a folder in the Python environment if that is writable, else a temporary
+    folder. rlray never picks the user's home folder.
+    """
+    configured = os.environ.get("RLRAY_CACHE")
+    if configured:
+        return Path(configured).absolute()
     if os.access(sys.prefix, os.W_OK):
         return Path(sys.prefix, "var", "rlray")
-    shared = Path(tempfile.gettempdir(), f"rlray-cache-{os.getuid()}")
-    shared.mkdir(mode=0o700, exist_ok=True)
-    if shared.lstat().st_uid != os.getuid():  # Programs are run from here.
-        raise UserError(f"{shared} belongs to another user. Set RLRAY_CACHE to a folder of your own.")
-    return shared
+    folder = Path(tempfile.gettempdir(), f"rlray-cache-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():  # rlray runs programs from this folder.
+        raise UserError(f"{folder} belongs to another user. Set RLRAY_CACHE to a folder of your own.")
+    return folder

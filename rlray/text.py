@@ -1,4 +1,4 @@
-"""Makes text from elsewhere safe to show."""
+"""Makes untrusted text safe to show and to store: escapes control characters, and hides secrets."""
 
 import os
 import re
@@ -12,21 +12,26 @@ SHORTEST_SECRET = 8
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that text from a model, a server or a file cannot steer the terminal."""
+    """Escapes control characters, so that text from a model, a server or a file cannot control the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def check_secret(key: str, name: str, in_header: bool) -> None:
-    """`key` is the setting that names this environment variable."""
-    if not (value := os.environ.get(name, "").strip()):
+    """Raises a UserError if the environment variable `name` is unset, or unfit for the HTTP header that it goes in.
+
+    `key` is the setting that names the variable.
+    """
+    value = os.environ.get(name, "").strip()
+    if not value:
         raise UserError(f"{key}: the environment variable {name} is not set")
     if in_header and not (value.isascii() and value.isprintable()):  # The HTTP libraries' own errors would quote it.
         raise UserError(f"{key}: the environment variable {name} holds characters that no header may")
 
 
 def without_secrets(text: str, names: Iterable[str]) -> str:
-    """Puts `${NAME}` in place of each of these environment variables' values."""
+    """Replaces the value of each of these environment variables with `${NAME}`."""
     for name in names:
-        if len(value := os.environ.get(name, "").strip()) >= SHORTEST_SECRET:
+        value = os.environ.get(name, "").strip()
+        if len(value) >= SHORTEST_SECRET:
             text = text.replace(value, f"${{{name}}}")
     return text

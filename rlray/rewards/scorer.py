@@ -16,7 +16,7 @@ from rlray.data.history import History, assistant, user
 from rlray.data.task import Task
 from rlray.data.trajectory import EnvStep, Group, Parts, Segment, Trajectory, Turn, mean_by_name
 from rlray.errors import RunError, TaskError, UserError
-from rlray.rewards.arguments import arguments, episode
+from rlray.rewards.arguments import arguments, episode_argument
 from rlray.rewards.pool import RewardPool, Scores, UnfitTaskError
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,9 @@ class Scorer:
         plays, warnings = [_made_up_play()] * 2, []
         for index, traits in enumerate(await self._pool.start() if self._functions else []):
             try:
-                await self._pool.score(index, arguments(task, plays), list(map(episode, plays)), self._state(0))
+                await self._pool.score(
+                    index, arguments(task, plays), list(map(episode_argument, plays)), self._state(0)
+                )
             except UnfitTaskError as error:
                 raise UserError(f"env.reward: on task {task.id}, {error}") from None
             except TaskError as error:
@@ -88,7 +90,7 @@ class Scorer:
         """What to add to each play's reward, with its parts; and the functions' own answers."""
         # To the functions, a discarded first try is part of the prompt.
         tries = [replace(play, turns=play.turns[play.discarded_turns :]) for play in plays]
-        scores = await self.call(arguments(task, tries), list(map(episode, tries)), step, attempts, retries)
+        scores = await self.call(arguments(task, tries), list(map(episode_argument, tries)), step, attempts, retries)
         judged = []
         for index, play in enumerate(tries):
             added, parts = self.combine(scores, index)

@@ -1,4 +1,7 @@
-"""The process that runs reward functions: one call at a time, until it becomes the one that async calls share."""
+"""The program of a reward worker process.
+
+A worker runs one call at a time. From the first request that is marked `shared`, it runs async calls concurrently.
+"""
 
 import asyncio
 import inspect
@@ -11,43 +14,55 @@ from rlray.workers import Service
 
 
 class RewardService(Service):
+    """Answers the requests of a `RewardPool`."""
+
     def load(self, functions: list[dict[str, Any]]) -> list[dict[str, bool]]:
         self._functions = [Function(RewardFunction(**spec)) for spec in functions]
         return [function.traits for function in self._functions]
 
     def answer(self, request: dict[str, Any]) -> None:
         if request["shared"]:
-            self.runner.run(self._share(request))
+            self.runner.run(self._serve_concurrently(request))
         else:
-            self._call_alone(request)
+            self._answer_exclusive(request)
 
-    def _call_alone(self, request: dict[str, Any]) -> None:
-        """No event loop runs meanwhile, so a plain function may start its own."""
-        call = self._call(request)
+    def _answer_exclusive(self, request: dict[str, Any]) -> None:
+        """Calls the function outside any event loop, so that a plain function may start its own."""
+        call = self._prepare_call(request)
         try:
             returned = call.start()
-            self.reply(request, call.reply(self.runner.run(returned) if inspect.iscoroutine(returned) else returned))
+            if inspect.iscoroutine(returned):
+                returned = self.runner.run(returned)
+            self.reply(request, call.success_reply(returned))
         except Exception as error:  # noqa: BLE001 - Whatever the user's function raises goes back to the user.
-            self.reply(request, call.failure(error))
+            self.reply(request, call.failure_reply(error))
 
-    async def _share(self, request: dict[str, Any] | None) -> None:
+    async def _serve_concurrently(self, request: dict[str, Any] | None) -> None:
+        """Answers this request and all later ones, each in a task of its own, until the input ends."""
+        loop = asyncio.get_running_loop()
         reader = ThreadPoolExecutor(1)
         async with asyncio.TaskGroup() as calls:
             while request:
-                calls.create_task(self._call_among_others(request))
-                request = await asyncio.get_running_loop().run_in_executor(reader, self.read)
+                calls.create_task(self._answer_shared(request))
+                request = await loop.run_in_executor(reader, self.read)
 
-    async def _call_among_others(self, request: dict[str, Any]) -> None:
-        """A call that waits too long is cancelled here, which spares the others a killed worker."""
-        call, deadline = self._call(request), asyncio.timeout(request["timeout"])
+    async def _answer_shared(self, request: dict[str, Any]) -> None:
+        """Cancels the call if it times out. The pool would otherwise kill the worker, with all its other calls."""
+        call = self._prepare_call(request)
+        deadline = asyncio.timeout(request["timeout"])
         try:
             async with deadline:
-                self.reply(request, call.reply(await call.start()))
+                returned = await call.start()
+                self.reply(request, call.success_reply(returned))
         except Exception as error:  # noqa: BLE001 - Whatever the user's function raises goes back to the user.
-            self.reply(request, {"late": True} if deadline.expired() else call.failure(error))
+            if deadline.expired():
+                self.reply(request, {"late": True})
+            else:
+                self.reply(request, call.failure_reply(error))
 
-    def _call(self, request: dict[str, Any]) -> Call:
-        return Call(self._functions[request["function"]], request["arguments"], request["state"])
+    def _prepare_call(self, request: dict[str, Any]) -> Call:
+        function = self._functions[request["function"]]
+        return Call(function, request["arguments"], request["trainer_state"])
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import re
 import ssl
 import sys
 import tempfile
@@ -20,133 +21,178 @@ from mcp.types import CallToolResult, Tool
 
 from rlray.config import VARIABLE, McpTool
 from rlray.host import Tether
-from rlray.tools.source import CallError, too_slow
+from rlray.tools.source import CallError, timeout_message
 
 CLOSE_TIMEOUT = 15
+LOG_TAIL_BYTES = 1 << 16
+MAX_EVENT_BYTES = 1 << 26
+LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
 class UnreachableError(Exception):
-    """The server does not answer, or refuses to."""
+    """The MCP server does not answer, or refuses to."""
 
 
 class Connection:
-    """The SDK's client must be entered and left in one task, which it cancels on a fault. So it has its own."""
+    """A connection that starts to open as soon as it is made.
+
+    The SDK's client must be entered and left in one task, which it cancels on a fault. So each connection has a task
+    of its own that holds the client.
+    """
 
     def __init__(self, config: McpTool) -> None:
-        self._config, self._closing = config, asyncio.Event()
-        self._ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
-        self._cause = "the connection is closed"
-        self._refusals: list[int] = []
-        self._task = asyncio.create_task(self._hold())
+        self._config = config
+        self._closing = asyncio.Event()
+        self._client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+        self._close_reason = "the connection is closed"
+        self._refusal_statuses: list[int] = []
+        self._task = asyncio.create_task(self._run_client())
 
     @property
     def alive(self) -> bool:
         return not (self._closing.is_set() or self._task.done())
 
     async def client(self) -> Client:
-        either: list[asyncio.Future[Any]] = [self._ready, self._task]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        """Waits until the connection is open, and returns the SDK's client."""
+        opened_or_ended: list[asyncio.Future[Any]] = [self._client, self._task]
+        await asyncio.wait(opened_or_ended, return_when=asyncio.FIRST_COMPLETED)
         if not self.alive:
-            raise UnreachableError(self._cause)
-        return self._ready.result()
+            raise UnreachableError(self._close_reason)
+        return self._client.result()
 
-    async def tools(self) -> list[Tool]:
-        client, tools, cursor = await self.client(), [], None
+    async def list_tools(self) -> list[Tool]:
+        client = await self.client()
+        tools: list[Tool] = []
+        cursor = None
         try:
             async with asyncio.timeout(self._config.connect_timeout):
                 while True:
                     page = await client.list_tools(cursor=cursor)
                     tools += page.tools
-                    if not (cursor := page.next_cursor):
+                    cursor = page.next_cursor
+                    if not cursor:
                         return tools
         except (MCPError, TimeoutError, ValueError) as error:
-            raise self._give_up(f"it does not list its tools: {self._describe(error)}") from None
+            raise self._close_as_unreachable(f"it does not list its tools: {self._describe(error)}") from None
 
     async def call(self, name: str, arguments: dict[str, Any], timeout: float) -> CallToolResult:
-        client, refusals = await self.client(), len(self._refusals)
+        """Calls a tool. Raises CallError if the call was at fault, and UnreachableError if the server was."""
+        client = await self.client()
+        earlier_refusals = len(self._refusal_statuses)
         try:
             async with asyncio.timeout(timeout):
                 return await client.call_tool(name, arguments)
         except (ConnectionClosedError, SessionNotFoundError) as error:
-            raise self._give_up(str(error)) from None
+            raise self._close_as_unreachable(str(error)) from None
         except (MCPError, TimeoutError, ValueError, RuntimeError) as error:
-            if len(self._refusals) > refusals:
-                raise UnreachableError(f"HTTP status {self._refusals[-1]}") from None
-            await self.tools()  # The call is to blame only if the server still answers.
-            raise CallError(too_slow(timeout) if isinstance(error, TimeoutError) else str(error)) from None
+            if len(self._refusal_statuses) > earlier_refusals:
+                raise UnreachableError(f"HTTP status {self._refusal_statuses[-1]}") from None
+            await self.list_tools()  # The call is to blame only if the server still answers.
+            if isinstance(error, TimeoutError):
+                raise CallError(timeout_message(timeout)) from None
+            raise CallError(str(error)) from None
 
     async def aclose(self) -> None:
         self._closing.set()
-        if not self._ready.done():
+        if not self._client.done():
             self._task.cancel()
         await asyncio.wait([self._task])
 
-    def _give_up(self, cause: str) -> UnreachableError:
-        self._cause = cause
+    def _close_as_unreachable(self, reason: str) -> UnreachableError:
+        """Starts to close the connection, and returns the error to raise."""
+        self._close_reason = reason
         self._closing.set()
-        return UnreachableError(cause)
+        return UnreachableError(reason)
 
-    async def _hold(self) -> None:
+    async def _run_client(self) -> None:
+        """Opens the SDK's client, and keeps it open until the connection is closed or fails."""
         with tempfile.TemporaryFile("a+", errors="replace") as log:
             try:
-                async with asyncio.timeout(self._config.connect_timeout) as limit, contextlib.AsyncExitStack() as stack:
-                    transport = self._stdio(log) if self._config.command else self._http()
+                deadline = asyncio.timeout(self._config.connect_timeout)
+                async with deadline, contextlib.AsyncExitStack() as stack:
+                    transport = self._stdio_transport(log) if self._config.command else self._http_transport()
                     client = await stack.enter_async_context(Client(transport, cache=None, validate_tool_results=False))
-                    limit.reschedule(None)
-                    self._ready.set_result(client)
+                    deadline.reschedule(None)
+                    self._client.set_result(client)
                     await self._closing.wait()
-                    limit.reschedule(asyncio.get_running_loop().time() + CLOSE_TIMEOUT)
+                    deadline.reschedule(asyncio.get_running_loop().time() + CLOSE_TIMEOUT)
             except Exception as error:  # noqa: BLE001 - The SDK passes on its transports' errors, in nested groups.
-                size = os.fstat(log.fileno()).st_size
-                printed = os.pread(log.fileno(), 1 << 16, max(size - (1 << 16), 0)).decode(errors="replace")
-                self._cause = "\n".join([self._describe(error), *printed.splitlines()[1:][-3:]])
+                self._close_reason = "\n".join([self._describe(error), *_last_log_lines(log)])
 
     def _describe(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, TimeoutError):
             return f"no answer in {self._config.connect_timeout:g} s (connect_timeout)"
-        return f"HTTP status {self._refusals[-1]}" if self._refusals else str(error) or type(error).__name__
+        if self._refusal_statuses:
+            return f"HTTP status {self._refusal_statuses[-1]}"
+        return str(error) or type(error).__name__
 
     @contextlib.asynccontextmanager
-    async def _stdio(self, log: TextIO) -> AsyncIterator[Any]:
-        """The SDK hides the process's id, which the tether needs, so a shell first writes it to the log."""
+    async def _stdio_transport(self, log: TextIO) -> AsyncIterator[Any]:
+        """Starts the server as a child process, whose standard error goes to `log`."""
         assert self._config.command
         program, *arguments = self._config.command
-        command = ["-c", 'echo $$ >&2; exec "$@"', "sh", sys.executable if program == "python" else program, *arguments]
-        server = StdioServerParameters(command="sh", args=command, env=_filled(self._config.variables))
-        with contextlib.ExitStack() as afterwards:
+        if program == "python":
+            program = sys.executable
+        # The SDK hides the process's id, which the tether needs, so a shell first writes it to the log.
+        shell_arguments = ["-c", 'echo $$ >&2; exec "$@"', "sh", program, *arguments]
+        variables = _expand_variables(self._config.variables)
+        server = StdioServerParameters(command="sh", args=shell_arguments, env=variables)
+        with contextlib.ExitStack() as cleanup:
             async with stdio_client(server, log) as streams:
-                while b"\n" not in (start := os.pread(log.fileno(), 32, 0)):
-                    await asyncio.sleep(0.01)
-                afterwards.callback(Tether(int(start.partition(b"\n")[0])).kill)
+                tether = Tether(await _logged_pid(log))
+                cleanup.callback(tether.kill)
                 yield streams
 
     @contextlib.asynccontextmanager
-    async def _http(self) -> AsyncIterator[Any]:
-        async def note(response: httpx2.Response) -> None:
-            """The SDK reports these like an error of the tool itself."""
-            status = response.status_code
-            if response.request.method == "POST" and (status in (401, 403, 408, 429) or status >= 500):
-                self._refusals.append(status)
-
+    async def _http_transport(self) -> AsyncIterator[Any]:
         url = str(self._config.url)
         http = httpx2.AsyncClient(
-            headers=_filled(self._config.headers),
+            headers=_expand_variables(self._config.headers),
             timeout=None,
             limits=httpx2.Limits(max_connections=None),
-            verify=_certificates(),
-            trust_env=urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1"),
-            event_hooks={"response": [note]},
+            verify=_ssl_context(),
+            trust_env=urlsplit(url).hostname not in LOOPBACK_HOSTS,
+            event_hooks={"response": [self._record_refusal]},
         )
-        async with http, streamable_http_client(url, http_client=http, max_sse_event_size=1 << 26) as streams:
+        async with http, streamable_http_client(url, http_client=http, max_sse_event_size=MAX_EVENT_BYTES) as streams:
             yield streams
 
+    async def _record_refusal(self, response: httpx2.Response) -> None:
+        """Records a status that is the server's fault, because the SDK reports it like an error of the tool."""
+        status = response.status_code
+        if response.request.method == "POST" and (status in (401, 403, 408, 429) or status >= 500):
+            self._refusal_statuses.append(status)
 
-@functools.cache  # Loading them would hold up the event loop in every episode.
-def _certificates() -> ssl.SSLContext:
+
+async def _logged_pid(log: TextIO) -> int:
+    """Waits for the first line of a server's log, which is its process id."""
+    while True:
+        first_line, newline, _ = os.pread(log.fileno(), 32, 0).partition(b"\n")
+        if newline:
+            return int(first_line)
+        await asyncio.sleep(0.01)
+
+
+def _last_log_lines(log: TextIO) -> list[str]:
+    """Returns the last three lines that a server printed."""
+    size = os.fstat(log.fileno()).st_size
+    tail = os.pread(log.fileno(), LOG_TAIL_BYTES, max(size - LOG_TAIL_BYTES, 0))
+    lines = tail.decode(errors="replace").splitlines()
+    printed = lines[1:]  # The first is the process id, or a partial line.
+    return printed[-3:]
+
+
+@functools.cache  # Loading the certificates would block the event loop in every episode.
+def _ssl_context() -> ssl.SSLContext:
     return httpx2.create_ssl_context()
 
 
-def _filled(templates: dict[str, str]) -> dict[str, str]:
-    return {key: VARIABLE.sub(lambda name: os.environ[name[1]].strip(), text) for key, text in templates.items()}
+def _expand_variables(templates: dict[str, str]) -> dict[str, str]:
+    """Replaces each `${NAME}` in the values with that environment variable."""
+
+    def look_up(reference: re.Match[str]) -> str:
+        return os.environ[reference[1]].strip()
+
+    return {key: VARIABLE.sub(look_up, template) for key, template in templates.items()}

@@ -11,10 +11,11 @@ from rlray.config import InterpreterTool, ToolSettings
 from rlray.errors import TaskError, UserError
 from rlray.tools.kernel import OUT_OF_MEMORY
 from rlray.tools.sandbox import run_kernel
-from rlray.tools.source import Caller, CallError, too_slow, tool_schema
+from rlray.tools.source import Caller, CallError, timeout_message, tool_schema
 
 START_TIMEOUT = 60
-FLOOD_BYTES = 1 << 20
+# A call may print at least this many bytes before it is stopped.
+MIN_OUTPUT_LIMIT = 1 << 20
 SCHEMA = tool_schema(
     "python",
     "Runs Python code, and returns what it prints and the value of its last line. Variables are kept between calls.",
@@ -23,23 +24,28 @@ SCHEMA = tool_schema(
 
 
 class _StoppedError(Exception):
-    """The process cannot go on."""
+    """The kernel's process has ended, or has to be killed."""
 
 
 class Interpreter:
+    """The tool source for the `python` tool."""
+
     def __init__(self, config: InterpreterTool, settings: ToolSettings) -> None:
-        self._config, self._settings = config, settings
+        self._config = config
+        self._settings = settings
 
     async def start(self) -> list[dict[str, Any]]:
         try:
             async with self.open() as call:
                 await call("python", {"code": ""})
         except TaskError as error:
-            advice = (
-                ". It needs Linux with bubblewrap 0.7 or later and user namespaces. "
-                "To run the model's code unconfined, with your rights, write {type: python, sandbox: none}."
-            )
-            raise UserError(f"env.tools: {error}{advice if self._config.sandbox != 'none' else ''}") from None
+            message = f"env.tools: {error}"
+            if self._config.sandbox != "none":
+                message += (
+                    ". It needs Linux with bubblewrap 0.7 or later and user namespaces. "
+                    "To run the model's code unconfined, with your rights, write {type: python, sandbox: none}."
+                )
+            raise UserError(message) from None
         return [SCHEMA]
 
     @contextlib.asynccontextmanager
@@ -48,67 +54,81 @@ class Interpreter:
             yield session.call
 
     async def aclose(self) -> None:
-        """Each process ends with its episode."""
+        """Does nothing, since each process ends with its episode."""
 
 
 class _Session:
+    """One episode's kernel process. It starts at the first call, and again after a call that stopped it."""
+
     def __init__(self, config: InterpreterTool, settings: ToolSettings) -> None:
-        self._config, self._timeout = config, settings.tool_timeout
-        self._flood = max(FLOOD_BYTES, 4 * settings.tool_max_chars)
-        self._stack, self._turn = contextlib.AsyncExitStack(), asyncio.Lock()
+        self._config = config
+        self._timeout = settings.tool_timeout
+        self._max_output_bytes = max(MIN_OUTPUT_LIMIT, 4 * settings.tool_max_chars)
+        self._cleanup = contextlib.AsyncExitStack()
+        self._call_lock = asyncio.Lock()
         self._process: asyncio.subprocess.Process | None = None
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
-        if not isinstance(code := arguments.get("code"), str):
+        code = arguments.get("code")
+        if not isinstance(code, str):
             raise CallError("the argument `code` should be the code as text")
         output = bytearray()
-        async with self._turn:
+        async with self._call_lock:
             try:
-                await self._run(self._process or await self._start(), code, self._timeout, output)
-            except BaseException as error:  # After a cancellation too, the next call would read this one's output.
+                process = self._process or await self._start()
+                await self._run(process, code, self._timeout, output)
+            except _StoppedError as error:
                 await self.aclose()
-                if not isinstance(error, _StoppedError):
-                    raise
-                raise CallError(f"{error}. Variables and files are lost.\n{_text(output)}".rstrip()) from None
-        return _text(output) or "(no output)"
+                raise CallError(f"{error}. Variables and files are lost.\n{_decode(output)}".rstrip()) from None
+            except BaseException:  # After a cancellation too, the next call would read this one's output.
+                await self.aclose()
+                raise
+        return _decode(output) or "(no output)"
 
     async def aclose(self) -> None:
         self._process = None
-        await self._stack.aclose()
+        await self._cleanup.aclose()
 
     async def _start(self) -> asyncio.subprocess.Process:
-        """An empty first call tells a broken sandbox from code that ends the process."""
+        """Starts the kernel and runs empty code, so that a broken sandbox is not blamed on the model's code."""
         output = bytearray()
         try:
             async with asyncio.timeout(START_TIMEOUT):
-                self._process = await self._stack.enter_async_context(run_kernel(self._config))
+                self._process = await self._cleanup.enter_async_context(run_kernel(self._config))
                 await self._run(self._process, "", START_TIMEOUT, output)
         except (OSError, _StoppedError) as error:
-            cause = _text(output)[-300:] or str(error) or f"no answer in {START_TIMEOUT} s"
+            last_output = _decode(output)[-300:]
+            cause = last_output or str(error) or f"no answer in {START_TIMEOUT} s"
             raise TaskError(f"the interpreter cannot start: {cause}") from None
         return self._process
 
     async def _run(self, process: asyncio.subprocess.Process, code: str, timeout: float, output: bytearray) -> None:
-        """The code can write to every pipe of its process, so nothing that comes back is parsed or trusted."""
+        """Runs the code, and appends what it prints to `output`. The kernel ends the output with a random marker.
+
+        The code can write to every pipe of its process, so nothing that comes back is parsed or trusted.
+        """
         assert process.stdin and process.stdout
-        mark = secrets.token_hex(16)
-        process.stdin.write(json.dumps([code, mark]).encode() + b"\n")
+        marker = secrets.token_hex(16)
+        process.stdin.write(json.dumps([code, marker]).encode() + b"\n")
         try:
             async with asyncio.timeout(timeout):
                 while chunk := await process.stdout.read(1 << 16):
                     output += chunk
-                    if (end := output.find(mark.encode(), -len(chunk) - len(mark))) >= 0:
+                    search_start = -(len(chunk) + len(marker))  # The marker may straddle two chunks.
+                    end = output.find(marker.encode(), search_start)
+                    if end >= 0:
                         del output[end:]
                         return
-                    if len(output) > self._flood:
-                        raise _StoppedError(f"the code printed more than {self._flood >> 20} MiB and was stopped")
+                    if len(output) > self._max_output_bytes:
+                        limit_mib = self._max_output_bytes >> 20
+                        raise _StoppedError(f"the code printed more than {limit_mib} MiB and was stopped")
                 status = await process.wait()
         except TimeoutError:
-            raise _StoppedError(too_slow(timeout)) from None
+            raise _StoppedError(timeout_message(timeout)) from None
         if status == OUT_OF_MEMORY:
             raise _StoppedError(f"the code needed more than {self._config.memory_mb} MiB of memory and was stopped")
         raise _StoppedError(f"the interpreter ended with status {status}")
 
 
-def _text(output: bytearray) -> str:
+def _decode(output: bytearray) -> str:
     return output.decode(errors="replace").rstrip()

@@ -1,6 +1,7 @@
-"""The program inside the sandbox. It runs one request a line, then prints the request's mark after the output.
+"""The program inside the sandbox. Each line of its input is a request: code to run, and a marker to print after it.
 
-It is passed as text and imports nothing of rlray. Its first argument holds the limits, which it cannot raise again.
+The program is passed to Python as text, and imports nothing of rlray. Its first argument is JSON with its resource
+limits, which it cannot raise again.
 """
 
 import ast
@@ -14,51 +15,72 @@ import traceback
 import types
 from typing import Any
 
-OUT_OF_MEMORY = 86
+OUT_OF_MEMORY = 86  # The exit status after a MemoryError.
+MAX_OPEN_FILES = 256
 
 
 def confine(memory: int, processes: int | None, user: int | None) -> None:
+    """Switches this process to `user`, if one is given, and lowers its resource limits."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")  # If the machine runs out of memory, this goes before the trainer.
+        score.write("1000")  # If the machine runs out of memory, this is killed before the trainer.
     if user is not None:
         os.setgroups([])
         os.setgid(user)
         os.setuid(user)
-    limits = {resource.RLIMIT_AS: memory, resource.RLIMIT_FSIZE: memory, resource.RLIMIT_CORE: 0}
-    for kind, limit in (limits | {resource.RLIMIT_NOFILE: 256, resource.RLIMIT_NPROC: processes}).items():
-        if limit is not None:
-            hard = resource.getrlimit(kind)[1]
-            resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
+
+    limits = {
+        resource.RLIMIT_AS: memory,
+        resource.RLIMIT_FSIZE: memory,
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_NOFILE: MAX_OPEN_FILES,
+    }
+    if processes is not None:
+        limits[resource.RLIMIT_NPROC] = processes
+    for kind, limit in limits.items():
+        _, hard_limit = resource.getrlimit(kind)
+        if hard_limit != resource.RLIM_INFINITY:
+            limit = min(limit, hard_limit)
+        resource.setrlimit(kind, (limit, limit))
 
 
-def execute(code: str, name: str, variables: dict[str, Any]) -> None:
-    """As in a notebook, the value of a last expression is shown."""
-    linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
+def execute(code: str, filename: str, variables: dict[str, Any]) -> None:
+    """Runs the code as a notebook does: it prints the value of a last expression, or the traceback of an error."""
+    # Tracebacks take their source lines from this cache.
+    linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
     try:
-        tree = ast.parse(code, name)
-        last = [tree.body.pop()] if tree.body and isinstance(tree.body[-1], ast.Expr) else []
-        exec(compile(tree, name, "exec"), variables)
-        exec(compile(ast.Interactive(last), name, "single"), variables)
+        tree = ast.parse(code, filename)
+        last_expression = []
+        if tree.body and isinstance(tree.body[-1], ast.Expr):
+            last_expression.append(tree.body.pop())
+        exec(compile(tree, filename, "exec"), variables)
+        exec(compile(ast.Interactive(last_expression), filename, "single"), variables)
     except MemoryError:
-        os._exit(OUT_OF_MEMORY)  # What the code holds would leave no room for the next call.
+        os._exit(OUT_OF_MEMORY)  # The code's variables would leave no memory for the next call.
     except BaseException as error:  # noqa: BLE001 - Whatever the code raises is its result.
         trace = error.__traceback__
-        while trace and trace.tb_frame.f_code.co_filename != name:
+        while trace and trace.tb_frame.f_code.co_filename != filename:  # Skips this program's own frames.
             trace = trace.tb_next
         traceback.print_exception(type(error), error, trace)
 
 
 def serve() -> None:
-    confine(**json.loads(sys.argv.pop()))
-    requests, marks, pid = os.fdopen(os.dup(0)), os.dup(1), os.getpid()
+    limits = json.loads(sys.argv.pop())
+    confine(**limits)
+    kernel_pid = os.getpid()
+
+    # The code may read its input or redirect its output, so requests and markers use copies of the descriptors.
+    requests = os.fdopen(os.dup(0))
+    marker_descriptor = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    sys.modules["__main__"] = main = types.ModuleType("__main__")  # Where pickle looks for the code's functions.
+
+    main = types.ModuleType("__main__")
+    sys.modules["__main__"] = main  # pickle looks for the code's functions there.
     for number, line in enumerate(requests):
-        code, mark = json.loads(line)
+        code, marker = json.loads(line)
         execute(code, f"<call {number}>", vars(main))
-        if os.getpid() != pid:  # The code has forked.
+        if os.getpid() != kernel_pid:  # The code has forked, and this is the child.
             os._exit(0)
-        os.write(marks, mark.encode())
+        os.write(marker_descriptor, marker.encode())
 
 
 if __name__ == "__main__":

@@ -15,82 +15,121 @@ from rlray.host import Tether
 from rlray.tools import kernel
 
 NOBODY = 65534
-_CODE = ("bin", "sbin", "lib", "lib32", "lib64")
+DRAIN_TIMEOUT = 5
+_PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64")
 
 
 @contextlib.asynccontextmanager
 async def run_kernel(config: InterpreterTool) -> AsyncIterator[asyncio.subprocess.Process]:
-    """A process that prints everything to its stdout. Raises OSError if it cannot be started."""
-    memory, boxed = config.memory_mb << 20, config.sandbox == "bubblewrap"
-    # The kernel's limit on processes does not bind root, so root's sandbox runs as another user.
-    user = NOBODY if boxed and os.getuid() == 0 else None
-    # Outside a user namespace, that limit would count all processes of the user. Inside, it counts bubblewrap's own.
-    limits = {"memory": memory, "processes": config.max_processes + (not user) if boxed else None, "user": user}
-    python = [sys.executable, "-u", "-c", Path(kernel.__file__).read_text(), json.dumps(limits)]
+    """Yields a running kernel, whose stderr is merged into its stdout. Raises OSError if it cannot be started."""
+    memory = config.memory_mb << 20
     async with contextlib.AsyncExitStack() as stack:
-        if not boxed:
+        if config.sandbox != "bubblewrap":
+            # Outside a user namespace, a limit on processes would count all processes of the user.
+            python = _kernel_command(memory, processes=None, user=None)
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlray-", ignore_cleanup_errors=True))
             yield await _spawn(stack, python, folder)
-        elif user is None:
-            yield await _spawn(stack, [*_bubblewrap(memory), *python], "/tmp")
+        elif os.getuid() == 0:
+            # Linux's limit on processes does not bind root, so root's sandbox runs as another user.
+            python = _kernel_command(memory, processes=config.max_processes, user=NOBODY)
+            yield await _spawn_for_root(stack, _bubblewrap_command(memory), python)
         else:
-            yield await _spawn_for_root(stack, _bubblewrap(memory), python)
+            # Bubblewrap's own process runs as the same user, so the limit counts it too.
+            python = _kernel_command(memory, processes=config.max_processes + 1, user=None)
+            yield await _spawn(stack, [*_bubblewrap_command(memory), *python], "/tmp")
 
 
-def _bubblewrap(size: int) -> list[str]:
-    """Of the host it shows only programs and libraries. Projects and their secrets may lie beside those."""
-    if not (program := shutil.which("bwrap")):
+def _kernel_command(memory: int, processes: int | None, user: int | None) -> list[str]:
+    """Returns the command that runs the kernel. The parameters are those of `kernel.confine`."""
+    source = Path(kernel.__file__).read_text()
+    limits = {"memory": memory, "processes": processes, "user": user}
+    return [sys.executable, "-u", "-c", source, json.dumps(limits)]
+
+
+def _bubblewrap_command(tmp_bytes: int) -> list[str]:
+    """Returns bubblewrap with its options, for a sandbox with no network and with a private /tmp of that size."""
+    program = shutil.which("bwrap")
+    if not program:
         raise OSError("bwrap is not installed")
     command = [program, "--unshare-all", "--unshare-user", "--die-with-parent", "--hostname", "sandbox"]
     command += ["--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev"]
-    for folder, room in (("/tmp", size), ("/dev/shm", size // 8)):
-        command += ["--perms", "1777", "--size", str(room), "--tmpfs", folder]
-    prefixes = ["/", "/usr", sys.base_prefix, os.path.realpath(sys.base_prefix), sys.prefix]
-    shown = [Path(prefix, name) for prefix in prefixes for name in _CODE]
-    shown += map(Path, ("/usr/share", "/etc/alternatives", "/etc/ld.so.cache", f"{sys.prefix}/pyvenv.cfg"))
-    for path in filter(Path.exists, dict.fromkeys(shown)):
-        # Left to itself, bubblewrap may close the folders on the way to other users.
+    command += ["--perms", "1777", "--size", str(tmp_bytes), "--tmpfs", "/tmp"]
+    command += ["--perms", "1777", "--size", str(tmp_bytes // 8), "--tmpfs", "/dev/shm"]
+    for path in _visible_paths():
+        # Left to itself, bubblewrap may create the parent folders so that other users cannot enter them.
         command += ["--perms", "0755", "--dir", str(path.parent), "--ro-bind", str(path), str(path)]
-    return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+    command += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+    return command
+
+
+def _visible_paths() -> list[Path]:
+    """Returns the host's paths that the sandbox can read.
+
+    These are only programs and libraries, and never a prefix itself, where projects and their secrets may lie.
+    """
+    paths: list[Path] = []
+    for prefix in ("/", "/usr", sys.base_prefix, os.path.realpath(sys.base_prefix), sys.prefix):
+        paths.extend(Path(prefix, name) for name in _PROGRAM_FOLDERS)
+    for name in ("/usr/share", "/etc/alternatives", "/etc/ld.so.cache", f"{sys.prefix}/pyvenv.cfg"):
+        paths.append(Path(name))
+    distinct = dict.fromkeys(paths)
+    return [path for path in distinct if path.exists()]
 
 
 async def _spawn_for_root(
     stack: contextlib.AsyncExitStack, bubblewrap: list[str], python: list[str]
 ) -> asyncio.subprocess.Process:
-    """Bubblewrap maps only one user into its namespace. It waits here while a second is added."""
-    (wait, go), (hear, tell) = os.pipe(), os.pipe()
-    with open(go, "wb", 0) as release, open(hear, "rb", 0) as news:
-        options = ["--userns-block-fd", str(wait), "--info-fd", str(tell)]
+    """Starts the sandbox with both root and NOBODY in its user namespace.
+
+    Bubblewrap itself maps only one user. So it reports its child's id on one pipe, and blocks on another while this
+    function writes the child's maps.
+    """
+    block_read, block_write = os.pipe()
+    info_read, info_write = os.pipe()
+    with open(block_write, "wb", 0) as unblock, open(info_read, "rb", 0) as info_pipe:
+        options = ["--userns-block-fd", str(block_read), "--info-fd", str(info_write)]
         options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         try:
-            process = await _spawn(stack, [*bubblewrap, *options, *python], "/tmp", (wait, tell))
+            process = await _spawn(stack, [*bubblewrap, *options, *python], "/tmp", (block_read, info_write))
         finally:
-            os.close(wait)
-            os.close(tell)
+            os.close(block_read)
+            os.close(info_write)
+
+        loop = asyncio.get_running_loop()
         reader = asyncio.StreamReader()
-        pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), news)
-        # Without news bubblewrap has failed, and its output says why.
-        with contextlib.closing(pipe), contextlib.suppress(asyncio.IncompleteReadError):
-            child = Path("/proc", str(json.loads(await reader.readuntil(b"}"))["child-pid"]))
-            for name, own in (("uid_map", 0), ("gid_map", os.getgid())):
-                (child / name).write_text(f"{own} {own} 1\n{NOBODY} {NOBODY} 1\n")
-            release.write(b"1")
+        transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), info_pipe)
+        # If the pipe closes with no report, bubblewrap has failed, and its output says why.
+        with contextlib.closing(transport), contextlib.suppress(asyncio.IncompleteReadError):
+            info = json.loads(await reader.readuntil(b"}"))
+            child = Path("/proc", str(info["child-pid"]))
+            for name, own_id in (("uid_map", 0), ("gid_map", os.getgid())):
+                (child / name).write_text(f"{own_id} {own_id} 1\n{NOBODY} {NOBODY} 1\n")
+            unblock.write(b"1")
     return process
 
 
 async def _spawn(
     stack: contextlib.AsyncExitStack, command: list[str], home: str, descriptors: Sequence[int] = ()
 ) -> asyncio.subprocess.Process:
-    variables = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "HOME": home, "TMPDIR": home}
-    # Numerical libraries would start a thread for each core, each with its own address space.
-    variables |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+    """Starts a process that inherits no environment variables. Closing `stack` kills its process group."""
+    variables = {
+        "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
+        "HOME": home,
+        "TMPDIR": home,
+        # Numerical libraries would start a thread for each core, each with its own address space.
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "MALLOC_ARENA_MAX": "1",
+        "PYTHONHASHSEED": "0",
+        "PYTHONUTF8": "1",
+    }
     process = await asyncio.create_subprocess_exec(
         *command,
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
         cwd=home,
-        env=variables | {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"},
+        env=variables,
         pass_fds=descriptors,
         start_new_session=True,
     )
@@ -100,11 +139,14 @@ async def _spawn(
 
 
 async def _drain(process: asyncio.subprocess.Process) -> None:
-    """Asyncio holds on to a process until its output is read. Without a sandbox, a stray child may keep it open."""
+    """Reads the rest of a killed process's output, because asyncio holds on to the process until then.
+
+    The wait is bounded, since without a sandbox a stray child may keep the pipe open.
+    """
     assert process.stdin and process.stdout
     process.stdin.close()
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(5):
+        async with asyncio.timeout(DRAIN_TIMEOUT):
             while await process.stdout.read(1 << 16):
                 pass
             await process.wait()

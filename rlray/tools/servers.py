@@ -16,12 +16,18 @@ from rlray.text import check_secret, without_secrets
 from rlray.tools.connection import Connection, UnreachableError
 from rlray.tools.source import Caller, CallError, tool_schema
 
+RECONNECT_PAUSE = 0.5
+
 
 class McpServer:
+    """The tool source for one MCP server."""
+
     def __init__(self, config: McpTool, timeout: float) -> None:
-        self._config, self._timeout = config, timeout
-        self._what = f"the MCP server {config.url or shlex.join(config.command or ())}"
-        self._places = contextlib.nullcontext() if config.shared else asyncio.Semaphore(config.max_sessions)
+        self._config = config
+        self._timeout = timeout
+        address = config.url or shlex.join(config.command or ())
+        self._label = f"the MCP server {address}"
+        self._session_slots = contextlib.nullcontext() if config.shared else asyncio.Semaphore(config.max_sessions)
         self._connections: set[Connection] = set()
 
     async def start(self) -> list[dict[str, Any]]:
@@ -29,50 +35,61 @@ class McpServer:
             check_secret("env.tools", name, in_header=bool(self._config.url))
         connection = self._connect()
         try:
-            tools = {tool.name: tool for tool in await connection.tools()}
+            tools = {tool.name: tool for tool in await connection.list_tools()}
         except UnreachableError as error:
-            raise UserError(self._hidden(f"env.tools: cannot use {self._what}: {error}")) from None
+            raise UserError(self._redact(f"env.tools: cannot use {self._label}: {error}")) from None
         finally:
             await self._release(connection)
         if not tools:
-            raise UserError(f"env.tools: {self._what} has no tools")
-        if missing := [name for name in self._config.only or () if name not in tools]:
-            raise UserError(f"env.tools: {self._what} has no tool {missing[0]}, only {', '.join(tools)}")
-        chosen = [tools[name] for name in self._config.only or tools]
-        return [tool_schema(tool.name, tool.description or "", tool.input_schema) for tool in chosen]
+            raise UserError(f"env.tools: {self._label} has no tools")
+
+        schemas = []
+        for name in self._config.only or tools:
+            if name not in tools:
+                raise UserError(f"env.tools: {self._label} has no tool {name}, only {', '.join(tools)}")
+            tool = tools[name]
+            schemas.append(tool_schema(name, tool.description or "", tool.input_schema))
+        return schemas
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Caller]:
-        """An episode keeps its first connection: a new one could have forgotten what the episode did."""
+        """Opens a session, which connects at its first call.
+
+        The session never reconnects, because the server could have forgotten what the episode did.
+        """
         connection: Connection | None = None
-        connecting = asyncio.Lock()
+        connect_lock = asyncio.Lock()
 
         async def call(name: str, arguments: dict[str, Any]) -> str:
             nonlocal connection
             try:
-                async with connecting:
-                    connection = connection or await self._reach()
+                async with connect_lock:
+                    if connection is None:
+                        connection = await self._connect_with_retries()
                 result = await connection.call(name, arguments, self._timeout)
                 if result.is_error:
-                    raise CallError(_text(result))
+                    raise CallError(_result_text(result))
             except UnreachableError as error:
-                raise EnvLostError(self._hidden(f"{self._what} failed: {error}")) from None
+                raise EnvLostError(self._redact(f"{self._label} failed: {error}")) from None
             except CallError as error:
-                raise CallError(self._hidden(str(error))) from None
-            return self._hidden(_text(result))
+                raise CallError(self._redact(str(error))) from None
+            return self._redact(_result_text(result))
 
-        async with self._places:
+        async with self._session_slots:
             try:
                 yield call
             finally:
-                if connection:
+                if connection is not None:
                     await self._release(connection)
 
     async def aclose(self) -> None:
         await asyncio.gather(*(connection.aclose() for connection in self._connections))
 
-    async def _reach(self) -> Connection:
-        """Waits for a server at a url to come back. Otherwise a short outage would use up every task's tries."""
+    async def _connect_with_retries(self) -> Connection:
+        """Returns an open connection. A server at a url has `connect_timeout` to come back.
+
+        Without that wait, a short outage would use up the attempts of every task.
+        """
         deadline = time.monotonic() + self._config.connect_timeout
         while True:
             connection = self._connect()
@@ -81,35 +98,45 @@ class McpServer:
                 return connection
             except BaseException as error:
                 await self._release(connection)
-                if not (isinstance(error, UnreachableError) and self._config.url) or time.monotonic() > deadline:
+                may_come_back = isinstance(error, UnreachableError) and self._config.url
+                if not may_come_back or time.monotonic() > deadline:
                     raise
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(RECONNECT_PAUSE)
 
     def _connect(self) -> Connection:
-        if self._config.shared and (living := [each for each in self._connections if each.alive]):
-            return living[0]
-        self._connections.add(connection := Connection(self._config))
+        """Returns the live connection of a shared server, or else a new connection."""
+        if self._config.shared:
+            for connection in self._connections:
+                if connection.alive:
+                    return connection
+        connection = Connection(self._config)
+        self._connections.add(connection)
         return connection
 
     async def _release(self, connection: Connection) -> None:
-        if not (self._config.shared and connection.alive):
-            await connection.aclose()
-            self._connections.discard(connection)
+        """Closes the connection, unless other episodes can still use it."""
+        if self._config.shared and connection.alive:
+            return
+        await connection.aclose()
+        self._connections.discard(connection)
 
-    def _hidden(self, text: str) -> str:
-        """Results and errors end up in the run's folder."""
+    def _redact(self, text: str) -> str:
+        """Hides the server's secrets, because results and errors end up in the run's folder."""
         return without_secrets(text, self._config.secrets)
 
 
-def _text(result: CallToolResult) -> str:
+def _result_text(result: CallToolResult) -> str:
+    """Returns a tool's result as the model sees it."""
     parts = []
     for block in result.content:
         if isinstance(block, TextContent):
             parts.append(block.text)
         elif isinstance(block, EmbeddedResource) and isinstance(block.resource, TextResourceContents):
             parts.append(block.resource.text)
+        elif isinstance(block, ResourceLink):
+            parts.append(str(block.uri))
         else:
-            parts.append(str(block.uri) if isinstance(block, ResourceLink) else f"[{block.type} not shown]")
+            parts.append(f"[{block.type} not shown]")
     if not parts and result.structured_content is not None:
         return json.dumps(result.structured_content, ensure_ascii=False)
     return "\n".join(parts)

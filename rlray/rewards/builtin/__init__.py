@@ -1,1 +1,1 @@
-"""The rewards that have a name of their own. Each is a class, whose fields are its options."""
+"""The built-in rewards. Each is a class, whose fields are its options."""

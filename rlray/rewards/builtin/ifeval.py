@@ -1,4 +1,4 @@
-"""Checks a reply against the instructions of an IFEval task (Zhou et al. 2023)."""
+"""The reward `ifeval`: checks a reply against the instructions of an IFEval task (Zhou et al. 2023)."""
 
 import inspect
 import json
@@ -15,6 +15,7 @@ from rlray.rewards.builtin.instructions import KINDS
 from rlray.rewards.builtin.reading import Completion, after_thinking, reply_text
 
 Check = Callable[[str], bool]
+"""Takes a reply, and returns whether it follows one instruction."""
 
 
 class IfEval(Section):
@@ -24,13 +25,21 @@ class IfEval(Section):
     def __call__(
         self, completions: list[Completion], instruction_id_list: list[Any], kwargs: list[Any]
     ) -> list[dict[str, float]]:
-        return list(map(self._score, map(reply_text, completions), map(_checks, instruction_id_list, kwargs)))
+        scores = []
+        for completion, kinds, arguments in zip(completions, instruction_id_list, kwargs, strict=False):
+            checks = _task_checks(kinds, arguments)
+            scores.append(self._score(reply_text(completion), checks))
+        return scores
 
     def _score(self, reply: str, checks: list[Check]) -> dict[str, float]:
         text = after_thinking(reply)
-        variants = [variant for variant in _loosened(text) if variant.strip()]
-        strict = [bool(text.strip()) and check(text) for check in checks]
-        loose = [any(map(check, variants)) for check in checks]
+        is_blank = not text.strip()
+        variants = _loose_variants(text)
+        strict = []
+        loose = []
+        for check in checks:
+            strict.append(not is_blank and check(text))
+            loose.append(any(check(variant) for variant in variants))
         parts = {
             "prompt_strict": all(strict),
             "prompt_loose": all(loose),
@@ -40,41 +49,52 @@ class IfEval(Section):
         return {"reward": parts[self.part], **parts}
 
 
-def _loosened(text: str) -> list[str]:
-    """With and without its first line, its last line and its asterisks."""
+def _loose_variants(text: str) -> list[str]:
+    """Returns the text with and without its first line, its last line and its asterisks. None is blank or repeated."""
     lines = text.split("\n")
-    trimmed = [text, *("\n".join(kept).strip() for kept in (lines[1:], lines[:-1], lines[1:-1]))]
-    return list(dict.fromkeys([*trimmed, *(variant.replace("*", "") for variant in trimmed)]))
+    trimmed = [text]
+    for kept_lines in (lines[1:], lines[:-1], lines[1:-1]):
+        trimmed.append("\n".join(kept_lines).strip())
+    without_asterisks = [variant.replace("*", "") for variant in trimmed]
+    distinct = dict.fromkeys(trimmed + without_asterisks)
+    return [variant for variant in distinct if variant.strip()]
 
 
-def _checks(kinds: Any, arguments: Any) -> list[Check]:
-    kinds, arguments = _listed(kinds, "instruction_id_list"), _listed(arguments, "kwargs")
+def _task_checks(kinds: Any, arguments: Any) -> list[Check]:
+    """Returns a check for each instruction in a task's columns `instruction_id_list` and `kwargs`."""
+    kinds = _as_list(kinds, "instruction_id_list")
+    arguments = _as_list(arguments, "kwargs")
     if len(kinds) != len(arguments):
         raise UserError(f"the task has {len(kinds)} instructions, and kwargs for {len(arguments)}")
-    return list(map(_check, kinds, arguments))
+    return [_instruction_check(kind, kwargs) for kind, kwargs in zip(kinds, arguments, strict=True)]
 
 
-def _listed(value: Any, column: str) -> list[Any]:
-    try:
-        items = json.loads(value) if isinstance(value, str) else value  # As in a CSV file.
-    except ValueError:
-        items = None
+def _as_list(value: Any, column: str) -> list[Any]:
+    items = value
+    if isinstance(value, str):  # A CSV file holds the list as JSON text.
+        try:
+            items = json.loads(value)
+        except ValueError:
+            items = None
     if not isinstance(items, list) or not items:
         raise UserError(f"the column {column!r} should be a list with an item per instruction, not {value!r:.80}")
     return items
 
 
-def _check(kind: Any, arguments: Any) -> Check:
+def _instruction_check(kind: Any, kwargs: Any) -> Check:
     if not isinstance(kind, str) or kind not in KINDS:
         raise UserError(f"IFEval has no instruction {kind!r:.80}")
-    if not isinstance(arguments, dict | None):
-        raise UserError(f"the kwargs of {kind} should be an object, not {arguments!r:.80}")
-    # Columnar copies give each instruction the keys of all the others, as nulls.
-    wanted = list(inspect.signature(KINDS[kind]).parameters)[1:]
-    given = {name: value for name, value in (arguments or {}).items() if name in wanted and value is not None}
-    check = partial(_validated(kind), **given)
+    if kwargs is None:
+        kwargs = {}
+    if not isinstance(kwargs, dict):
+        raise UserError(f"the kwargs of {kind} should be an object, not {kwargs!r:.80}")
+
+    # Columnar copies of the data set give each instruction the keys of all the others, as nulls.
+    parameters = list(inspect.signature(KINDS[kind]).parameters)[1:]
+    relevant = {name: value for name, value in kwargs.items() if name in parameters and value is not None}
+    check = partial(_with_validation(kind), **relevant)
     try:
-        check("")
+        check("")  # Wrong kwargs are an error whatever the reply is.
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"the kwargs of {kind}, {first['loc'][0]}: {first['msg']}") from None
@@ -82,6 +102,6 @@ def _check(kind: Any, arguments: Any) -> Check:
 
 
 @cache
-def _validated(kind: str) -> Callable[..., bool]:
-    """Checks the arguments against their annotations, and reads 3.0 as 3."""
+def _with_validation(kind: str) -> Callable[..., bool]:
+    """Returns the kind's function, wrapped to validate its arguments against their annotations and read 3.0 as 3."""
     return validate_call(KINDS[kind])

@@ -15,14 +15,18 @@ from rlray.rewards.builtin.prose import count_capital_words, count_sentences, co
 Relation = Literal["less than", "at least"]
 
 
-def _holds(count: int, relation: Relation, bound: int) -> bool:
-    return count < bound if relation == "less than" else count >= bound
+def _compare(count: int, relation: Relation, bound: int) -> bool:
+    if relation == "less than":
+        return count < bound
+    return count >= bound
 
 
-def _pieces(text: str, divider: str) -> list[str] | None:
-    """What the dividers separate. One may also open or close the text; two in a row give None."""
+def _split_at_dividers(text: str, divider: str) -> list[str] | None:
+    """Returns the pieces between dividers, or None if two dividers are in a row. One may open or close the text."""
     pieces = [piece.strip() for piece in text.split(divider)]
-    return [piece for piece in pieces if piece] if all(pieces[1:-1]) else None
+    if not all(pieces[1:-1]):
+        return None
+    return [piece for piece in pieces if piece]
 
 
 def has_keywords(text: str, keywords: list[str]) -> bool:
@@ -30,7 +34,8 @@ def has_keywords(text: str, keywords: list[str]) -> bool:
 
 
 def keyword_frequency(text: str, keyword: str, relation: Relation, frequency: int) -> bool:
-    return _holds(len(re.findall(re.escape(keyword.strip()), text, re.IGNORECASE)), relation, frequency)
+    occurrences = re.findall(re.escape(keyword.strip()), text, re.IGNORECASE)
+    return _compare(len(occurrences), relation, frequency)
 
 
 def avoids_words(text: str, forbidden_words: list[str]) -> bool:
@@ -38,29 +43,34 @@ def avoids_words(text: str, forbidden_words: list[str]) -> bool:
 
 
 def letter_frequency(text: str, letter: str, let_relation: Relation, let_frequency: int) -> bool:
-    return _holds(text.lower().count(letter.lower()), let_relation, let_frequency)
+    return _compare(text.lower().count(letter.lower()), let_relation, let_frequency)
 
 
 def sentence_count(text: str, relation: Relation, num_sentences: int) -> bool:
-    return _holds(count_sentences(text), relation, num_sentences)
+    return _compare(count_sentences(text), relation, num_sentences)
 
 
 def paragraph_count(text: str, num_paragraphs: int) -> bool:
-    paragraphs = _pieces(text, "***")
+    paragraphs = _split_at_dividers(text, "***")
     return paragraphs is not None and len(paragraphs) == num_paragraphs
 
 
 def word_count(text: str, relation: Relation, num_words: int) -> bool:
-    return _holds(count_words(text), relation, num_words)
+    return _compare(count_words(text), relation, num_words)
 
 
 def paragraph_starts_with(text: str, num_paragraphs: int, nth_paragraph: PositiveInt, first_word: str) -> bool:
     # An empty paragraph is not counted, but it does take up a position.
     paragraphs = [paragraph.split() for paragraph in text.split("\n\n")]
-    if sum(map(bool, paragraphs)) != num_paragraphs or nth_paragraph > num_paragraphs:
+    count = sum(1 for words in paragraphs if words)
+    if count != num_paragraphs or nth_paragraph > num_paragraphs:
         return False
     words = paragraphs[nth_paragraph - 1]
-    return bool(words) and re.split("[.,?!'\"]", words[0].lstrip("'").lstrip('"'))[0].lower() == first_word.lower()
+    if not words:
+        return False
+    unquoted = words[0].lstrip("'").lstrip('"')
+    before_punctuation = re.split("[.,?!'\"]", unquoted)[0]
+    return before_punctuation.lower() == first_word.lower()
 
 
 def has_placeholders(text: str, num_placeholders: int) -> bool:
@@ -69,13 +79,15 @@ def has_placeholders(text: str, num_placeholders: int) -> bool:
 
 def has_postscript(text: str, postscript_marker: str) -> bool:
     marker = postscript_marker.strip()
-    spaced = {"P.S.": r"p\.\s?s\.", "P.P.S": r"p\.\s?p\.\s?s"}
-    return bool(re.search(spaced.get(marker, re.escape(marker.lower())), text.lower()))
+    with_optional_spaces = {"P.S.": r"p\.\s?s\.", "P.P.S": r"p\.\s?p\.\s?s"}
+    pattern = with_optional_spaces.get(marker, re.escape(marker.lower()))
+    return bool(re.search(pattern, text.lower()))
 
 
 def bullet_count(text: str, num_bullets: int) -> bool:
-    starts = (r"\*[^*].*", "-")
-    return sum(len(re.findall(rf"^[^\S\n]*{start}", text, re.MULTILINE)) for start in starts) == num_bullets
+    asterisk_bullets = re.findall(r"^[^\S\n]*\*[^*].*", text, re.MULTILINE)
+    hyphen_bullets = re.findall(r"^[^\S\n]*-", text, re.MULTILINE)
+    return len(asterisk_bullets) + len(hyphen_bullets) == num_bullets
 
 
 def gives_fixed_answer(text: str) -> bool:
@@ -83,12 +95,16 @@ def gives_fixed_answer(text: str) -> bool:
 
 
 def has_highlights(text: str, num_highlights: int) -> bool:
-    spans = [span for stars in (r"\*", r"\*\*") for span in re.findall(rf"{stars}([^\n*]*){stars}", text)]
-    return sum(bool(span.strip()) for span in spans) >= num_highlights
+    italic = re.findall(r"\*([^\n*]*)\*", text)
+    bold = re.findall(r"\*\*([^\n*]*)\*\*", text)
+    highlights = [span for span in italic + bold if span.strip()]
+    return len(highlights) >= num_highlights
 
 
 def has_sections(text: str, section_spliter: str, num_sections: int) -> bool:
-    return len(re.findall(rf"{re.escape(section_spliter.strip())}\s?\d+", text)) >= num_sections
+    label = re.escape(section_spliter.strip())
+    headings = re.findall(rf"{label}\s?\d+", text)
+    return len(headings) >= num_sections
 
 
 def is_json(text: str) -> bool:
@@ -105,8 +121,10 @@ def has_title(text: str) -> bool:
 
 
 def gives_two_responses(text: str) -> bool:
-    responses = _pieces(text, "******") or []
-    return len(responses) == len(set(responses)) == 2
+    responses = _split_at_dividers(text, "******")
+    if responses is None or len(responses) != 2:
+        return False
+    return responses[0] != responses[1]
 
 
 def repeats_prompt(text: str, prompt_to_repeat: str) -> bool:
@@ -122,7 +140,7 @@ def is_quoted(text: str) -> bool:
 
 
 def capital_word_frequency(text: str, capital_relation: Relation, capital_frequency: int) -> bool:
-    return _holds(count_capital_words(text), capital_relation, capital_frequency)
+    return _compare(count_capital_words(text), capital_relation, capital_frequency)
 
 
 def is_capital_english(text: str) -> bool:

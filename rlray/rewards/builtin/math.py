@@ -1,4 +1,4 @@
-"""Compares a reply's answer with the task's as mathematics, through math-verify."""
+"""The reward `math`: compares a reply's answer with the task's as mathematics, through math-verify."""
 
 import time
 from functools import lru_cache
@@ -11,6 +11,7 @@ from rlray.errors import UserError
 from rlray.rewards.builtin.reading import Completion, after_thinking, in_answer_tag, in_box, references, reply_text
 
 _EXTRACTION = (LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig())
+_DELIMITERS = ("$", "\\(", "\\[", "\\boxed")
 
 
 class Math(Section):
@@ -20,28 +21,39 @@ class Math(Section):
     """Seconds for reading one answer, and for each comparison. A reply that needs longer is not scored."""
 
     def __call__(self, completions: list[Completion], **columns: Any) -> list[dict[str, float] | None]:
-        return list(map(self._score, map(reply_text, completions), references(columns, self.column)))
+        pairs = zip(completions, references(columns, self.column), strict=False)
+        return [self._score(reply_text(completion), reference) for completion, reference in pairs]
 
     def _score(self, reply: str, reference: str) -> dict[str, float] | None:
-        if not (expected := _parse_reference(reference, self.timeout)):
+        expected = _parse_reference(reference, self.timeout)
+        if not expected:
             raise UserError(f"the column {self.column!r} holds no answer: {reference!r:.80}")
-        began, text = time.monotonic(), after_thinking(reply)
+
+        started = time.monotonic()
+        text = after_thinking(reply)
         tagged = in_answer_tag(text)
-        given = parse(text if tagged is None else _delimited(tagged), _EXTRACTION, parsing_timeout=self.timeout)
-        correct = verify(expected, given, timeout_seconds=self.timeout)
+        if tagged is not None:
+            text = _with_delimiters(tagged)
+        answer = parse(text, _EXTRACTION, parsing_timeout=self.timeout)
+        correct = verify(expected, answer, timeout_seconds=self.timeout)
         # math-verify reports its timeout as a wrong answer.
-        if not correct and time.monotonic() - began >= self.timeout:
+        if not correct and time.monotonic() - started >= self.timeout:
             return None
         return {"reward": correct, "correct": correct}
 
 
 @lru_cache(maxsize=64)
 def _parse_reference(reference: str, timeout: int) -> list[Any]:
+    """Returns math-verify's readings of the reference answer, or an empty list if it has none."""
     answer = in_box(reference) or reference.rpartition("####")[2]
-    return parse(_delimited(answer), _EXTRACTION, parsing_timeout=timeout) if answer.strip() else []
+    if not answer.strip():
+        return []
+    return parse(_with_delimiters(answer), _EXTRACTION, parsing_timeout=timeout)
 
 
-def _delimited(answer: str) -> str:
-    """math-verify looks for LaTeX only between delimiters, which a bare answer lacks."""
-    delimited = any(mark in answer.replace("\\$", "").replace("\\\\", "") for mark in ("$", "\\(", "\\[", "\\boxed"))
-    return answer if delimited else f"\\boxed{{{answer.strip()}}}"
+def _with_delimiters(answer: str) -> str:
+    """Puts a bare answer in a box, because math-verify looks for LaTeX only between delimiters."""
+    without_escapes = answer.replace("\\$", "").replace("\\\\", "")
+    if any(delimiter in without_escapes for delimiter in _DELIMITERS):
+        return answer
+    return f"\\boxed{{{answer.strip()}}}"

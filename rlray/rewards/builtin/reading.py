@@ -1,5 +1,6 @@
-"""Reads replies and reference answers."""
+"""Extracts the text of replies and of reference answers, for the built-in rewards."""
 
+import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
@@ -10,44 +11,65 @@ from rlray.rewards.function import missing_column
 
 Completion = str | list[dict[str, Any]]
 
+# Matches `\boxed{`, an escaped brace (which opens and closes nothing) or a plain brace.
+_BRACE = re.compile(r"(?P<box>\\boxed\s*\{)|\\[{}]|[{}]")
+
 
 def reply_text(completion: Completion) -> str:
-    """The model's last reply."""
+    """Returns the text of the model's last reply."""
     if isinstance(completion, str):
         return completion
-    return next((message["content"] or "" for message in reversed(completion) if message["role"] == "assistant"), "")
+    for message in reversed(completion):
+        if message["role"] == "assistant":
+            return message["content"] or ""
+    return ""
 
 
 def after_thinking(text: str) -> str:
-    """The template may have opened the think block. One that is never closed leaves nothing."""
-    _, closed, rest = text.rpartition("</think>")
-    return (rest.lstrip() if closed else rest).partition("<think>")[0]
+    """Returns the text after the last think block. A block that is never closed hides the rest of the text.
+
+    The opening tag may be missing, because the chat template may have written it.
+    """
+    _, closing_tag, rest = text.rpartition("</think>")
+    if closing_tag:
+        rest = rest.lstrip()
+    return rest.partition("<think>")[0]
 
 
 def in_answer_tag(text: str) -> str | None:
-    """The contents of the last complete `<answer>` tag."""
-    _, opened, inside = text.rpartition("</answer>")[0].rpartition("<answer>")
-    return inside if opened else None
+    """Returns the contents of the last complete `<answer>` tag."""
+    before_closing_tag = text.rpartition("</answer>")[0]
+    _, opening_tag, contents = before_closing_tag.rpartition("<answer>")
+    return contents if opening_tag else None
 
 
 def in_box(text: str) -> str | None:
-    r"""The contents of the last complete `\boxed{}`."""
-    opened: list[int | None] = []
-    found = None
-    for brace in re.finditer(r"(\\boxed\s*\{)|\\[{}]|[{}]", text):
-        if brace[1] or brace[0] == "{":
-            opened.append(brace.end() if brace[1] else None)
-        elif brace[0] == "}" and opened and (start := opened.pop()) is not None:
-            found = text[start : brace.start()]
-    return found
+    r"""Returns the contents of the last complete `\boxed{}`."""
+    # For each open brace: where its contents start if it opens a box, and otherwise None.
+    open_braces: list[int | None] = []
+    contents = None
+    for brace in _BRACE.finditer(text):
+        if brace["box"]:
+            open_braces.append(brace.end())
+        elif brace[0] == "{":
+            open_braces.append(None)
+        elif brace[0] == "}" and open_braces:
+            start = open_braces.pop()
+            if start is not None:
+                contents = text[start : brace.start()]
+    return contents
 
 
 def references(columns: Mapping[str, Any], name: str) -> list[str]:
-    """A column of answers, as text."""
+    """Returns the reference answers in the column `name`, as text."""
     if name not in columns:
         raise missing_column(name, columns)
-    for value in columns[name]:
-        if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
-            raise UserError(f"the column {name!r} should hold text or a number, not {value!r:.80}")
-    # Python would write a small or large float with an exponent.
-    return [f"{Decimal(str(value)):f}" if isinstance(value, float) else str(value) for value in columns[name]]
+    return [_reference_text(value, name) for value in columns[name]]
+
+
+def _reference_text(value: Any, column: str) -> str:
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        return str(value)
+    if isinstance(value, float) and not math.isnan(value):
+        return f"{Decimal(str(value)):f}"  # str() alone would write a small or large float with an exponent.
+    raise UserError(f"the column {column!r} should hold text or a number, not {value!r:.80}")

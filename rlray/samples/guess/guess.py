@@ -13,8 +13,10 @@ from typing import Any
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 
 FIRST_EVAL_SEED = 2**30
-SIZE, GUESSES = 9, 3
-ANY_NUMBER, NEAR_NUMBER = 0.05, 0.1
+SIZE = 9
+GUESSES = 3
+OUT_OF_RANGE_QUALITY = 0.05
+RULED_OUT_QUALITY = 0.1
 # A game's numbers are the nine after one of these. Twelve of them only ever come up under an evaluation seed.
 STARTS = range(100, 1000, 10)
 HELD_OUT = random.Random(0).sample(STARTS, 12)
@@ -30,9 +32,11 @@ class Hint(Observation):
     solved: bool = False
 
 
-def ruled_out(guess: int, left: range) -> int:
-    """Summed over the numbers that the secret may be."""
-    return len(left) ** 2 - (guess - left[0]) ** 2 - (left[-1] - guess) ** 2
+def ruled_out(guess: int, candidates: range) -> int:
+    """Returns how many candidates the guess rules out, summed over each candidate as the secret."""
+    below = guess - candidates[0]
+    above = candidates[-1] - guess
+    return len(candidates) ** 2 - below**2 - above**2
 
 
 class GuessNumber(Environment):
@@ -40,32 +44,48 @@ class GuessNumber(Environment):
 
     def reset(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> Hint:
         if seed is not None and seed >= FIRST_EVAL_SEED:
-            index, place = divmod(seed - FIRST_EVAL_SEED, SIZE)
-            start = HELD_OUT[index % len(HELD_OUT)]
+            game_index, secret_index = divmod(seed - FIRST_EVAL_SEED, SIZE)
+            start = HELD_OUT[game_index % len(HELD_OUT)]
         else:
-            draw = random.Random(seed)
-            start, place = draw.choice(TRAINING), draw.randrange(SIZE)
-        self._all = self._left = range(start + 1, start + 1 + SIZE)
-        self._secret, self._guesses = self._all[place], GUESSES
-        return Hint(text=f"Guess my number, from {self._all[0]} to {self._all[-1]}.")
+            rng = random.Random(seed)
+            start = rng.choice(TRAINING)
+            secret_index = rng.randrange(SIZE)
+        self._numbers = range(start + 1, start + 1 + SIZE)
+        self._candidates = self._numbers  # The numbers that the hints have not ruled out.
+        self._secret = self._numbers[secret_index]
+        self._guesses_left = GUESSES
+        return Hint(text=f"Guess my number, from {self._numbers[0]} to {self._numbers[-1]}.")
 
     def step(self, action: Guess, timeout_s: float | None = None, **kwargs: Any) -> Hint:
-        self._guesses -= 1
+        self._guesses_left -= 1
+        is_last = self._guesses_left == 0
         number = re.fullmatch(r"\s*([0-9]{1,6})\.?\s*", action.text)
         if number is None:
-            return Hint(text="Number only.", reward=0.0, done=not self._guesses)
-        guess, left = int(number[1]), self._left
-        if guess in left:
-            worth = ruled_out(guess, left) / max(ruled_out(other, left) for other in left)
-        else:
-            worth = NEAR_NUMBER if guess in self._all else ANY_NUMBER
+            return Hint(text="Number only.", reward=0.0, done=is_last)
+
+        guess = int(number[1])
+        quality = self._quality(guess)
         if guess == self._secret:
-            return Hint(text="Right.", solved=True, reward=(worth + self._guesses) / GUESSES, done=True)
-        higher = guess < self._secret
-        self._left = (
-            range(max(guess + 1, left.start), left.stop) if higher else range(left.start, min(guess, left.stop))
-        )
-        return Hint(text="Higher." if higher else "Lower.", reward=worth / GUESSES, done=not self._guesses)
+            return Hint(text="Right.", solved=True, reward=(quality + self._guesses_left) / GUESSES, done=True)
+
+        candidates = self._candidates
+        if guess < self._secret:
+            hint = "Higher."
+            self._candidates = range(max(guess + 1, candidates.start), candidates.stop)
+        else:
+            hint = "Lower."
+            self._candidates = range(candidates.start, min(guess, candidates.stop))
+        return Hint(text=hint, reward=quality / GUESSES, done=is_last)
+
+    def _quality(self, guess: int) -> float:
+        """Returns how informative the guess is, where the best possible guess has 1."""
+        candidates = self._candidates
+        if guess in candidates:
+            best = max(ruled_out(other, candidates) for other in candidates)
+            return ruled_out(guess, candidates) / best
+        if guess in self._numbers:
+            return RULED_OUT_QUALITY
+        return OUT_OF_RANGE_QUALITY
 
     @property
     def state(self) -> State:

@@ -13,7 +13,7 @@ from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 
 ITEMS = ("apple", "bread", "cheese", "egg", "fish", "honey", "milk", "rice")
-LOOK_UP = 0.1
+LOOK_UP_REWARD = 0.1
 
 
 class Errand(Observation):
@@ -33,16 +33,18 @@ class Shop(MCPEnvironment):
         rng = random.Random(seed)
         self._prices = {item: rng.randint(1, 20) for item in ITEMS}
         self._wanted = rng.sample(ITEMS, 2)
-        self._known: set[str] = set()
-        self._score, self._paid = 0.0, False
+        self._looked_up: set[str] = set()
+        self._score = 0.0
+        self._paid = False
         return Errand(text=f"Look up the prices of {self._wanted[0]} and {self._wanted[1]}, then pay for both.")
 
     def price(self, item: str) -> str:
         """Gives the price of one item."""
         if item not in self._prices:
             return f"The shop sells only {', '.join(ITEMS)}."
-        self._known |= {item} & set(self._wanted)
-        self._score = LOOK_UP * len(self._known)
+        if item in self._wanted:
+            self._looked_up.add(item)
+        self._score = LOOK_UP_REWARD * len(self._looked_up)
         return str(self._prices[item])
 
     def pay(self, amount: int) -> str:
@@ -53,9 +55,10 @@ class Shop(MCPEnvironment):
         return "Paid."
 
     async def step_async(self, action: Action, timeout_s: float | None = None, **kwargs: Any) -> Observation:
-        before = self._score
+        previous_score = self._score
         observation = await super().step_async(action, timeout_s=timeout_s, **kwargs)
-        observation.reward, observation.done = self._score - before, self._paid
+        observation.reward = self._score - previous_score
+        observation.done = self._paid
         return observation
 
     def _step_impl(self, action: Action, timeout_s: float | None = None, **kwargs: Any) -> Observation:

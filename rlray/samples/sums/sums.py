@@ -34,22 +34,25 @@ class Sums(Environment):
             a, b = HELD_OUT[seed % len(HELD_OUT)]
         else:
             a, b = random.Random(seed).choice(TRAINING)
-        self._question, self._sum = f"{a} + {b} = ?", a + b
-        self._tries, self._earned = 0, 0.0
+        self._question = f"{a} + {b} = ?"
+        self._sum = a + b
+        self._tries = 0
+        self._partial_credit = 0.0
         return Question(text=self._question)
 
     def step(self, action: Answer, timeout_s: float | None = None, **kwargs: Any) -> Question:
         self._tries += 1
-        last = self._tries == 2
+        is_last = self._tries == 2
         number = re.fullmatch(r"\s*([0-9]{1,6})\.?\s*", action.text)
         if number is None:
-            return Question(text=f"Number only. {self._question}", reward=0.0, done=last)
+            return Question(text=f"Number only. {self._question}", reward=0.0, done=is_last)
         error = int(number[1]) - self._sum
         if error == 0:
-            return Question(text="Right.", reward=(0.6 if last else 1.0) - self._earned, done=True)
-        self._earned = max(0.05, 0.16 - 0.01 * abs(error))
+            total = 0.6 if is_last else 1.0
+            return Question(text="Right.", reward=total - self._partial_credit, done=True)
+        self._partial_credit = max(0.05, 0.16 - 0.01 * abs(error))
         hint = "Too high." if error > 0 else "Too low."
-        return Question(text=f"{hint} {self._question}", reward=self._earned, done=last)
+        return Question(text=f"{hint} {self._question}", reward=self._partial_credit, done=is_last)
 
     @property
     def state(self) -> State:
