@@ -7,7 +7,7 @@ import random
 import statistics
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlray.config import ENV_PART, OVERLONG_PART, EnvSection, RewardSettings, SteppedSection
@@ -21,185 +21,316 @@ from rlray.rewards.pool import RewardPool, Scores, UnfitTaskError
 
 logger = logging.getLogger(__name__)
 
-LONGEST_BACKOFF = 60
-# The unscored share is judged on at least and at most so many of the latest groups.
-FEWEST_GROUPS, MOST_GROUPS = 16, 256
+MAX_BACKOFF = 60
+# The share of unscored episodes is measured over the latest groups: at least and at most this many.
+MIN_UNSCORED_WINDOW = 16
+MAX_UNSCORED_WINDOW = 256
 THINK_AGAIN_PART = "think_again"
 
 
+@dataclass(frozen=True)
+class _AddedReward:
+    """What the scorer adds to the reward that the environment gave one episode."""
+
+    total: float | None
+    """None if the episode cannot be scored."""
+    parts: Parts
+
+
 class Scorer:
+    """Adds three things to the environment's reward: reward functions, observation fields and the overlong penalty."""
+
     def __init__(self, config: RewardSettings, steps: int) -> None:
-        self._config, self._steps, self._functions = config, steps, config.reward_functions
-        self._fields = config.observation_rewards if isinstance(config, SteppedSection) else {}
-        self._second_tries = isinstance(config, EnvSection) and config.think_again_below is not None
+        """`steps` is the length of the run, which reward functions see as `trainer_state.max_steps`."""
+        self._config = config
+        self._max_steps = steps
+        self._functions = config.reward_functions
+        self._observation_rewards = config.observation_rewards if isinstance(config, SteppedSection) else {}
+        self._thinks_again = isinstance(config, EnvSection) and config.think_again_below is not None
         self._pool = RewardPool(config)
-        self._unscored: deque[float] = deque(maxlen=MOST_GROUPS)
+        self._unscored_shares: deque[float] = deque(maxlen=MAX_UNSCORED_WINDOW)
 
     async def start(self) -> None:
-        """Fails with a UserError if a function cannot be imported."""
+        """Imports the reward functions. Raises a UserError if one cannot be imported."""
         if self._functions:
             await self._pool.start()
 
-    async def check(self, task: Task) -> list[str]:
-        """Tries each function on made-up replies to `task`. A missing or unusable column is a UserError.
+    async def aclose(self) -> None:
+        await self._pool.aclose()
 
-        Other failures are returned, to be shown as warnings: the made-up reply may be their cause.
+    async def check(self, task: Task) -> list[str]:
+        """Calls each function on made-up replies to `task`. A missing or unusable column is a UserError.
+
+        Other failures are returned as warnings, because the made-up reply may be their cause.
         """
-        plays, warnings = [_made_up_play()] * 2, []
-        for index, traits in enumerate(await self._pool.start() if self._functions else []):
+        if not self._functions:
+            return []
+        all_traits = await self._pool.start()
+        trajectories = [_made_up_trajectory(), _made_up_trajectory()]
+        group_arguments = arguments(task, trajectories)
+        episodes = [episode_argument(trajectory) for trajectory in trajectories]
+
+        warnings = []
+        for index, traits in enumerate(all_traits):
             try:
-                await self._pool.score(
-                    index, arguments(task, plays), list(map(episode_argument, plays)), self._state(0)
-                )
+                await self._pool.score(index, group_arguments, episodes, self._trainer_state(0))
             except UnfitTaskError as error:
                 raise UserError(f"env.reward: on task {task.id}, {error}") from None
             except TaskError as error:
-                if task.prompt is not None or not traits["wants_episodes"]:  # Observations cannot be made up.
+                # An environment's observations cannot be made up, so a function that reads them may well fail.
+                reads_observations = task.prompt is None and traits["wants_episodes"]
+                if not reads_observations:
                     warnings.append(f"On a made-up reply to task {task.id}, {error}")
         return warnings
 
     async def score(self, task: Task, group: Group, step: int, attempts: int = 1) -> None:
-        """Adds the functions' rewards, observation fields and the overlong penalty to what the environment gave."""
-        plays = group.trajectories
-        if not (self._functions or self._fields or self._config.overlong_tokens or self._second_tries):
+        """Updates the reward, the parts and the extras of each of the group's trajectories, and the group's metrics."""
+        if not (self._functions or self._observation_rewards or self._config.overlong_tokens or self._thinks_again):
             return
-        judged, scores = await self._judge(task, plays, step, attempts, group.retries)
-        for index, (play, (added, parts)) in enumerate(zip(plays, judged, strict=True)):
-            play.parts = play.parts | parts
-            if (task.prompt is None and play.env_steps) or any(step.reward is not None for step in play.env_steps):
-                play.parts[ENV_PART] = play.reward
-            if self._second_tries:
-                play.parts[THINK_AGAIN_PART] = float(play.discarded_turns > 0)
-            play.extras = {column: values[index] for each in scores for column, values in each.extras.items()}
-            if added is None or play.reward is None:
-                play.reward = None
-            else:
-                play.turns[-1].rewards.append(added - self._credit_earlier_turns(play))
-                play.reward += added
-        group.metrics = mean_by_name(each.metrics for each in scores)
-        self._stop_if_too_many_unscored(plays)
+        trajectories = group.trajectories
+        added_rewards, scores = await self._compute_added_rewards(task, trajectories, step, attempts, group.retries)
+        for index, trajectory in enumerate(trajectories):
+            self._add_reward(task, trajectory, added_rewards[index])
+            trajectory.extras = _extras_of(scores, index)
+        group.metrics = mean_by_name(function_scores.metrics for function_scores in scores)
+        self._stop_if_too_many_unscored(trajectories)
 
-    async def preview(self, task: Task, play: Trajectory, step: int, attempts: int = 1) -> float | None:
-        """The reward that `play` would get if it ended here. The functions see it as a group of one."""
-        ((added, _),), _ = await self._judge(task, [play], step, attempts, {})
-        return None if added is None or play.reward is None else play.reward + added
-
-    async def _judge(
-        self, task: Task, plays: Sequence[Trajectory], step: int, attempts: int, retries: dict[str, int]
-    ) -> tuple[list[tuple[float | None, Parts]], list[Scores]]:
-        """What to add to each play's reward, with its parts; and the functions' own answers."""
-        # To the functions, a discarded first try is part of the prompt.
-        tries = [replace(play, turns=play.turns[play.discarded_turns :]) for play in plays]
-        scores = await self.call(arguments(task, tries), list(map(episode_argument, tries)), step, attempts, retries)
-        judged = []
-        for index, play in enumerate(tries):
-            added, parts = self.combine(scores, index)
-            (observed, fields), penalty = self._observed(play), self._overlong(play)
-            total = None if added is None else added + observed + sum(penalty.values())
-            judged.append((total, parts | fields | penalty))
-        return judged, scores
+    async def preview(self, task: Task, trajectory: Trajectory, step: int, attempts: int = 1) -> float | None:
+        """Returns the reward that the episode would get if it ended here. The functions see it as a group of one."""
+        added_rewards, _ = await self._compute_added_rewards(task, [trajectory], step, attempts, retries={})
+        added = added_rewards[0].total
+        if added is None or trajectory.reward is None:
+            return None
+        return trajectory.reward + added
 
     async def call(
-        self, given: dict[str, Any], episodes: list[dict[str, Any]], step: int, attempts: int, retries: dict[str, int]
+        self,
+        group_arguments: dict[str, Any],
+        episodes: list[dict[str, Any]],
+        step: int,
+        attempts: int,
+        retries: dict[str, int],
     ) -> list[Scores]:
-        """Calls all functions at once. One that fails is tried again alone, and counted in `retries`."""
-
-        async def persist(index: int) -> Scores:
-            failures, pause = 0, self._config.reward_backoff
-            while True:
-                try:
-                    return await self._pool.score(index, given, episodes, self._state(step))
-                except TaskError as error:
-                    failures += 1
-                    retries["reward"] = retries.get("reward", 0) + 1
-                    if failures >= attempts or isinstance(error, UnfitTaskError):
-                        raise
-                    logger.debug("Trying again, because %s", error)
-                await asyncio.sleep(pause * random.uniform(1, 1.5))  # Calls refused together do not return together.
-                pause = max(pause, min(2 * pause, LONGEST_BACKOFF))
-
+        """Calls all functions concurrently. One that fails is retried alone, and counted in `retries`."""
+        calls = []
         try:
             async with asyncio.TaskGroup() as tasks:
-                calls = [tasks.create_task(persist(index)) for index in range(len(self._functions))]
+                for index in range(len(self._functions)):
+                    call = self._call_with_retries(index, group_arguments, episodes, step, attempts, retries)
+                    calls.append(tasks.create_task(call))
         except* (TaskError, UserError) as errors:
-            first = errors.exceptions[0]
+            first_error = errors.exceptions[0]
         else:
-            return [call.result() for call in calls]
-        raise first
+            return [task.result() for task in calls]
+        raise first_error
 
     def combine(self, scores: Sequence[Scores], index: int) -> tuple[float | None, Parts]:
-        """The weighted sum for one completion, and its parts.
+        """Returns the weighted sum of the functions' rewards for completion `index`, and its parts.
 
         A function that scores nothing in the group does not apply to the task. One that scores the others but not
         this completion leaves it unscored, since adding nothing would rank it as if it had earned 0.
         """
         parts: Parts = {}
-        terms: list[float | None] = []
-        for function, each in zip(self._functions, scores, strict=True):
-            parts[function.label] = reward = each.rewards[index]
-            parts |= {f"{function.label}/{name}": part for name, part in each.parts[index].items() if part is not None}
-            if function.weight and any(other is not None for other in each.rewards):
-                terms.append(None if reward is None else function.weight * reward)
-        if None in terms or (not terms and any(function.weight for function in self._functions)):
+        terms = []
+        is_unscored = False
+        for function, function_scores in zip(self._functions, scores, strict=True):
+            reward = function_scores.rewards[index]
+            parts[function.label] = reward
+            for name, part in function_scores.parts[index].items():
+                if part is not None:
+                    parts[f"{function.label}/{name}"] = part
+
+            applies = any(other is not None for other in function_scores.rewards)
+            if not function.weight or not applies:
+                continue
+            if reward is None:
+                is_unscored = True
+            else:
+                terms.append(function.weight * reward)
+
+        has_weighted_function = any(function.weight for function in self._functions)
+        if is_unscored or (has_weighted_function and not terms):
             return None, parts
-        return math.fsum(term for term in terms if term is not None), parts
+        return math.fsum(terms), parts
 
-    async def aclose(self) -> None:
-        await self._pool.aclose()
+    async def _call_with_retries(
+        self,
+        index: int,
+        group_arguments: dict[str, Any],
+        episodes: list[dict[str, Any]],
+        step: int,
+        attempts: int,
+        retries: dict[str, int],
+    ) -> Scores:
+        """Calls function number `index` up to `attempts` times, with exponential backoff."""
+        failures = 0
+        backoff = self._config.reward_backoff
+        while True:
+            try:
+                return await self._pool.score(index, group_arguments, episodes, self._trainer_state(step))
+            except TaskError as error:
+                failures += 1
+                retries["reward"] = retries.get("reward", 0) + 1
+                if failures >= attempts or isinstance(error, UnfitTaskError):
+                    raise
+                logger.debug("Trying again, because %s", error)
+            # The jitter keeps calls that were refused together from being retried together.
+            await asyncio.sleep(backoff * random.uniform(1, 1.5))
+            if backoff < MAX_BACKOFF:
+                backoff = min(2 * backoff, MAX_BACKOFF)
 
-    def _state(self, step: int) -> dict[str, int]:
-        return {"global_step": step, "max_steps": self._steps}
+    async def _compute_added_rewards(
+        self, task: Task, trajectories: Sequence[Trajectory], step: int, attempts: int, retries: dict[str, int]
+    ) -> tuple[list[_AddedReward], list[Scores]]:
+        """Returns what to add to each trajectory's reward, and each function's own scores. Changes no trajectory."""
+        # To the functions, a discarded first try is part of the prompt.
+        last_tries = [_without_discarded_turns(trajectory) for trajectory in trajectories]
+        episodes = [episode_argument(trajectory) for trajectory in last_tries]
+        scores = await self.call(arguments(task, last_tries), episodes, step, attempts, retries)
 
-    def _observed(self, play: Trajectory) -> tuple[float, dict[str, float]]:
-        """The weighted sum of `observation_rewards`, and its parts. A field that no step had adds nothing."""
-        total, parts = 0.0, {}
-        for path, each in self._fields.items():
-            values = [value for step in play.env_steps if (value := field_at(step.observation, path)) is not None]
-            for value in values:
-                if not isinstance(value, int | float) or not math.isfinite(value):
-                    raise TaskError(f"env.observation_rewards: the field {path} should be a number, not {value!r:.80}")
-            if values:
-                part = float({"sum": math.fsum(values), "last": values[-1], "max": max(values)}[each.over])
-                total, parts[f"{ENV_PART}/{path}"] = total + each.weight * part, part
+        added_rewards = []
+        for index, trajectory in enumerate(last_tries):
+            function_reward, function_parts = self.combine(scores, index)
+            observation_reward, observation_parts = self._observation_reward(trajectory)
+            penalty_parts = self._overlong_penalty(trajectory)
+            total = None
+            if function_reward is not None:
+                total = function_reward + observation_reward + sum(penalty_parts.values())
+            added_rewards.append(_AddedReward(total, function_parts | observation_parts | penalty_parts))
+        return added_rewards, scores
+
+    def _add_reward(self, task: Task, trajectory: Trajectory, added: _AddedReward) -> None:
+        trajectory.parts = trajectory.parts | added.parts
+        if _has_env_reward(task, trajectory):
+            trajectory.parts[ENV_PART] = trajectory.reward
+        if self._thinks_again:
+            trajectory.parts[THINK_AGAIN_PART] = float(trajectory.discarded_turns > 0)
+
+        if added.total is None or trajectory.reward is None:
+            trajectory.reward = None
+            return
+        credited = self._credit_earlier_turns(trajectory)
+        trajectory.turns[-1].rewards.append(added.total - credited)
+        trajectory.reward += added.total
+
+    def _trainer_state(self, step: int) -> dict[str, int]:
+        return {"global_step": step, "max_steps": self._max_steps}
+
+    def _observation_reward(self, trajectory: Trajectory) -> tuple[float, dict[str, float]]:
+        """Returns the weighted sum of `observation_rewards`, and its parts. A field that no step had adds nothing."""
+        total = 0.0
+        parts = {}
+        for path, setting in self._observation_rewards.items():
+            values = _observed_values(trajectory, path)
+            if not values:
+                continue
+            if setting.over == "sum":
+                part = math.fsum(values)
+            elif setting.over == "last":
+                part = float(values[-1])
+            else:
+                part = float(max(values))
+            total += setting.weight * part
+            parts[f"{ENV_PART}/{path}"] = part
         return total, parts
 
-    def _credit_earlier_turns(self, play: Trajectory) -> float:
-        """Gives summed observation fields to the turns that earned them, for `loss.discount`. Returns their total."""
-        credits = [
-            (play.turns[step.turn], each.weight * value)
-            for path, each in self._fields.items()
-            for step in play.env_steps
-            if each.over == "sum" and each.weight and (value := field_at(step.observation, path))
-            if play.turns[step.turn] is not play.turns[-1]
-        ]
-        for turn, credit in credits:
-            turn.rewards.append(credit)
-        return math.fsum(credit for _, credit in credits)
+    def _credit_earlier_turns(self, trajectory: Trajectory) -> float:
+        """Gives summed observation fields to the turns that earned them, for `loss.discount`. Returns their total.
 
-    def _overlong(self, play: Trajectory) -> dict[str, float]:
+        The last turn is left out, because it gets all of the added reward that no earlier turn has.
+        """
+        credits = []
+        for path, setting in self._observation_rewards.items():
+            if setting.over != "sum" or not setting.weight:
+                continue
+            for step in trajectory.env_steps:
+                value = field_at(step.observation, path)
+                if not value:
+                    continue
+                turn = trajectory.turns[step.turn]
+                if turn is not trajectory.turns[-1]:
+                    credit = setting.weight * value
+                    turn.rewards.append(credit)
+                    credits.append(credit)
+        return math.fsum(credits)
+
+    def _overlong_penalty(self, trajectory: Trajectory) -> dict[str, float]:
+        """Returns the penalty for the episode's longest reply, as a part. There is no part if the penalty is off."""
         if self._config.overlong_tokens is None:
             return {}
         start, end = self._config.overlong_tokens
-        length = min(max(start, *(turn.end - turn.start for turn in play.turns)), end)
+        longest_reply = max(turn.end - turn.start for turn in trajectory.turns)
+        length = min(max(longest_reply, start), end)
         return {OVERLONG_PART: self._config.overlong_penalty * (start - length) / (end - start)}
 
-    def _stop_if_too_many_unscored(self, plays: Sequence[Trajectory]) -> None:
-        """A group counts as one sample, because its episodes tend to go unscored together."""
-        shares, limit = self._unscored, self._config.max_unscored
-        shares.append(statistics.fmean(play.reward is None for play in plays))
-        share = statistics.fmean(shares)
-        if share <= limit or not shares[-1] or len(shares) < FEWEST_GROUPS:
+    def _stop_if_too_many_unscored(self, trajectories: Sequence[Trajectory]) -> None:
+        """Raises a RunError once the unscored share of recent episodes is three standard errors above its limit.
+
+        A group counts as one sample, because its episodes tend to go unscored together.
+        """
+        shares = self._unscored_shares
+        limit = self._config.max_unscored
+        group_share = statistics.fmean(trajectory.reward is None for trajectory in trajectories)
+        shares.append(group_share)
+        mean_share = statistics.fmean(shares)
+        if mean_share <= limit or group_share == 0 or len(shares) < MIN_UNSCORED_WINDOW:
             return
         # The added 0 and 1 keep a short streak of equal groups from looking certain.
-        if share - 3 * statistics.stdev([*shares, 0, 1]) / len(shares) ** 0.5 > limit:
-            silent = dict.fromkeys(name for play in plays for name, part in play.parts.items() if part is None)
+        margin = 3 * statistics.stdev([*shares, 0, 1]) / len(shares) ** 0.5
+        if mean_share - margin > limit:
             raise RunError(
-                f"{share:.0%} of the episodes of the last {len(shares)} groups were not scored, and env.max_unscored "
-                f"is {limit:g}. The latest None came from the reward {', '.join(silent)}."
+                f"{mean_share:.0%} of the episodes of the last {len(shares)} groups were not scored, and "
+                f"env.max_unscored is {limit:g}. "
+                f"The latest None came from the reward {', '.join(_unscored_part_names(trajectories))}."
             )
 
 
-def _made_up_play() -> Trajectory:
+def _without_discarded_turns(trajectory: Trajectory) -> Trajectory:
+    return replace(trajectory, turns=trajectory.turns[trajectory.discarded_turns :])
+
+
+def _has_env_reward(task: Task, trajectory: Trajectory) -> bool:
+    """Returns whether the environment's own reward is logged as a part.
+
+    It is if any step gave a reward, or if the episode took a step in an environment that wrote its own prompt.
+    """
+    if task.prompt is None and trajectory.env_steps:
+        return True
+    return any(step.reward is not None for step in trajectory.env_steps)
+
+
+def _extras_of(scores: Sequence[Scores], index: int) -> dict[str, Any]:
+    """Returns what the functions logged with `log_extra` for completion `index`."""
+    extras = {}
+    for function_scores in scores:
+        for column, values in function_scores.extras.items():
+            extras[column] = values[index]
+    return extras
+
+
+def _observed_values(trajectory: Trajectory, path: str) -> list[float]:
+    """Returns the number at `path` in each of the episode's observations that has one."""
+    values = []
+    for step in trajectory.env_steps:
+        value = field_at(step.observation, path)
+        if value is None:
+            continue
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise TaskError(f"env.observation_rewards: the field {path} should be a number, not {value!r:.80}")
+        values.append(value)
+    return values
+
+
+def _unscored_part_names(trajectories: Sequence[Trajectory]) -> list[str]:
+    names = []
+    for trajectory in trajectories:
+        for name, part in trajectory.parts.items():
+            if part is None and name not in names:
+                names.append(name)
+    return names
+
+
+def _made_up_trajectory() -> Trajectory:
     segment = Segment()
     segment.add_sampled([1, 2, 3], [0.0] * 3, [0] * 3)
     history = History([user("What is the answer?"), assistant("The answer is 42.")])

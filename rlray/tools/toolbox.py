@@ -1,8 +1,8 @@
-"""A run's tools, and one episode's use of them."""
+"""`Tools` holds a run's tools, and opens a `Toolbox` through which one episode calls them."""
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from rlray.config import FunctionTool, InterpreterTool, McpTool, ToolSettings
@@ -14,52 +14,59 @@ from rlray.tools.interpreter import Interpreter
 from rlray.tools.source import Caller, CallError, Source
 
 MAX_CALLS = 32
+"""The most tool calls of one reply that are run."""
 
 
 def name_of(schema: Mapping[str, Any]) -> str:
-    return str(schema.get("function", schema)["name"])
+    """Returns a tool's name, from its schema with or without OpenAI's `function` wrapper."""
+    function = schema.get("function", schema)
+    return str(function["name"])
 
 
 def clipped(text: str, max_chars: int) -> str:
-    if (surplus := len(text) - max_chars) <= 0:
+    """Keeps at most `max_chars` characters of a text, by replacing its middle with a note."""
+    excess = len(text) - max_chars
+    if excess <= 0:
         return text
     half = max_chars // 2
-    return f"{text[:half]}\n[{surplus} characters left out]\n{text[half + surplus :]}"
+    return f"{text[:half]}\n[{excess} characters left out]\n{text[half + excess :]}"
 
 
 def refusals(reply: Message) -> list[Message]:
-    """The results of the calls beyond MAX_CALLS."""
+    """Returns an error result for each of the reply's calls beyond MAX_CALLS."""
     text = f"Error: only the first {MAX_CALLS} calls of a message are run"
     return [tool_result(call, text) for call in reply.tool_calls[MAX_CALLS:]]
 
 
 class Toolbox:
-    """One episode's tools. A TaskError from either method means that the episode should be played again."""
+    """One episode's tools. A TaskError from either method means that the episode should be run again."""
 
     def __init__(self, schemas: list[dict[str, Any]], callers: Mapping[str, Caller], max_chars: int) -> None:
         self.schemas = schemas
-        self._callers, self._max_chars = callers, max_chars
+        self._callers = callers
+        self._max_chars = max_chars
 
     async def answer(self, reply: Message) -> list[Message]:
-        """The results of the reply's calls, which run in order; or what was wrong with a malformed one."""
+        """Runs the reply's calls in order, and returns their results. A malformed call gets one error result."""
         if reply.malformed_call:
             return [tool_result(None, f"Error: the tool call cannot be read: {reply.malformed_call}")]
         results = [await self.call(call) for call in reply.tool_calls[:MAX_CALLS]]
         return results + refusals(reply)
 
     async def call(self, call: ToolCall) -> Message:
-        """The result, or the error that the call caused."""
+        """Runs one call, and returns a tool message with its result or with the error that it caused."""
         try:
             if call.name not in self._callers:
                 raise CallError(f"there is no tool named {call.name!r}")
-            text = await self._callers[call.name](call.name, _arguments(call))
+            caller = self._callers[call.name]
+            text = await caller(call.name, _parse_arguments(call))
         except CallError as error:
             text = f"Error: {error}"
         return tool_result(call, clipped(text, self._max_chars))
 
 
-def _arguments(call: ToolCall) -> dict[str, Any]:
-    """OpenAI's messages have them as JSON text."""
+def _parse_arguments(call: ToolCall) -> dict[str, Any]:
+    """Returns a call's arguments as a dict. OpenAI's messages hold them as JSON text."""
     with contextlib.suppress(ValueError):
         arguments = json.loads(call.arguments) if isinstance(call.arguments, str) else call.arguments
         if isinstance(arguments, dict):
@@ -68,44 +75,55 @@ def _arguments(call: ToolCall) -> dict[str, Any]:
 
 
 class Tools:
-    """What a generator holds for a whole run. Use it from one event loop."""
+    """All the tools of `env.tools`, which a generator keeps for the length of a run. Use it from one event loop."""
 
     def __init__(self, settings: ToolSettings) -> None:
-        self._max_chars, self._sources = settings.tool_max_chars, list(_sources(settings))
-        self._owners: dict[str, Source] = {}
+        self._max_chars = settings.tool_max_chars
+        self._sources = _make_sources(settings)
+        self._source_by_tool: dict[str, Source] = {}
         self.schemas: list[dict[str, Any]] = []
-        """Known after `start`."""
+        """The schemas of all tools. `start` fills the list."""
 
     async def start(self) -> None:
-        """Fails with a UserError if a tool cannot work."""
+        """Starts every source and collects the schemas. Raises a UserError if a tool cannot work."""
         for source in self._sources:
             for schema in await source.start():
-                if (name := name_of(schema)) in self._owners:
+                name = name_of(schema)
+                if name in self._source_by_tool:
                     raise UserError(f"env.tools: two tools are named {name}")
-                self._owners[name] = source
+                self._source_by_tool[name] = source
                 self.schemas.append(schema)
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Toolbox]:
-        """It may wait until another episode leaves an MCP server. Processes start at their first call."""
+        """Yields the tools for one episode. The episode's own processes start at their first call.
+
+        If an MCP server has no free session, this waits until another episode ends.
+        """
         async with contextlib.AsyncExitStack() as stack:
-            callers = {source: await stack.enter_async_context(source.open()) for source in self._sources}
-            by_name = {name: callers[source] for name, source in self._owners.items()}
-            yield Toolbox(list(self.schemas), by_name, self._max_chars)
+            caller_by_source = {}
+            for source in self._sources:
+                caller_by_source[source] = await stack.enter_async_context(source.open())
+            callers = {name: caller_by_source[source] for name, source in self._source_by_tool.items()}
+            yield Toolbox(list(self.schemas), callers, self._max_chars)
 
     async def aclose(self) -> None:
         for source in self._sources:
             await source.aclose()
 
 
-def _sources(settings: ToolSettings) -> Iterable[Source]:
-    if functions := [tool.function for tool in settings.tools if isinstance(tool, FunctionTool)]:
-        yield Functions(functions, settings)
+def _make_sources(settings: ToolSettings) -> list[Source]:
+    """Returns one source for all the Python functions, and one for each interpreter and MCP server."""
+    sources: list[Source] = []
+    functions = [tool.function for tool in settings.tools if isinstance(tool, FunctionTool)]
+    if functions:
+        sources.append(Functions(functions, settings))
     for tool in settings.tools:
         if isinstance(tool, InterpreterTool):
-            yield Interpreter(tool, settings)
+            sources.append(Interpreter(tool, settings))
         elif isinstance(tool, McpTool):
             require("mcp")
             from rlray.tools.servers import McpServer  # The SDK takes a second to import.
 
-            yield McpServer(tool, settings.tool_timeout)
+            sources.append(McpServer(tool, settings.tool_timeout))
+    return sources

@@ -1,3 +1,5 @@
+"""The built-in rewards `gsm8k` and `math`."""
+
 import pytest
 
 from rlray import UserError
@@ -54,7 +56,9 @@ def test_gsm8k_compares_the_final_number(reply, answer, correct):
     ],
 )
 def test_gsm8k_gives_credit_for_the_format_if_asked(reply, reward):
-    assert Gsm8k(column="label", format_credit=0.25)([reply], label=[1])[0]["reward"] == reward
+    gsm8k = Gsm8k(column="label", format_credit=0.25)
+    (result,) = gsm8k([reply], label=[1])
+    assert result["reward"] == reward
 
 
 @pytest.mark.parametrize(
@@ -70,12 +74,12 @@ def test_gsm8k_gives_credit_for_the_format_if_asked(reply, reward):
         (r"\boxed{\frac{", 7, False),
     ],
 )
-def test_math_compares_as_mathematics(reply, answer, correct):
+def test_math_accepts_an_equivalent_answer(reply, answer, correct):
     assert Math(column="label")([reply], label=[answer]) == [{"reward": correct, "correct": correct}]
 
 
 @pytest.mark.parametrize("reward", [Gsm8k(), Math()])
 @pytest.mark.parametrize("answer", [None, "", float("nan"), ["1"]])
-def test_a_task_without_an_answer_is_an_error_and_no_zero(reward, answer):
+def test_a_task_without_an_answer_is_an_error_rather_than_a_zero_reward(reward, answer):
     with pytest.raises(UserError, match="the column 'answer'"):
         reward(["1"], answer=[answer])

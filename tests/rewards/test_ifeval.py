@@ -1,3 +1,5 @@
+"""The built-in reward `ifeval`."""
+
 import langdetect
 import pytest
 
@@ -63,7 +65,7 @@ def score(reply, kinds, kwargs, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_passes_and_fails(kind):
+def test_each_kind_of_instruction_tells_passing_replies_from_failing_ones(kind):
     kwargs, passing, failing = CASES[kind]
     assert len(KINDS) == 25
     for reply in [*passing, *failing, " \n"]:
@@ -73,12 +75,14 @@ def test_each_kind_passes_and_fails(kind):
 @pytest.mark.parametrize("before", ["", "Sure:\n"])
 @pytest.mark.parametrize("after", ["", "\nBye."])
 @pytest.mark.parametrize("stars", ["", "**"])
-def test_loose_overlooks_a_first_line_a_last_line_and_asterisks(before, after, stars):
+def test_the_loose_check_overlooks_a_first_line_a_last_line_and_asterisks(before, after, stars):
     result = score(f'{before}{stars}"a"{stars}{after}', ["startend:quotation"], [{}])
-    assert (result["prompt_strict"], result["prompt_loose"]) == (not (before or after or stars), True)
+    is_bare = not (before or after or stars)
+    assert result["prompt_strict"] == is_bare
+    assert result["prompt_loose"] is True
 
 
-def test_the_four_parts_and_the_one_that_is_the_reward():
+def test_all_four_parts_are_reported_and_the_option_picks_the_reward():
     task = ("Well, yes:\n<<A>>", ["punctuation:no_comma", "detectable_format:title"], [{}, None])
     parts = {"prompt_strict": 0, "prompt_loose": 1, "instruction_strict": 0.5, "instruction_loose": 1}
     assert score(*task) == parts | {"reward": 0}
@@ -89,8 +93,9 @@ def test_the_four_parts_and_the_one_that_is_the_reward():
     ("reply", "passes"),
     [("<think>a, b</think>\n\nc", 1), ("a, b</think>c", 1), ("<think>a</think>", 0), ("<think>a", 0), ("a, b", 0)],
 )
-def test_a_think_block_is_ignored_and_nothing_at_all_follows_no_instruction(reply, passes):
-    assert set(score(reply, '["punctuation:no_comma"]', '[{"num_words": null}]').values()) == {passes}
+def test_a_think_block_is_ignored_and_an_empty_reply_fails(reply, passes):
+    result = score(reply, '["punctuation:no_comma"]', '[{"num_words": null}]')
+    assert set(result.values()) == {passes}
 
 
 @pytest.mark.parametrize(
@@ -128,5 +133,5 @@ def test_a_contraction_is_two_words():
     assert count_capital_words("I'm sure: DON'T go,NOW") == 4
 
 
-def test_language_detection_gives_one_answer_for_a_doubtful_text():
+def test_language_detection_is_deterministic_for_an_ambiguous_text():
     assert len({langdetect.detect("Otec matka syn.") for _ in range(30)}) == 1

@@ -1,3 +1,5 @@
+"""Reward functions in real worker processes: timeouts, crashes, concurrency and imports."""
+
 import asyncio
 import contextlib
 
@@ -10,25 +12,32 @@ from rlray.errors import TaskError
 from rlray.rewards.pool import RewardPool
 from tests.runs import REWARDS
 
-SCRIPTED, AWAITED = 0, 1
+# The indexes of the pool's plain function and of its async one.
+SCRIPTED = 0
+AWAITED = 1
 
 
 @pytest.fixture(scope="module")
 async def score():
+    """A function that scores one completion, which tells the reward function what to do."""
     settings = RewardSettings(reward=[f"{REWARDS}:scripted", f"{REWARDS}:awaited"], reward_timeout=1.5)
     async with contextlib.aclosing(RewardPool(settings)) as pool:
 
         async def score(script, function=SCRIPTED):
-            return (await pool.score(function, {"completions": [script], "unwanted": [1]}, [], {})).rewards
+            scores = await pool.score(function, {"completions": [script], "unwanted": [1]}, [], {})
+            return scores.rewards
 
         yield score
 
 
 async def test_after_three_endless_loops_a_good_sample_is_scored_and_the_loops_are_gone(score):
     workers = {int(pid) for (pid,) in await asyncio.gather(score("pid"), score("pid"))}
-    *loops, good = await asyncio.gather(*map(score, ["loop", "loop", "loop", "[0.5]"]), return_exceptions=True)
-    assert good == [0.5] and all("env.reward_timeout" in str(error) for error in loops)
-    assert len(workers) == 2 and not any(map(psutil.pid_exists, workers))
+    calls = [score("loop"), score("loop"), score("loop"), score("[0.5]")]
+    *loops, good = await asyncio.gather(*calls, return_exceptions=True)
+    assert good == [0.5]
+    assert all("env.reward_timeout" in str(error) for error in loops)
+    assert len(workers) == 2
+    assert not any(psutil.pid_exists(pid) for pid in workers)
 
 
 @pytest.mark.parametrize(("script", "function"), [("alarm", SCRIPTED), ("alarm", AWAITED), ("own loop", SCRIPTED)])
@@ -63,10 +72,13 @@ async def test_an_async_call_that_waits_too_long_is_cancelled_and_its_worker_kep
     assert await score("pid", AWAITED) == before
 
 
-async def test_an_async_call_that_blocks_its_worker_fails_alone(score):
+async def test_an_async_call_that_blocks_its_worker_fails_alone(score, monkeypatch):
+    monkeypatch.setattr("rlray.rewards.pool.CANCEL_GRACE", 0.1)  # The blocked worker will never answer.
     (worker,) = await score("pid", AWAITED)
     loop, good = await asyncio.gather(score("loop", AWAITED), score("[0.5]", AWAITED), return_exceptions=True)
-    assert good == [0.5] and "env.reward_timeout" in str(loop) and not psutil.pid_exists(int(worker))
+    assert good == [0.5]
+    assert "env.reward_timeout" in str(loop)
+    assert not psutil.pid_exists(int(worker))
 
 
 @pytest.mark.parametrize("function", [SCRIPTED, AWAITED])
@@ -75,16 +87,17 @@ async def test_the_answer_to_a_cancelled_call_is_not_taken_for_the_next(score, f
     call = asyncio.create_task(score("[1]", function))
     await asyncio.sleep(0)
     call.cancel()
-    assert await score("[2]", function) == [2] and call.cancelled()
+    assert await score("[2]", function) == [2]
+    assert call.cancelled()
 
 
-async def test_async_calls_run_at_once_up_to_their_limit_whatever_the_number_of_workers():
+async def test_async_calls_run_concurrently_up_to_their_limit_whatever_the_number_of_workers():
     judge = {"function": f"{REWARDS}:Judge", "options": {"quorum": 40}}
-    async with contextlib.aclosing(
-        RewardPool(RewardSettings(reward=judge, reward_workers=1, reward_concurrency=40))
-    ) as pool:
-        scores = await asyncio.gather(*(pool.score(0, {"completions": ["a"]}, [], {}) for _ in range(120)))
-    assert max(each.parts[0]["peak"] for each in scores) == 40
+    settings = RewardSettings(reward=judge, reward_workers=1, reward_concurrency=40)
+    async with contextlib.aclosing(RewardPool(settings)) as pool:
+        calls = [pool.score(0, {"completions": ["a"]}, [], {}) for _ in range(120)]
+        results = await asyncio.gather(*calls)
+    assert max(scores.parts[0]["peak"] for scores in results) == 40
 
 
 @pytest.mark.parametrize(

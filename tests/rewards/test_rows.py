@@ -1,4 +1,4 @@
-"""Ready-made completions through real workers, and the built-in rewards against public data."""
+"""Scoring rows of ready-made completions in real workers, and the built-in rewards on public data."""
 
 import itertools
 import json
@@ -17,10 +17,10 @@ def score_rows(reward, rows):
 
 def read(name):
     with (DATA / name).open() as file:
-        return list(map(json.loads, file))
+        return [json.loads(line) for line in file]
 
 
-def test_a_lone_functions_parts_have_plain_names_and_several_are_told_apart():
+def test_parts_are_prefixed_with_their_function_only_if_there_are_several_functions():
     rows = [{"completion": "#### 3", "answer": 3}, {"completion": [{"role": "assistant", "content": "4"}], "answer": 3}]
     assert list(score_rows("gsm8k", rows)) == [{"reward": n, "correct": n, "format": 0} for n in (1, 0)]
     first, _ = score_rows(["gsm8k", {"function": f"{REWARDS}:witness", "weight": 2}], rows)
@@ -36,7 +36,7 @@ def test_a_lone_functions_parts_have_plain_names_and_several_are_told_apart():
         ({"completion": "1", "answer": "many"}, "holds no number"),
     ],
 )
-def test_a_bad_row_is_named_after_the_rows_before_it(row, message):
+def test_a_bad_row_raises_with_its_location_after_the_earlier_rows_are_scored(row, message):
     good = {"completion": 1, "answer": 1}
     results = score_rows("gsm8k", [good, row, good])
     assert next(results)["correct"] == 1
@@ -44,7 +44,7 @@ def test_a_bad_row_is_named_after_the_rows_before_it(row, message):
         next(results)
 
 
-def test_a_checker_that_times_itself_with_signals_works_and_its_timeout_is_no_zero():
+def test_a_checker_that_times_itself_with_signals_works_and_its_timeout_leaves_the_row_unscored():
     rows = [{"completion": reply, "answer": "1/3"} for reply in ("1/3", r"\boxed{9^{9^{9^9}}}")]
     results = score_rows({"function": "math", "options": {"timeout": 3}}, rows)
     assert list(results) == [{"reward": 1, "correct": 1}, {"reward": None}]
@@ -54,18 +54,30 @@ def test_a_checker_that_times_itself_with_signals_works_and_its_timeout_is_no_ze
 def test_math_accepts_the_reference_solutions_and_rejects_them_for_other_answers():
     rows = read("math500/first_250.jsonl")
     pairs = [(row, row) for row in rows] + list(itertools.pairwise(rows))
-    results = score_rows("math", [{"answer": a["answer"], "completion": b["solution"]} for a, b in pairs])
-    # "x=5" is the answer 5.
-    same = [a["answer"].removeprefix("x=") == b["answer"].removeprefix("x=") for a, b in pairs]
-    assert [result["correct"] for result in results] == same
+    scored_rows = []
+    expected = []
+    for asked, solved in pairs:
+        scored_rows.append({"answer": asked["answer"], "completion": solved["solution"]})
+        # "x=5" is the answer 5.
+        expected.append(asked["answer"].removeprefix("x=") == solved["answer"].removeprefix("x="))
+    assert [result["correct"] for result in score_rows("math", scored_rows)] == expected
 
 
 @needs_data
 def test_ifeval_scores_every_prompt_alike_in_the_original_and_the_columnar_layout():
     rows = [row | {"completion": row["prompt"]} for row in read("ifeval/input_data.jsonl")]
-    nulls = dict.fromkeys(name for row in rows for kwargs in row["kwargs"] for name in kwargs)
-    padded = [row | {"kwargs": [nulls | kwargs for kwargs in row["kwargs"]]} for row in rows]
-    results = list(score_rows("ifeval", rows + padded))
-    assert len(rows) == 541 and results[:541] == results[541:]
-    assert all(r["prompt_strict"] <= r["instruction_strict"] <= r["instruction_loose"] for r in results)
+    nulls = {}
+    for row in rows:
+        for kwargs in row["kwargs"]:
+            nulls.update(dict.fromkeys(kwargs))
+    columnar_rows = []
+    for row in rows:
+        padded = [nulls | kwargs for kwargs in row["kwargs"]]
+        columnar_rows.append(row | {"kwargs": padded})
+
+    results = list(score_rows("ifeval", rows + columnar_rows))
+    assert len(rows) == 541
+    assert results[:541] == results[541:]
+    for result in results:
+        assert result["prompt_strict"] <= result["instruction_strict"] <= result["instruction_loose"]
     assert {result["reward"] for result in results} == {0, 1}

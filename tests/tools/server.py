@@ -8,7 +8,8 @@ import uvicorn
 from mcp.server.mcpserver import Image, MCPServer
 from starlette.responses import Response
 
-server, state = MCPServer("notes", log_level="CRITICAL"), {"count": 0, "busy": False}
+server = MCPServer("notes", log_level="CRITICAL")
+state = {"count": 0, "busy": False}
 
 
 @server.tool()
@@ -33,6 +34,7 @@ async def fault(kind: str) -> str:
 
 
 async def guarded(scope, receive, send):
+    """The HTTP app behind a check of the token. After the fault `busy`, it refuses one request."""
     if scope["type"] == "http" and (b"authorization", b"Bearer a-secret-of-the-tests") not in scope["headers"]:
         await Response(status_code=401)(scope, receive, send)
     elif state["busy"]:
@@ -42,8 +44,9 @@ async def guarded(scope, receive, send):
         await app(scope, receive, send)
 
 
-if __name__ == "__main__" and sys.argv[1:]:
-    app = server.streamable_http_app()
-    uvicorn.run(guarded, host="127.0.0.1", port=int(sys.argv[1]), log_level="critical")
-elif __name__ == "__main__":
-    server.run()
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        app = server.streamable_http_app()
+        uvicorn.run(guarded, host="127.0.0.1", port=int(sys.argv[1]), log_level="critical")
+    else:
+        server.run()

@@ -20,7 +20,7 @@ from rlray.tools.toolbox import Tools
 from tests.generator.scripted import assert_sampled_contexts, scripted_recorder
 from tests.runs import episodes, metrics, train
 from tests.tiny import END, SIZES, bigram, make_model, make_tokenizer
-from tests.tools.kit import FLOOD, FUNCTIONS, HOARD, LOOP, SERVER, needs_sandbox
+from tests.tools.kit import ALLOCATE_TOO_MUCH, FUNCTIONS, LOOP, PRINT_TOO_MUCH, SERVER, needs_sandbox
 
 TASK = Task("0", 0, {}, "Go.")
 
@@ -109,8 +109,8 @@ async def test_a_run_trains_through_an_mcp_server_and_an_interpreter_that_stops_
         codes = {
             "6 * 7": "42",
             LOOP: "Error: the call took more than 5 s",
-            FLOOD: "Error: the code printed more",
-            HOARD: "Error: the code needed more",
+            PRINT_TOO_MUCH: "Error: the code printed more",
+            ALLOCATE_TOO_MUCH: "Error: the code needed more",
             f"open({str(secret)!r}).read()": "FileNotFoundError",
             f"import socket; socket.create_connection({listener.getsockname()}, 5)": "ConnectionRefusedError",
         }

@@ -21,7 +21,9 @@ async def toolbox():
 
 def test_the_schema_comes_from_the_signature_and_the_docstring(toolbox):
     add, visit, _ = (schema["function"] for schema in toolbox.schemas)
-    assert (add["name"], add["description"], add["parameters"]["required"]) == ("add", "Adds two numbers.", ["a"])
+    assert add["name"] == "add"
+    assert add["description"] == "Adds two numbers."
+    assert add["parameters"]["required"] == ["a"]
     assert add["parameters"]["properties"]["b"] == {"type": "integer", "default": 1, "description": "The second."}
     assert visit["parameters"]["properties"]["place"]["properties"]["title"] == {"type": "string"}
     assert "$" not in str(visit)
@@ -30,20 +32,25 @@ def test_the_schema_comes_from_the_signature_and_the_docstring(toolbox):
 async def test_results_answer_their_calls_in_order(toolbox):
     calls = (ToolCall("add", '{"a": 2}', "x"), ToolCall("visit", {"place": {"title": "Köln"}}, "y"))
     results = await toolbox.answer(Message("assistant", tool_calls=calls))
-    assert [(m.role, m.extra["tool_call_id"], m.content) for m in results] == [
+    assert [(result.role, result.extra["tool_call_id"], result.content) for result in results] == [
         ("tool", "x", "3"),
         ("tool", "y", '{"at":"Köln","by":"foot"}'),
     ]
 
 
-async def test_what_the_call_got_wrong_is_told_to_the_model(toolbox):
+async def test_the_model_is_told_what_its_call_got_wrong(toolbox):
     assert (await call(toolbox, "add", a="two")).startswith("Error: a: Input should be a valid integer")
     assert await call(toolbox, "add", a=1, c=2) == "Error: c: Unexpected keyword argument"
     assert await call(toolbox, "fault", kind="odd") == "Error: KeyError: 'odd'"
     assert await call(toolbox, "sub") == "Error: there is no tool named 'sub'"
-    assert "JSON object" in (await toolbox.call(ToolCall("add", "[1]"))).content
+    result = await toolbox.call(ToolCall("add", "[1]"))
+    assert "JSON object" in result.content
+
+
+async def test_only_the_first_32_calls_of_a_reply_are_run(toolbox):
     results = await toolbox.answer(Message("assistant", tool_calls=(ToolCall("add", {"a": 1}),) * 33))
-    assert (results[31].content, "first 32 calls" in results[32].content) == ("2", True)
+    assert results[31].content == "2"
+    assert "first 32 calls" in results[32].content
 
 
 async def test_a_long_result_loses_its_middle_and_can_be_tokenized(toolbox):
@@ -57,11 +64,12 @@ async def test_a_broken_tool_fails_the_episode(toolbox, kind, cause):
     assert await call(toolbox, "add", a=1) == "2"
 
 
-async def test_a_hanging_call_is_killed_and_the_next_gets_its_place():
-    async with started(*ALL, tool_timeout=2, tool_workers=1) as tools, tools.open() as toolbox:
-        calls = [call(toolbox, "fault", kind="hang"), call(toolbox, "add", a=1)]
-        results = [await each for each in asyncio.as_completed(list(map(asyncio.create_task, calls)))]
-    assert results == ["Error: the call took more than 2 s and was stopped", "2"]
+async def test_a_hanging_call_is_killed_and_the_next_call_gets_its_slot():
+    async with started(*ALL, tool_timeout=1, tool_workers=1) as tools, tools.open() as toolbox:
+        hanging = asyncio.create_task(call(toolbox, "fault", kind="hang"))
+        queued = asyncio.create_task(call(toolbox, "add", a=1))
+        results = [await finished for finished in asyncio.as_completed([hanging, queued])]
+    assert results == ["Error: the call took more than 1 s and was stopped", "2"]
 
 
 @pytest.mark.parametrize(
@@ -94,9 +102,11 @@ def test_a_wrong_setting_is_named_without_its_value(tool, message):
     with pytest.raises(ValidationError) as raised:
         ToolSettings(tools=[tool])
     (error,) = raised.value.errors()
-    assert message in error["msg"] and "hunter2" not in error["msg"]
+    assert message in error["msg"]
+    assert "hunter2" not in error["msg"]
 
 
 def test_settings_survive_being_saved():
     settings = ToolSettings(tools=["python", "a.py:f", {"command": ["a"], "variables": {"KEY": "${MINE}"}}])
-    assert ToolSettings(**settings.model_dump(mode="json")) == settings and settings.secrets == ["MINE"]
+    assert ToolSettings(**settings.model_dump(mode="json")) == settings
+    assert settings.secrets == ["MINE"]
