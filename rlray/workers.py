@@ -1,4 +1,8 @@
-"""Runs the user's functions in processes that can be killed. Each request and each reply is a line of JSON."""
+"""Worker processes, for code that may hang or crash: the user's functions, and the trackers.
+
+The caller's end is a `Worker`, or a `Pool` of them. The worker's end is a module that runs a `Service`. Each request
+and each reply is one line of JSON. A worker that misses a deadline is killed, and none outlives its caller's process.
+"""
 
 import asyncio
 import itertools
@@ -11,29 +15,36 @@ from rlray.errors import TaskError, UserError
 from rlray.host import Tether
 
 IMPORT_TIMEOUT = 600
+MAX_LINE_BYTES = 2**30
 
 
 class WorkerLostError(TaskError):
-    pass
+    """The worker's process ended before it replied."""
 
 
 class Worker:
+    """One worker process, as its caller sees it. Several requests may be under way at once."""
+
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
         self._tether = Tether(process.pid)
-        self._ids = itertools.count()
-        self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._request_ids = itertools.count()
+        self._pending_replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
         self._listener = asyncio.create_task(self._listen())
         self._killed = False
 
     @classmethod
-    async def start(cls, module: str) -> Self:
+    async def start(cls, module: str, quiet: bool = False) -> Self:
+        """Runs `python -m module`. With `quiet`, what the worker prints is discarded."""
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", module),
+            sys.executable,
+            "-m",
+            module,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            start_new_session=True,
-            limit=2**30,
+            stderr=asyncio.subprocess.DEVNULL if quiet else None,
+            start_new_session=True,  # Ctrl-C does not reach it, and its children can be killed with it.
+            limit=MAX_LINE_BYTES,
         )
         return cls(process)
 
@@ -41,50 +52,62 @@ class Worker:
     def alive(self) -> bool:
         return not (self._killed or self._listener.done())
 
+    async def load(self, setup: Any, timeout: float) -> dict[str, Any]:
+        """Sends the first request, which calls `Service.load`. The reply has the key `loaded`, `error` or `late`."""
+        return await self.ask({"setup": setup}, timeout)
+
     async def ask(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:
-        """A worker that does not answer in time is killed, and the reply is `late`."""
+        """Returns the reply. If none comes in time, kills the worker and returns `{"late": True}`."""
         assert self._process.stdin
-        number = next(self._ids)
-        self._waiting[number] = reply = asyncio.get_running_loop().create_future()
-        self._process.stdin.write(json.dumps(request | {"id": number}, default=str).encode() + b"\n")
+        request_id = next(self._request_ids)
+        reply = asyncio.get_running_loop().create_future()
+        self._pending_replies[request_id] = reply
+        self._process.stdin.write(json.dumps(request | {"id": request_id}, default=str).encode() + b"\n")
         try:
             await asyncio.wait([reply, self._listener], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            del self._waiting[number]
+            del self._pending_replies[request_id]
         if reply.done():
             return reply.result()
-        ended = self._listener.done()
+        process_ended = self._listener.done()
         await self.kill()
-        if ended:
+        if process_ended:
             raise WorkerLostError(f"its process ended with status {self._process.returncode}")
         return {"late": True}
 
     async def kill(self) -> None:
+        """Kills the process and its children, and waits for its end."""
         if not self._killed:
             self._killed = True
             self._tether.kill()
         await self._process.wait()
 
     async def _listen(self) -> None:
+        """Passes each reply to the caller that waits for it, until the process ends."""
         assert self._process.stdout
-        while (line := await self._process.stdout.readline()).endswith(b"\n"):
-            number, reply = json.loads(line)
-            if number in self._waiting:  # Or its caller was cancelled.
-                self._waiting[number].set_result(reply)
+        while True:
+            line = await self._process.stdout.readline()
+            if not line.endswith(b"\n"):
+                break
+            request_id, reply = json.loads(line)
+            if request_id in self._pending_replies:  # Otherwise its caller was cancelled.
+                self._pending_replies[request_id].set_result(reply)
         await self._process.wait()
 
 
 class Pool:
-    """Workers start when they are needed, and each runs one call at a time."""
+    """Up to `size` workers, which start when they are needed. Each runs one call at a time."""
 
-    def __init__(self, module: str, functions: Any, size: int, key: str) -> None:
-        """`module` runs a `Service`, which loads `functions`. `key` is the setting that errors name."""
-        self._module, self._functions, self._key = module, functions, key
-        self._places = asyncio.Semaphore(size)
+    def __init__(self, module: str, setup: Any, size: int, key: str) -> None:
+        """`module` runs a `Service`, whose `load` gets `setup`. `key` is the config key that errors name."""
+        self._module = module
+        self._setup = setup
+        self._key = key
+        self._slots = asyncio.Semaphore(size)
         self._idle: list[Worker] = []
 
     async def start(self) -> Any:
-        """Starts the first worker, and gives what its `load` returned. A failure is the user's."""
+        """Starts the first worker, and returns what its `load` returned. Any failure is a UserError."""
         try:
             worker, loaded = await self._spawn()
         except TaskError as error:
@@ -93,7 +116,8 @@ class Pool:
         return loaded
 
     async def ask(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:
-        async with self._places:
+        """Waits for a free worker, and then asks it as `Worker.ask` does."""
+        async with self._slots:
             worker = await self.take()
             try:
                 reply = await worker.ask(request, timeout)
@@ -104,12 +128,14 @@ class Pool:
             return reply
 
     async def take(self) -> Worker:
-        """A live worker, which leaves the pool."""
+        """Takes a live worker out of the pool, or starts one."""
         while self._idle:
-            if (worker := self._idle.pop()).alive:
+            worker = self._idle.pop()
+            if worker.alive:
                 return worker
             await worker.kill()
-        return (await self._spawn())[0]
+        worker, _ = await self._spawn()
+        return worker
 
     async def aclose(self) -> None:
         while self._idle:
@@ -118,7 +144,7 @@ class Pool:
     async def _spawn(self) -> tuple[Worker, Any]:
         worker = await Worker.start(self._module)
         try:
-            reply = await worker.ask({"functions": self._functions}, IMPORT_TIMEOUT)
+            reply = await worker.load(self._setup, IMPORT_TIMEOUT)
             if "loaded" not in reply:
                 raise UserError(reply.get("error", f"{self._key}: the import took more than {IMPORT_TIMEOUT} s"))
         except BaseException:
@@ -128,28 +154,32 @@ class Pool:
 
 
 class Service:
-    """The worker's end. The functions run in its main thread, where signals work."""
+    """The worker's end. A subclass defines `load` and `answer`, which run in the main thread, where signals work."""
 
     def __init__(self) -> None:
-        # The user's code may print or read; the protocol moves to descriptors that it does not know.
-        self._requests, self._replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+        # The user's code may print or read, so the protocol moves to descriptors that it does not know.
+        self._requests = os.fdopen(os.dup(0))
+        self._replies = os.fdopen(os.dup(1), "w")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         self.runner = asyncio.Runner()
         """One event loop for all calls, so that an async function may keep a client between them."""
 
-    def load(self, functions: Any) -> Any:
+    def load(self, setup: Any, /) -> Any:
+        """Prepares the worker, such as by importing the user's functions. The caller gets the result or a UserError."""
         raise NotImplementedError
 
     def answer(self, request: dict[str, Any]) -> None:
-        """Has to `reply`."""
+        """Handles one request, and calls `reply` for it."""
         raise NotImplementedError
 
     def run(self) -> None:
-        if (first := self.read()) is None:
+        """Serves requests until the caller closes the pipe."""
+        first = self.read()
+        if first is None:
             return
         try:
-            self.reply(first, {"loaded": self.load(first["functions"])})
+            self.reply(first, {"loaded": self.load(first["setup"])})
         except UserError as error:
             self.reply(first, {"error": str(error)})
             return
@@ -157,6 +187,7 @@ class Service:
             self.answer(request)
 
     def read(self) -> dict[str, Any] | None:
+        """Waits for the next request. Returns None once the caller has closed the pipe."""
         line = self._requests.readline()
         return json.loads(line) if line else None
 

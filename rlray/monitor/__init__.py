@@ -1,1 +1,1 @@
-"""What a run shows of itself."""
+"""Monitoring: the progress bar, the diagnosis, the report, Prometheus gauges and the trackers."""

@@ -1,4 +1,4 @@
-"""What a run shows to Prometheus."""
+"""The gauges that a run exports to Prometheus, and their values from its metrics rows."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from rlray.config import Config
 
-# The latest value that a step measured, under its name in metrics.jsonl.
+# Each of these gauges is the latest value of the metric of that name in metrics.jsonl.
 TRAINING = {
     "reward": "Mean reward of the latest step",
     "logprob_gap": "Mean absolute gap between the sampler's and the learner's log-probs",
@@ -25,44 +25,52 @@ DESCRIPTIONS = TRAINING | {
     "seconds_since_progress": "Time since the latest step or evaluation, or else since the start",
     "restarts": "Restarts since the driver started",
     "buffer_groups": "Finished groups that wait for their step",
-    "episodes_in_flight": "Episodes that a generator has taken on and not handed in",
+    "episodes_in_flight": "Episodes that a generator has leased and not yet submitted",
     "weight_version": "The version that a generator serves",
-    "update_seconds": "How long a generator took to fetch, apply and prove its version",
+    "update_seconds": "How long a generator took to fetch, apply and verify its version",
 }
 
 
 class Reading(NamedTuple):
+    """The value of one gauge, under one set of labels."""
+
     name: str
     value: float | None
     labels: dict[str, str]
 
 
 def run_label(config: Config) -> str:
-    """The run's folder or URI. Ray's labels are ASCII."""
+    """The value of the label `run`: the run's folder or URI, percent-encoded because Ray's labels are ASCII."""
     return quote(str(config.output), safe="/: ", errors="replace")
 
 
 class LatestRows:
-    """Keeps one value for each figure, however long the run is."""
+    """Keeps the latest value of each metric, however long the run is."""
 
     def __init__(self, now: float) -> None:
-        self._progressed = now
+        self._last_progress = now
         self._values: dict[str, float] = {}
         self._phases: dict[str, float] = {}
 
     def take(self, row: dict[str, Any], now: float) -> None:
-        self._progressed = now
+        self._last_progress = now
         if row["kind"] == "eval":
             self._values["eval_reward"] = row["reward"]
             return
         # A step of only flat groups measures no gap, and a hole in the series would reset its alert.
         self._values |= {name: row[name] for name in TRAINING if row.get(name) is not None}
-        causes = {key.partition("/")[2]: value for key, value in row.items() if key.startswith("wait_seconds/")}
-        # The phases add up to the step, so `wait` keeps only what no cause explains.
-        rest = max(0.0, row["wait_seconds"] - sum(causes.values()))
-        self._phases = causes | {"wait": rest, "train": row["train_seconds"], "publish": row["publish_seconds"]}
+        self._phases = _phase_seconds(row)
 
     def readings(self, now: float) -> Iterator[Reading]:
-        yield Reading("seconds_since_progress", now - self._progressed, {})
-        yield from (Reading(name, value, {}) for name, value in self._values.items())
-        yield from (Reading("step_seconds", seconds, {"phase": phase}) for phase, seconds in self._phases.items())
+        yield Reading("seconds_since_progress", now - self._last_progress, {})
+        for name, value in self._values.items():
+            yield Reading(name, value, {})
+        for phase, seconds in self._phases.items():
+            yield Reading("step_seconds", seconds, {"phase": phase})
+
+
+def _phase_seconds(row: dict[str, Any]) -> dict[str, float]:
+    """Divides a step's time into phases that add up to it, so `wait` is only the waiting that no cause explains."""
+    causes = {key.removeprefix("wait_seconds/"): row[key] for key in row if key.startswith("wait_seconds/")}
+    unexplained = max(0.0, row["wait_seconds"] - sum(causes.values()))
+    return causes | {"wait": unexplained, "train": row["train_seconds"], "publish": row["publish_seconds"]}

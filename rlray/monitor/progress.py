@@ -1,4 +1,4 @@
-"""A run's progress on the terminal: a live bar there, plain lines anywhere else."""
+"""Shows a run's progress: a live bar on a terminal, and plain lines anywhere else."""
 
 import contextlib
 import logging
@@ -17,22 +17,26 @@ from rlray.text import printable
 
 
 class Progress(logging.Handler):
-    """Shows metrics rows, and while it is open, what the `rlray` logger says."""
+    """Prints metrics rows. Inside its `with` block, it also prints what the `rlray` logger says."""
 
     def __init__(self, steps: int, stream: TextIO) -> None:
         super().__init__(logging.INFO)
-        self._steps, self._stream = steps, stream
-        self._recent: deque[tuple[int, float]] = deque(maxlen=10)
+        self._steps = steps
+        self._stream = stream
+        self._recent_steps: deque[tuple[int, float]] = deque(maxlen=10)
+        """The latest steps, each with the monotonic time of its end."""
         self._bar: Bar | None = None
         self.warned = False
+        """Whether a warning has been printed."""
         if stream.isatty() and steps:
             columns = ("step", MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
             self._bar = Bar(*columns, console=Console(file=stream), refresh_per_second=2)
-            self._task = self._bar.add_task("starting", total=steps)
+            self._bar_task = self._bar.add_task("starting", total=steps)
 
     def __enter__(self) -> Self:
         logger = logging.getLogger("rlray")
-        self._before = logger.level, logger.propagate
+        self._earlier_level = logger.level
+        self._earlier_propagate = logger.propagate
         logger.setLevel(logging.INFO)
         logger.propagate = False
         logger.addHandler(self)
@@ -43,45 +47,54 @@ class Progress(logging.Handler):
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         logger = logging.getLogger("rlray")
         logger.removeHandler(self)
-        logger.setLevel(self._before[0])
-        logger.propagate = self._before[1]
+        logger.setLevel(self._earlier_level)
+        logger.propagate = self._earlier_propagate
         if self._bar:
-            self._bar.live.transient = not self._recent  # A run that never began leaves no bar.
+            self._bar.live.transient = not self._recent_steps  # A run that never began leaves no bar.
             self._bar.stop()
 
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        self.warned |= warning
-        self._print("Warning: " * warning + record.getMessage())
+        if record.levelno >= logging.WARNING:
+            self.warned = True
+            self._print(f"Warning: {record.getMessage()}")
+        else:
+            self._print(record.getMessage())
 
     def show(self, row: dict[str, Any]) -> None:
-        step = row["step"]
+        """Shows a new row of `metrics.jsonl`."""
         if row["kind"] == "eval":
-            named = [key.removesuffix("tasks") for key in row if re.fullmatch(r"eval/[^/]+/tasks", key)]
-            # The plain figures repeat the first named set's where the run has no held-out tasks of its own.
-            repeated = named and all(row[key] == row[named[0] + key] for key in ("reward", "reward_stderr", "tasks"))
-            for at in named if repeated else ["", *named]:
-                failed = f", {row[at + 'failed']} failed" if row[at + "failed"] else ""
-                kind = f"{at.split('/')[1]} " if at else ""
-                self._print(
-                    f"eval of step {step}: reward {row[at + 'reward']:.3f} on {row[at + 'tasks']} {kind}tasks{failed}"
-                )
-            return
+            self._show_evaluation(row)
+        else:
+            self._show_step(row)
+
+    def _show_step(self, row: dict[str, Any]) -> None:
+        step = row["step"]
         gap = "-" if row["logprob_gap"] is None else f"{row['logprob_gap']:.1e}"
         text = f"reward {row['reward']:.3f}  log-prob gap {gap}  time left {self._time_left(step)}"
         if self._bar:
-            self._bar.update(self._task, completed=step, description=text)
+            self._bar.update(self._bar_task, completed=step, description=text)
         else:
             self._print(f"step {step}/{self._steps}  {text}")
 
+    def _show_evaluation(self, row: dict[str, Any]) -> None:
+        for prefix in _eval_set_prefixes(row):
+            tasks = f"{prefix.split('/')[1]} tasks" if prefix else "tasks"
+            text = f"eval of step {row['step']}: reward {row[prefix + 'reward']:.3f} on {row[prefix + 'tasks']} {tasks}"
+            if row[prefix + "failed"]:
+                text += f", {row[prefix + 'failed']} failed"
+            self._print(text)
+
     def _time_left(self, step: int) -> str:
-        if self._recent and self._recent[-1][0] >= step:  # Rolled back.
-            self._recent.clear()
-        self._recent.append((step, time.monotonic()))
-        (first, began), (_, now) = self._recent[0], self._recent[-1]
-        if first == step:
+        """Notes that `step` has ended, and estimates the rest of the run from the latest steps."""
+        if self._recent_steps and self._recent_steps[-1][0] >= step:  # The run was rolled back.
+            self._recent_steps.clear()
+        now = time.monotonic()
+        self._recent_steps.append((step, now))
+        first_step, first_time = self._recent_steps[0]
+        if first_step == step:
             return "-"
-        return str(timedelta(seconds=round((now - began) / (step - first) * (self._steps - step))))
+        seconds_per_step = (now - first_time) / (step - first_step)
+        return str(timedelta(seconds=round(seconds_per_step * (self._steps - step))))
 
     def _print(self, text: str) -> None:
         if self._bar:
@@ -89,3 +102,12 @@ class Progress(logging.Handler):
         else:
             with contextlib.suppress(OSError):  # A closed pipe, as after Ctrl-C on `| tee`, must not end the run.
                 print(printable(text), file=self._stream, flush=True)
+
+
+def _eval_set_prefixes(row: dict[str, Any]) -> list[str]:
+    """The prefix of each evaluation set's metrics: `eval/NAME/`, or the empty one for the run's held-out tasks."""
+    named = [key.removesuffix("tasks") for key in row if re.fullmatch(r"eval/[^/]+/tasks", key)]
+    # In a run without held-out tasks of its own, the metrics without a prefix repeat those of the first named set.
+    if named and all(row[key] == row[named[0] + key] for key in ("reward", "reward_stderr", "tasks")):
+        return named
+    return ["", *named]

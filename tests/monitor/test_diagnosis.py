@@ -1,8 +1,9 @@
-"""The verdict on the bottleneck, and the signs of a sick run."""
+"""The verdict on the bottleneck, and the warnings of known symptoms."""
 
 import asyncio
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +13,7 @@ from rlray.engines.transformers import TransformersEngine
 from rlray.generator.group_runner import Stopwatch
 from rlray.learner.learner import Learner
 from rlray.learner.metrics import wait_metrics
-from rlray.monitor.bottleneck import find_bottleneck
-from rlray.monitor.symptoms import Symptoms
+from rlray.monitor.diagnosis import Symptoms, find_bottleneck
 from tests import runs
 
 # Seconds of injected delay: many times what a whole step of the tiny model takes.
@@ -43,8 +43,10 @@ def slow_down(monkeypatch, kind, method, seconds):
 async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
     configure, dataset, games, monkeypatch, capsys, slow, staleness, setting
 ):
-    env = {"url": games, "reset": {"turns": 1, "delay": 3 * SLOW * (slow == "environment")}}
-    if slow == "reward":
+    env = {"url": games, "reset": {"turns": 1}}
+    if slow == "environment":
+        env["reset"]["delay"] = 3 * SLOW
+    elif slow == "reward":
         env = dataset([{"prompt": "a", "sleep": SLOW}])
     elif slow == "generation":
         slow_down(monkeypatch, TransformersEngine, "_step", SLOW / 2)
@@ -58,26 +60,29 @@ async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
     capsys.readouterr()
     assert main(["status", str(config.output)]) == main(["status", str(config.output), "--json"]) == 0
     *lines, data = capsys.readouterr().out.splitlines()
-    assert lines[1].startswith(f"Bottleneck: {slow}. ") and setting in lines[1]
+    assert lines[1].startswith(f"Bottleneck: {slow}. ")
+    assert setting in lines[1]
     first, *later = runs.metrics(config)
-    assert sum(json.loads(data)["bottleneck"]["seconds"].values()) == pytest.approx(
-        (later[-1]["elapsed"] - first["elapsed"]) / len(later), rel=0.05
-    )
+    mean_step_seconds = (later[-1]["elapsed"] - first["elapsed"]) / len(later)
+    assert sum(json.loads(data)["bottleneck"]["seconds"].values()) == pytest.approx(mean_step_seconds, rel=0.05)
 
 
 def steps(train=0.0, publish=0.0, other=0.0, count=5, **waits):
-    """The first step waited long for the generators to start."""
+    """Metrics rows whose steps spend these seconds, after a first that waited long for the generators to start."""
     row = {f"wait_seconds/{name}": waits.get(name, 0.0) for name in ("generation", "environment", "reward", "weights")}
     row |= {"kind": "train", "train_seconds": train, "publish_seconds": publish}
-    each = train + publish + other + sum(waits.values())
-    return [{"kind": "train", "elapsed": 500}, *(row | {"elapsed": 500 + each * n} for n in range(1, count))]
+    step_seconds = train + publish + other + sum(waits.values())
+    rows = [{"kind": "train", "elapsed": 500}]
+    for index in range(1, count):
+        rows.append(row | {"elapsed": 500 + step_seconds * index})
+    return rows
 
 
 @pytest.mark.parametrize(
     ("rows", "staleness", "name"),
     [
         (steps(train=5, generation=4), 0, "learner"),
-        (steps(train=5, generation=4), 2, "generation"),  # Which takes all 9 s, so a faster learner would only wait.
+        (steps(train=5, generation=4), 2, "generation"),  # It takes all 9 s, so a faster learner would only wait.
         (steps(train=5, generation=0.3), 2, "learner"),
         (steps(train=2, publish=1.5, weights=1.5), 0, "weight transfer"),
         (steps(train=2, publish=3), 2, "weight transfer"),
@@ -95,27 +100,30 @@ def test_a_synchronous_run_is_told_of_overlap_and_a_short_one_gets_no_verdict():
     assert find_bottleneck(steps(train=5, count=3), 0) is None
 
 
-def test_a_wait_is_put_down_to_the_group_that_ended_it():
+def test_a_wait_is_attributed_to_the_group_that_ended_it():
     quick = [Group("t", id, [], finished=10, seconds={"generation": 10}) for id in range(31)]
     slow = Group("t", 31, [], finished=100, seconds={"generation": 10, "environment": 90})
     assert wait_metrics(100, [slow, *quick])["wait_seconds/environment"] == 90
 
 
-async def test_calls_that_overlap_are_counted_once(monkeypatch):
-    now, answers = [0], [asyncio.Event(), asyncio.Event()]
-    monkeypatch.setattr("rlray.generator.group_runner.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+async def test_the_time_of_overlapping_engine_calls_is_counted_once(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    answers = [asyncio.Event(), asyncio.Event()]
+    monkeypatch.setattr("rlray.generator.group_runner.time", SimpleNamespace(monotonic=lambda: clock.now))
 
     class Waiting:
         async def generate(self, prompt, sampling, seed):
             await answers[seed].wait()
 
-    watch, now[0] = Stopwatch(Waiting()), 1
+    watch = Stopwatch(Waiting())
+    clock.now = 1
     calls = [asyncio.create_task(watch.generate([], None, seed)) for seed in (0, 1)]
     await asyncio.sleep(0)
-    for now[0], answer, call in zip((3, 5), answers, calls, strict=True):
+    for answered_at, answer, call in zip((3, 5), answers, calls, strict=True):
+        clock.now = answered_at
         answer.set()
         await call
-    now[0] = 7
+    clock.now = 7
     watch.lap()
     assert watch.seconds == {"generation": 4, "environment": 3}
 
@@ -124,12 +132,16 @@ HEALTHY = {"flat_share": 0.5, "truncated_share": 0.1, "entropy": 1.0, "logprob_g
 
 
 def rows_of(*phases):
-    figures = [HEALTHY | changes for count, changes in phases for _ in range(count)]
-    return [{"kind": "train", "step": step} | row for step, row in enumerate(figures, 1)]
+    """Each phase is a number of steps, and how their metrics differ from healthy ones."""
+    rows = []
+    for count, changes in phases:
+        for _ in range(count):
+            rows.append({"kind": "train", "step": len(rows) + 1} | HEALTHY | changes)
+    return rows
 
 
 @pytest.mark.parametrize(
-    ("changes", "sign"),
+    ("changes", "symptom"),
     [
         ({"flat_share": 1, "entropy": None, "logprob_gap": None}, "flat"),
         ({"truncated_share": 0.8}, "truncated"),
@@ -137,17 +149,18 @@ def rows_of(*phases):
         ({"logprob_gap": 0.2}, "gap"),
     ],
 )
-def test_a_lasting_sign_is_warned_of_once_and_a_passing_one_never(caplog, changes, sign):
+def test_a_lasting_symptom_is_warned_of_once_and_a_passing_one_never(caplog, changes, symptom):
     symptoms = Symptoms([], 1)
     for row in rows_of((8, {}), (2, changes), (8, {}), (20, changes)):
         symptoms.show(row)
         assert row["step"] > 20 or not caplog.records
-    assert list(symptoms.present()) == [sign] and caplog.messages == [symptoms.present()[sign]]
+    assert list(symptoms.present()) == [symptom]
+    assert caplog.messages == [symptoms.present()[symptom]]
     symptoms.show({"kind": "train", "step": 18} | HEALTHY)  # Rolled back.
     assert symptoms.present() == {}
 
 
-def test_what_is_normal_is_no_sign():
+def test_a_gap_from_staleness_a_tiny_gap_and_an_always_low_entropy_are_no_symptoms():
     assert Symptoms(rows_of((4, {"logprob_gap": 1e-6}), (20, {"logprob_gap": 0.06})), 4).present() == {}
     assert Symptoms(rows_of((8, {"logprob_gap": 1e-6}), (20, {"logprob_gap": 1e-4})), 0).present() == {}
     assert Symptoms(rows_of((20, {"entropy": 0.01})), 0).present() == {}

@@ -1,3 +1,5 @@
+"""The progress bar on a terminal, and the plain lines anywhere else."""
+
 import io
 import logging
 import re
@@ -13,6 +15,7 @@ class Terminal(io.StringIO):
 
 
 def shown(stream):
+    """What the stream gets for two steps, an evaluation and a warning."""
     with Progress(10, stream) as progress:
         progress.show({"kind": "train", "step": 1, "reward": 0.25, "logprob_gap": None})
         progress.show({"kind": "train", "step": 2, "reward": 0.5, "logprob_gap": 0.002})

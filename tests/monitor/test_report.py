@@ -19,8 +19,8 @@ from rlray.data.arrow import group_rows, to_table
 from rlray.data.history import History, Message, ToolCall, assistant, user
 from rlray.data.trajectory import WAITS, Group, Segment, Trajectory, Turn
 from rlray.monitor.report import sample
+from rlray.monitor.report.curves import learning_trend
 from rlray.monitor.report.timeline import timeline
-from rlray.monitor.report.trend import learning
 from rlray.store.disk import Disk
 from rlray.store.run_folder import RunFolder
 from tests import runs
@@ -35,7 +35,8 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 async def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
         pytest.skip("needs chromium on PATH")
     async with async_playwright() as playwright:
         yield await playwright.chromium.launch(executable_path=program, args=OFFLINE)
@@ -44,7 +45,10 @@ async def browser():
 @pytest.fixture
 async def show(browser):
     """Writes a run's report and opens it. No page may ask for anything else, fail, or break its own policy."""
-    page, files, requests, errors = await browser.new_page(), set(), [], []
+    page = await browser.new_page()
+    files = set()
+    requests = []
+    errors = []
     page.set_default_timeout(120_000)
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
@@ -52,16 +56,18 @@ async def show(browser):
 
     async def show(run):
         assert main(["report", str(run)]) == 0
-        files.add(url := (run / "report.html").as_uri())
+        url = (run / "report.html").as_uri()
+        files.add(url)
         await page.goto(url)
         return page
 
     yield show
     await page.close()
-    assert (set(requests), errors) == (files, [])
+    assert set(requests) == files
+    assert errors == []
 
 
-def play(reply, reward, versions=(0, 0), finish="stop", before=()):
+def make_episode(reply, reward, versions=(0, 0), finish="stop", before=()):
     segment = Segment()
     segment.add_context([1, 2, 3])
     segment.add_sampled([4] * len(versions), [-1.0] * len(versions), versions)
@@ -69,14 +75,15 @@ def play(reply, reward, versions=(0, 0), finish="stop", before=()):
     return Trajectory(0, history, [segment], [Turn(0, 3, 3 + len(versions), finish)], "done", reward)
 
 
-def trained(step, id, *plays):
-    advantages = [None if each.reward is None else each.reward - 0.5 for each in plays]
-    return group_rows(Group(f"task-{id}", id, list(plays), "generator-0", step, step + 0.5), step, advantages)
+def trained(step, id, *episodes):
+    """The stored rows of a group that was trained at `step`."""
+    advantages = [None if each.reward is None else each.reward - 0.5 for each in episodes]
+    return group_rows(Group(f"task-{id}", id, list(episodes), "generator-0", step, step + 0.5), step, advantages)
 
 
-def train_row(step, **figures):
+def train_row(step, **metrics):
     times = {"started": step + 0.6, "wait_seconds": 0.6, "train_seconds": 0.2, "publish_seconds": 0.1}
-    return {"kind": "train", "step": step, "reward": 0.5, "elapsed": step} | times | figures
+    return {"kind": "train", "step": step, "reward": 0.5, "elapsed": step} | times | metrics
 
 
 @pytest.fixture
@@ -96,6 +103,7 @@ def write(tmp_path):
 
 
 def data_in(page):
+    """The JSON that a report's page holds."""
     return json.loads(re.search(r'type="application/json">(.*?)</script>', page.decode(), re.S)[1])
 
 
@@ -103,7 +111,8 @@ async def test_a_real_run_has_curves_a_timeline_and_conversations(configure, gam
     env = {"url": games, "reset": {"turns": 2}}
     config = configure(env=env, train={"steps": 3}, eval={"tasks": 2}, generators={"count": 2, "max_episodes": 4})
     await runs.train(config)
-    page, episodes = await show(config.output), runs.episodes(config)
+    page = await show(config.output)
+    episodes = runs.episodes(config)
 
     reward = page.locator("#leading .chart").first
     await expect(reward).to_have_attribute("data-name", "reward")
@@ -115,8 +124,8 @@ async def test_a_real_run_has_curves_a_timeline_and_conversations(configure, gam
 
     shown = sorted((row for row in episodes if row["group_id"] == 4), key=lambda row: -row["reward"])
     for name in ("reward", "advantage"):
-        figures = map(float, await page.locator(f".episode .{name}").all_inner_texts())
-        assert list(figures) == pytest.approx([row[name] for row in shown], rel=0.01, abs=1e-5)
+        values = map(float, await page.locator(f".episode .{name}").all_inner_texts())
+        assert list(values) == pytest.approx([row[name] for row in shown], rel=0.01, abs=1e-5)
     for row, episode in zip(shown, await page.locator(".episode").all(), strict=True):
         await expect(episode.locator(".turn")).to_have_count(2)
         tokens = sum(sum(segment["loss_mask"]) for segment in row["segments"])
@@ -143,9 +152,16 @@ async def test_the_filters_combine(write, show):
     failed = group_rows(Group("task-9", 9, [], error="the server broke"))
     run = write(
         [
-            trained(1, 0, play("a cat", 0.0), play("a Dog (big)", 1.0)),
-            trained(2, 1, play("a dog", 0.25, finish="length"), play("a fish", None), play("a bird", 0.75)) + failed,
-            trained(3, 2, play("an owl", 1.0), play("an elk", 1.0)),
+            trained(1, 0, make_episode("a cat", 0.0), make_episode("a Dog (big)", 1.0)),
+            trained(
+                2,
+                1,
+                make_episode("a dog", 0.25, finish="length"),
+                make_episode("a fish", None),
+                make_episode("a bird", 0.75),
+            )
+            + failed,
+            trained(3, 2, make_episode("an owl", 1.0), make_episode("an elk", 1.0)),
         ]
     )
     page = await show(run)
@@ -165,7 +181,10 @@ async def test_the_filters_combine(write, show):
     ]:
         await page.click("#clear")
         for name, value in fields.items():
-            await (page.select_option if name in ("status", "order") else page.fill)(f"[name={name}]", value)
+            if name in ("status", "order"):
+                await page.select_option(f"[name={name}]", value)
+            else:
+                await page.fill(f"[name={name}]", value)
         await expect(page.locator("#found")).to_have_text(found)
         assert await page.locator(".episode .text").all_inner_texts() == replies
     await expect(page.locator("#group .error mark")).to_have_text("broke")
@@ -173,21 +192,23 @@ async def test_the_filters_combine(write, show):
 
 async def test_markup_stays_text_wherever_it_comes_from(write, show):
     call = Message("assistant", "\x1b[2J\u202e", (ToolCall(MARKUP, {"code": MARKUP}),), {MARKUP: MARKUP})
-    plays = [play(MARKUP, 1.0), play(call, 0.0, before=[Message(MARKUP, MARKUP)])]
-    plays[0].parts, plays[0].extras = {MARKUP: 1.0, "other": None}, {MARKUP: float("nan")}
-    rows = group_rows(Group(MARKUP, 0, plays, MARKUP, 1.0, 1.5), 1, [1.0, -1.0])
+    episodes = [make_episode(MARKUP, 1.0), make_episode(call, 0.0, before=[Message(MARKUP, MARKUP)])]
+    episodes[0].parts = {MARKUP: 1.0, "other": None}
+    episodes[0].extras = {MARKUP: float("nan")}
+    rows = group_rows(Group(MARKUP, 0, episodes, MARKUP, 1.0, 1.5), 1, [1.0, -1.0])
     run = write([rows + group_rows(Group("1", 1, [], error=MARKUP))], [train_row(1, **{MARKUP: 1, "__proto__": 2})])
-    with (status := RunFolder(run).status).showing(1):
+    status = RunFolder(run).status
+    with status.showing(1):
         status.end("failed", error=MARKUP + "\ud800")
     page = await show(run)
     await page.fill("[name=text]", "<script>")
     assert await page.locator(".sampled .text").all_text_contents() == [MARKUP, r"\x1b[2J\u202e"]
-    for place in ("#error", ".call", "#actors", "#constants", "#saying", "#list"):
-        await expect(page.locator(place)).to_contain_text(MARKUP)
+    for selector in ("#error", ".call", "#actors", "#constants", "#saying", "#list"):
+        await expect(page.locator(selector)).to_contain_text(MARKUP)
     assert await page.evaluate("[window.ran ?? null, document.scripts.length, document.images.length]") == [None, 2, 0]
 
 
-async def test_the_policy_blocks_requests_and_markup(write, browser):
+async def test_the_content_security_policy_blocks_requests_and_markup(write, browser):
     run = write()
     assert main(["report", str(run)]) == 0
     page = await browser.new_page()
@@ -199,8 +220,11 @@ async def test_the_policy_blocks_requests_and_markup(write, browser):
 
 async def test_a_turn_shows_its_tokens_by_version_and_a_prompts_own_reply_shows_none(write, show):
     example = [user("As an example?"), assistant("This.")]
-    plays = [play("That.", 1.0, (3, 3, 4), before=example), play("None.", None, (4,), "length", example)]
-    page = await show(write([trained(1, 0, *plays)]))
+    episodes = [
+        make_episode("That.", 1.0, (3, 3, 4), before=example),
+        make_episode("None.", None, (4,), "length", example),
+    ]
+    page = await show(write([trained(1, 0, *episodes)]))
     await expect(page.locator("#group > .message .text")).to_have_text(["As an example?", "This.", "What is it?"])
     await expect(page.locator(".turn > span")).to_have_text(
         ["2 tokens of v3", "1 token of v4", "1 token of v4", "cut off"]
@@ -209,13 +233,15 @@ async def test_a_turn_shows_its_tokens_by_version_and_a_prompts_own_reply_shows_
 
 
 async def test_any_metric_is_drawn_and_columns_may_come_and_go(write, show):
-    rows = trained(1, 0, play("a", 1.0), play("b", float("nan")))
+    rows = trained(1, 0, make_episode("a", 1.0), make_episode("b", float("nan")))
     replayed = to_table(row | {"steps": [1, 5]} for row in rows).append_column("env", pa.array(["maze"] * 2))
-    bare = to_table(trained(2, 1, play("c", 1.0), play("d", 0.0))).select(["group_id", "reward", "messages"])
-    figures = [{"zeal": n, "entropy": n, "logprob_gap": None, "words": "text", "same": 7} for n in (1, 2)]
+    bare = to_table(trained(2, 1, make_episode("c", 1.0), make_episode("d", 0.0))).select(
+        ["group_id", "reward", "messages"]
+    )
+    extra = [{"zeal": n, "entropy": n, "logprob_gap": None, "words": "text", "same": 7} for n in (1, 2)]
     scores = {"reward": 0.1, "eval/easy/reward": 0.1, "eval/hard/reward": 0.0, "eval/hard/reward_stderr": None}
     evaluation = {"kind": "eval", "step": 2, "elapsed": 3} | scores
-    run = write([replayed, bare, []], [train_row(1, **figures[0]), train_row(2, **figures[1]), evaluation])
+    run = write([replayed, bare, []], [train_row(1, **extra[0]), train_row(2, **extra[1]), evaluation])
     (run / "trajectories/step-000003.parquet").write_text("damaged")
     page = await show(run)
     await expect(page.locator("#leading .title .clip")).to_have_text(["reward", "seconds per step", "entropy"])
@@ -232,18 +258,27 @@ async def test_any_metric_is_drawn_and_columns_may_come_and_go(write, show):
 
 
 async def test_a_live_run_without_a_step_has_a_report(configure, show):
-    with RunFolder((config := configure()).output).driving(config):
+    config = configure()
+    with RunFolder(config.output).driving(config):
         page = await show(config.output)
     await expect(page.locator("#state")).to_have_text("starting")
     await expect(page.locator(".verdict")).to_have_text(["Too early to tell", "Too early to tell", "No episodes yet"])
 
 
 async def test_100_000_episodes_are_sampled_to_under_20_mb_and_the_page_says_so(tmp_path, show, monkeypatch):
-    make_run(run := tmp_path / "run", 100_000, groups=4, turns=1, tokens=1000)
-    read, reads = Disk.read, []
-    monkeypatch.setattr(Disk, "read", lambda file: reads.append(file.path.suffix) or read(file))
+    run = tmp_path / "run"
+    make_run(run, 100_000, groups=4, turns=1, tokens=1000)
+    read = Disk.read
+    reads = []
+
+    def counted_read(file):
+        reads.append(file.path.suffix)
+        return read(file)
+
+    monkeypatch.setattr(Disk, "read", counted_read)
     page = await show(run)
-    assert reads.count(".parquet") == sample.MOST_STEPS and (run / "report.html").stat().st_size < 20e6
+    assert reads.count(".parquet") == sample.MAX_STEPS
+    assert (run / "report.html").stat().st_size < 20e6
     await expect(page.locator(".note")).to_contain_text(re.compile(r"This is a sample: \d+ groups .* of 3,125 steps"))
     await expect(page.locator("#curves-note")).to_contain_text("the mean of up to 8 steps")
     await expect(page.locator("#saying .quote")).to_contain_text(["Step 1 ", "Step 3125 "])
@@ -262,7 +297,7 @@ def test_evaluations_that_ended_out_of_order_are_shown_by_step(write):
 
 
 def test_a_huge_reply_keeps_its_ends(write):
-    run = write([trained(1, 0, play("start" + "<" * 10**6 + "end", 1.0), play("b", 0.0))])
+    run = write([trained(1, 0, make_episode("start" + "<" * 10**6 + "end", 1.0), make_episode("b", 0.0))])
     assert main(["report", str(run)]) == 0
     text = data_in((run / "report.html").read_bytes())["groups"][0]["episodes"][0]["messages"][0]["text"]
     assert re.fullmatch(r"start<+\n\[… 980,008 characters left out of this report …\]\n<+end", text)
@@ -272,14 +307,13 @@ def test_a_huge_reply_keeps_its_ends(write):
     ("steps", "slope", "trend"), [(50, 0.01, "rising"), (50, -0.01, "falling"), (50, 0, "unclear"), (5, 1, "early")]
 )
 def test_a_trend_has_to_stand_out_from_the_noise(steps, slope, trend):
-    draw = random.Random(0)
-    assert (
-        learning([train_row(step, reward=slope * step + draw.gauss(0, 0.1)) for step in range(steps)])["trend"] == trend
-    )
+    noise = random.Random(0)
+    rows = [train_row(step, reward=slope * step + noise.gauss(0, 0.1)) for step in range(steps)]
+    assert learning_trend(rows)["trend"] == trend
 
 
 async def test_the_bottleneck_and_the_warnings_stand_at_the_top(write, show):
-    waits = {f"wait_seconds/{name}": 0.6 * (name == "environment") for name in WAITS}
+    waits = {f"wait_seconds/{name}": 0.0 for name in WAITS} | {"wait_seconds/environment": 0.6}
     page = await show(write(metrics=[train_row(step, flat_share=1, **waits) for step in range(1, 7)]))
     await expect(page.locator("#speed")).to_contain_text(re.compile(r"Environment.*environment 60%.*max_staleness"))
     await expect(page.locator(".warning")).to_have_text([re.compile("the same reward")])
@@ -287,20 +321,22 @@ async def test_the_bottleneck_and_the_warnings_stand_at_the_top(write, show):
 
 def test_the_timeline_leaves_out_the_time_between_a_stop_and_a_resume():
     metrics = [train_row(1, started=1000.6), train_row(2, started=9000.6)]
-    plays = {1: [sample.Play(0, "g", 1000.0, 1000.5)], 2: [sample.Play(1, "g", 9000.0, 9000.5)]}
-    assert [group["span"] for group in timeline(metrics, plays)["groups"]] == [(1.1, 1.6), (0.1, 0.6)]
+    rollouts = {1: [sample.Rollout(0, "g", 1000.0, 1000.5)], 2: [sample.Rollout(1, "g", 9000.0, 9000.5)]}
+    assert [group["span"] for group in timeline(metrics, rollouts)["groups"]] == [(1.1, 1.6), (0.1, 0.6)]
 
 
 def test_a_run_in_a_bucket_gets_its_report_there(write, bucket, capsys):
-    assert main(["report", write([trained(1, 0, play("a", 1.0), play("b", 0.0))], output=bucket)]) == 0
+    assert main(["report", write([trained(1, 0, make_episode("a", 1.0), make_episode("b", 0.0))], output=bucket)]) == 0
     assert capsys.readouterr().out == f"Wrote {bucket}/report.html\n"
     assert len(data_in((RunFolder(bucket).root / "report.html").read())["groups"]) == 1
 
 
-def test_bad_input_is_named(write, tmp_path, capsys):
-    assert main(["report", str(tmp_path)]) == 2 and "is no rlray run" in capsys.readouterr().err
+def test_the_report_command_names_a_foreign_folder_and_damaged_metrics(write, tmp_path, capsys):
+    assert main(["report", str(tmp_path)]) == 2
+    assert "is no rlray run" in capsys.readouterr().err
     (write() / "metrics.jsonl").write_text("{\n")
-    assert main(["report", str(tmp_path / "run")]) == 2 and "metrics.jsonl has a line" in capsys.readouterr().err
+    assert main(["report", str(tmp_path / "run")]) == 2
+    assert "metrics.jsonl has a line" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("fault", "state"), [(rlray.UserError("no data"), "failed"), (KeyboardInterrupt(), "stopped")])
@@ -313,14 +349,16 @@ def test_a_run_that_ends_badly_leaves_a_report_or_else_a_warning(configure, monk
         raise fault
 
     monkeypatch.setattr(launch, "secret_values", inject_fault)  # The first thing that a launch does.
-    report = (config := configure()).output / "report.html"
+    config = configure()
+    report = config.output / "report.html"
     with pytest.raises(type(fault)):
         rlray.train(config)
     assert not report.exists()  # There is nothing to show yet.
     rows.append({"kind": "eval", "step": 0, "reward": 0.5, "elapsed": 1.0})
     with pytest.raises(type(fault)):
         rlray.train(config)
-    assert data_in(report.read_bytes())["state"] == state and f"Report: {report}" in capsys.readouterr().out
+    assert data_in(report.read_bytes())["state"] == state
+    assert f"Report: {report}" in capsys.readouterr().out
     report.unlink()
     report.mkdir()
     with pytest.raises(type(fault)):
@@ -329,12 +367,13 @@ def test_a_run_that_ends_badly_leaves_a_report_or_else_a_warning(configure, monk
 
 
 def test_a_start_that_is_refused_writes_no_report(configure):
-    with RunFolder((config := configure()).output).driving(config), pytest.raises(rlray.UserError, match="running"):
+    config = configure()
+    with RunFolder(config.output).driving(config), pytest.raises(rlray.UserError, match="running"):
         rlray.train(config)
     assert not (config.output / "report.html").exists()
 
 
 def test_the_driver_and_its_report_need_no_torch(write):
     script = "import sys, rlray.run, rlray.cli; sys.exit(rlray.cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
-    run = write([trained(1, 0, play("a", 1.0), play("b", 0.0))])
+    run = write([trained(1, 0, make_episode("a", 1.0), make_episode("b", 0.0))])
     subprocess.run([sys.executable, "-c", script, "report", str(run)], check=True)

@@ -1,16 +1,18 @@
-"""Every number in the metrics as a series, sorted into charts."""
+"""The report's charts of every number in the metrics, and its verdict on whether the run is learning."""
 
 import math
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlray.data.trajectory import WAITS
-from rlray.monitor.report.encoding import figure
+from rlray.monitor.report.encoding import plottable
 
-POINTS_PER_SERIES, POINTS = 400, 80_000
-# The charts that matter most, in order. All others are folded away.
+MAX_POINTS_PER_SERIES = 400
+MAX_POINTS = 80_000
+# Patterns for the names of the charts that matter most, in order. All others are folded away.
 LEADING = (
     "reward",
     r"pass[@_].*",
@@ -27,8 +29,8 @@ LEADING = (
     "turns",
     "staleness",
 )
-# Keys that share a chart, each with its chart and its label there.
-_SHARING = {
+# Training metrics that share a chart, each with the chart's name and its label there.
+_SHARED_CHARTS = {
     "wait_seconds": ("seconds per step", "waiting"),
     "train_seconds": ("seconds per step", "training"),
     "publish_seconds": ("seconds per step", "publishing"),
@@ -38,48 +40,119 @@ _SHARING = {
     "staleness_mean": ("staleness", "mean"),
     "staleness_max": ("staleness", "max"),
 }
-_CLOCKS = {"step", "started", "elapsed"}
-# The step, the value, and the value's lower and upper bound.
-Point = tuple[int, float, float, float]
+_UNPLOTTED = {"step", "started", "elapsed"}
+
+# A trend needs this many steps.
+MIN_TREND_STEPS = 10
+# Steps are noisy and not independent, so a change has to be this many standard errors.
+CLEAR_CHANGE = 2.5
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+    low: float
+    high: float
+    """`low` and `high` are one standard error away from the value, where the metric has one."""
+
+
+# The points of each series, by the row's kind and the metric's name.
+Series = dict[tuple[str, str], list[Point]]
 
 
 def curves(metrics: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The rows come in the order of their steps."""
-    columns: dict[tuple[str, str], list[Point]] = defaultdict(list)
-    for row in metrics:
-        for key, number in row.items():
-            is_error_bar = key.endswith("_stderr") and key.removesuffix("_stderr") in row
-            if key not in _CLOCKS and not is_error_bar and (value := figure(number)) is not None:
-                error = figure(row.get(f"{key}_stderr")) or 0
-                columns[row["kind"], key].append((row["step"], value, value - error, value + error))
-    most = max(1, min(POINTS_PER_SERIES, POINTS // max(1, len(columns))))
-    sets = {key.split("/")[1] for _, key in columns if key.startswith("eval/")}
+    """Sorts every numeric metric into charts. The rows must be in the order of their steps."""
+    series = _collect_series(metrics)
+    even_share = MAX_POINTS // max(1, len(series))
+    max_points = max(1, min(MAX_POINTS_PER_SERIES, even_share))
+    eval_sets = {key.split("/")[1] for _, key in series if key.startswith("eval/")}
     charts = defaultdict(list)
-    for (kind, key), points in sorted(columns.items(), key=lambda column: column[0][0] != "train"):
-        chart, label = _place(kind, key)
-        # The first named set's figures stand under the plain keys too.
-        if label == "eval" and any(columns.get((kind, f"eval/{name}/{key}")) == points for name in sets):
+    training_first = sorted(series, key=lambda kind_and_key: kind_and_key[0] != "train")
+    for kind, key in training_first:
+        points = series[kind, key]
+        chart, label = _chart_and_label(kind, key)
+        # The metrics of the first named evaluation set may be repeated under the keys without a prefix.
+        if label == "eval" and any(series.get((kind, f"eval/{name}/{key}")) == points for name in eval_sets):
             continue
-        size = math.ceil(len(points) / most)
+        size = math.ceil(len(points) / max_points)
         merged = [_merge(points[start : start + size]) for start in range(0, len(points), size)]
         charts[chart].append({"label": label, "marks": kind == "eval", "merged": size, "points": merged})
-    return [
-        {"name": name, "leading": _rank(name) < len(LEADING), "series": charts[name]}
-        for name in sorted(charts, key=lambda name: (_rank(name), name))
-    ]
+    names = sorted(charts, key=lambda name: (_position(name), name))
+    return [{"name": name, "leading": _position(name) < len(LEADING), "series": charts[name]} for name in names]
 
 
-def _place(kind: str, key: str) -> tuple[str, str]:
-    if named := re.fullmatch(r"eval/([^/]+)/(.+)", key):
-        return named[2], f"eval {named[1]}"
-    return _SHARING[key] if kind == "train" and key in _SHARING else (key, kind)
+def _collect_series(metrics: Sequence[dict[str, Any]]) -> Series:
+    series: Series = defaultdict(list)
+    for row in metrics:
+        for key in row:
+            value = plottable(row[key])
+            is_error_bar = key.endswith("_stderr") and key.removesuffix("_stderr") in row
+            if value is None or is_error_bar or key in _UNPLOTTED:
+                continue
+            error = plottable(row.get(f"{key}_stderr")) or 0
+            series[row["kind"], key].append(Point(row["step"], value, value - error, value + error))
+    return series
 
 
-def _rank(chart: str) -> int:
-    return next((rank for rank, pattern in enumerate(LEADING) if re.fullmatch(pattern, chart)), len(LEADING))
+def _chart_and_label(kind: str, key: str) -> tuple[str, str]:
+    of_named_set = re.fullmatch(r"eval/([^/]+)/(.+)", key)
+    if of_named_set:
+        eval_set, metric = of_named_set.groups()
+        return metric, f"eval {eval_set}"
+    if kind == "train" and key in _SHARED_CHARTS:
+        return _SHARED_CHARTS[key]
+    return key, kind
+
+
+def _position(chart: str) -> int:
+    """The index of the chart's pattern in LEADING. Other charts come after all of those."""
+    for index, pattern in enumerate(LEADING):
+        if re.fullmatch(pattern, chart):
+            return index
+    return len(LEADING)
 
 
 def _merge(points: list[Point]) -> list[float | None]:
-    """The mean and the range, so that a spike still shows."""
+    """Makes one point of several: their last step, their mean, and their range, so that a spike still shows."""
     steps, values, lows, highs = zip(*points, strict=True)
-    return [steps[-1], *map(figure, (sum(values) / len(values), min(lows), max(highs)))]
+    mean = sum(values) / len(values)
+    return [steps[-1], plottable(mean), plottable(min(lows)), plottable(max(highs))]
+
+
+def learning_trend(metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Compares the reward in the first fifth of the steps with the last, and the first evaluation with the last."""
+    scored = [row for row in metrics if plottable(row.get("reward")) is not None]
+    steps = [row for row in scored if row["kind"] == "train"]
+    evaluations = [row for row in scored if row["kind"] == "eval"]
+    trend = "early"
+    changes = []
+    if len(steps) > 1:
+        count = min(len(steps) // 2, max(MIN_TREND_STEPS // 2, len(steps) // 5))
+        changes.append(_change("Training", steps[:count], steps[-count:]))
+        if len(steps) >= MIN_TREND_STEPS:
+            trend = _direction(_rewards(steps[:count]), _rewards(steps[-count:]))
+    if len(evaluations) > 1:
+        changes.append(_change("Evaluation", evaluations[:1], evaluations[-1:]))
+    return {"trend": trend, "changes": changes}
+
+
+def _rewards(rows: Sequence[dict[str, Any]]) -> list[float]:
+    return [row["reward"] for row in rows]
+
+
+def _direction(before: list[float], after: list[float]) -> str:
+    """Compares the means of two equally long lists of rewards."""
+    gain = statistics.fmean(after) - statistics.fmean(before)
+    standard_error = math.hypot(statistics.stdev(before), statistics.stdev(after)) / math.sqrt(len(before))
+    if abs(gain) <= CLEAR_CHANGE * standard_error:
+        return "unclear"
+    return "rising" if gain > 0 else "falling"
+
+
+def _change(name: str, before: Sequence[dict[str, Any]], after: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The mean reward and the range of steps, for each of two stretches of rows."""
+    return {
+        "name": name,
+        "rewards": [plottable(statistics.fmean(_rewards(rows))) for rows in (before, after)],
+        "steps": [[rows[0]["step"], rows[-1]["step"]] for rows in (before, after)],
+    }

@@ -1,4 +1,4 @@
-"""Puts the page together."""
+"""Collects a run's data, and puts it into one page with the scripts and the style in assets/."""
 
 import base64
 import hashlib
@@ -7,11 +7,10 @@ from importlib.resources import files
 from string import Template
 
 from rlray.monitor.diagnosis import Diagnosis
-from rlray.monitor.report.curves import curves
+from rlray.monitor.report.curves import curves, learning_trend
 from rlray.monitor.report.encoding import encode
 from rlray.monitor.report.sample import Sample
 from rlray.monitor.report.timeline import timeline
-from rlray.monitor.report.trend import learning
 from rlray.store.location import Location
 from rlray.store.run_folder import RunFolder
 
@@ -20,7 +19,10 @@ ERROR_CHARACTERS = 10_000
 
 
 def write_report(folder: RunFolder) -> Location:
-    status, settings, metrics = folder.status.read(), folder.saved_config(), folder.metrics()
+    """Writes `report.html` in the run's folder, and returns its location."""
+    status = folder.status.read()
+    settings = folder.saved_config()
+    metrics = folder.metrics()
     steps = [row for row in metrics if row["kind"] == "train"]
     by_step = sorted(metrics, key=lambda row: row["step"])  # Evaluations may end out of order.
     sample = Sample(folder.root / "trajectories")
@@ -34,33 +36,35 @@ def write_report(folder: RunFolder) -> Location:
         "step": steps[-1]["step"] if steps else 0,
         "steps": settings["train"]["steps"],
         "elapsed": metrics[-1]["elapsed"] if metrics else 0,
-        "learning": learning(by_step),
+        "learning": learning_trend(by_step),
         **Diagnosis.of(metrics, settings).to_dict(),
         "curves": curves(by_step),
-        "timeline": timeline(metrics, sample.plays),
+        "timeline": timeline(metrics, sample.rollouts),
         "groups": sample.groups,
         "notes": sample.notes(),
     }
-    (target := folder.root / "report.html").write(_page(encode(data)))
+    target = folder.root / "report.html"
+    target.write(_render_page(encode(data)))
     return target
 
 
-def _page(data: bytes) -> bytes:
-    style, script = _source("page.css"), "\n".join(map(_source, SCRIPTS))
+def _render_page(data: bytes) -> bytes:
+    style = _read_asset("page.css")
+    script = "\n".join(_read_asset(name) for name in SCRIPTS)
+    # The page may use its own script and style, and may make no request.
     policy = (
-        f"default-src 'none'; script-src {_allowed(script)}; style-src {_allowed(style)}; img-src data:; "
+        f"default-src 'none'; script-src {_policy_hash(script)}; style-src {_policy_hash(style)}; img-src data:; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
-    return (
-        Template(_source("page.html"))
-        .substitute(policy=policy, style=style, script=script, data=data.decode())
-        .encode()
-    )
+    template = Template(_read_asset("page.html"))
+    return template.substitute(policy=policy, style=style, script=script, data=data.decode()).encode()
 
 
-def _source(name: str) -> str:
+def _read_asset(name: str) -> str:
     return files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
 
 
-def _allowed(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+def _policy_hash(source: str) -> str:
+    """How a Content-Security-Policy names an inline script or style."""
+    digest = hashlib.sha256(source.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

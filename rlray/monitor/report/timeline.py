@@ -1,37 +1,43 @@
-"""What each actor did, on the run's own clock, which leaves out the time between a stop and a resume."""
+"""The report's timeline: what each actor did, on a clock that leaves out the time between a stop and a resume."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlray.monitor.report.sample import Play
+from rlray.monitor.report.sample import Rollout
 
-MOST_PLAYS = 5000
+MAX_GROUPS = 5000
+# What the learner does in a step, in order, and the metric that says for how long.
 ACTIVITIES = {"waiting": "wait_seconds", "training": "train_seconds", "publishing": "publish_seconds"}
 
 
-def timeline(metrics: Sequence[dict[str, Any]], plays: Mapping[int, Sequence[Play]]) -> dict[str, Any]:
-    """Covers the newest steps, back to the first whose trajectories were not read."""
+def timeline(metrics: Sequence[dict[str, Any]], rollouts: Mapping[int, Sequence[Rollout]]) -> dict[str, Any]:
+    """Covers the newest steps, back to the first one that `rollouts` lacks."""
     learner: list[dict[str, Any]] = []
     groups: list[dict[str, Any]] = []
-    for row in reversed([row for row in metrics if row["kind"] == "train" and row.get("started") is not None]):
+    rows = [row for row in metrics if row["kind"] == "train" and row.get("started") is not None]
+    for row in reversed(rows):
         step = row["step"]
-        if step not in plays or len(groups) > MOST_PLAYS:
+        if step not in rollouts or len(groups) > MAX_GROUPS:
             break
         seconds = {activity: row.get(key) or 0.0 for activity, key in ACTIVITIES.items()}
-        at = row["elapsed"] - sum(seconds.values())
-        unix_origin = row["started"] - seconds["waiting"] - at
+        clock = row["elapsed"] - sum(seconds.values())
+        # The Unix time at which the run's clock would have shown 0. `started` is the end of the wait.
+        unix_origin = row["started"] - seconds["waiting"] - clock
         for activity, duration in seconds.items():
-            learner.append({"activity": activity, "step": step, "span": _span(at, at + duration)})
-            at += duration
-        groups += [
-            {"actor": play.generator, "id": play.id, "step": step, "span": span}
-            for play in plays[step][:MOST_PLAYS]
-            # One that a checkpoint carried over a long stop has no place on this clock.
-            if (span := _span(play.started - unix_origin, play.finished - unix_origin))[1] > 0
-        ]
-    evaluations = [{"step": row["step"], "at": row["elapsed"]} for row in metrics if row["kind"] == "eval"]
-    begin = min((each["span"][0] for each in learner + groups), default=float("inf"))
-    return {"learner": learner, "groups": groups, "evaluations": [each for each in evaluations if each["at"] >= begin]}
+            learner.append({"activity": activity, "step": step, "span": _span(clock, clock + duration)})
+            clock += duration
+        for rollout in rollouts[step][:MAX_GROUPS]:
+            start, end = _span(rollout.started - unix_origin, rollout.finished - unix_origin)
+            if end > 0:  # A group that a checkpoint carried over a long stop ended before this clock began.
+                groups.append({"actor": rollout.generator, "id": rollout.group_id, "step": step, "span": (start, end)})
+
+    beginning = min((bar["span"][0] for bar in learner + groups), default=float("inf"))
+    evaluations = [
+        {"step": row["step"], "at": row["elapsed"]}
+        for row in metrics
+        if row["kind"] == "eval" and row["elapsed"] >= beginning
+    ]
+    return {"learner": learner, "groups": groups, "evaluations": evaluations}
 
 
 def _span(start: float, end: float) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""The run in Weights & Biases. It changes its process's environment, so only the worker may use it."""
+"""Sends a run's metrics to Weights & Biases. It changes the process's environment, so only the worker may use it."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlray.errors import UserError
-from rlray.monitor.trackers.figures import JOURNAL, Row, figures
+from rlray.monitor.trackers import WANDB_JOURNAL, Row, scalars
 from rlray.store.disk import Disk
 from rlray.store.run_folder import RunFolder
 
@@ -15,15 +15,20 @@ FINISH_SECONDS = 15
 
 
 class WandbRun:
-    """W&B cannot take a row back, so each step is sent once. A journal lists them in the order of its history."""
+    """One run in W&B. W&B cannot take a row back, so each step is sent once.
+
+    A journal in the run's folder holds the W&B run's id, and lists what was sent in the order of W&B's history.
+    """
 
     def __init__(self, folder: RunFolder, config: dict[str, Any], logs: Path) -> None:
-        self._file, target = folder.root / JOURNAL, config["monitor"]["wandb"]
-        self._journal = json.loads(self._file.read() or "{}")
+        target = config["monitor"]["wandb"]
+        self._journal_file = folder.root / WANDB_JOURNAL
+        self._journal = json.loads(self._journal_file.read() or "{}")
         if self._journal.get("project") != target:
             self._journal = {"project": target, "id": uuid.uuid4().hex[:16], "sent": []}
-            self._save()
-        self._run = _open(target, self._journal["id"], str(folder).rpartition("/")[2], config, logs)
+            self._save_journal()
+        name = str(folder).rpartition("/")[2]
+        self._run = _open(target, self._journal["id"], name, config, logs)
         for kind in ("train", "eval"):
             self._run.define_metric(f"{kind}/step", hidden=True)
             self._run.define_metric(f"{kind}/*", step_metric=f"{kind}/step")
@@ -31,38 +36,52 @@ class WandbRun:
             self.notice = f"W&B: offline, in {folder.root / 'logs' / 'wandb'}"
         else:
             self.notice = f"W&B: {self._run.url}"
-            self._run.log({}, commit=False)  # Until the first call, `step` is 0 even on a resume.
-            # Later entries never reached the server. It has more if a start sent nothing but that empty row.
-            held = self._run.step
-            self._journal["sent"] = (self._journal["sent"] + [""] * held)[:held]
+            self._match_journal_to_server()
         # A bucket gets an offline run's files only at the end. Until then nothing counts as sent.
-        self._lasting = not self._run.offline or isinstance(folder.root, Disk)
+        self._saves_each_copy = not self._run.offline or isinstance(folder.root, Disk)
 
     def copy(self, rows: list[Row]) -> None:
         sent = self._journal["sent"]
-        known, first = set(sent), len(sent)
-        fresh = {key: row for row in rows if (key := f"{row['kind']} {row['step']}") not in known}
-        sent.extend(fresh)
-        if fresh and self._lasting:
-            self._save()
-        for index, row in enumerate(fresh.values(), first):
-            self._run.log(figures(row) | {f"{row['kind']}/step": row["step"]}, step=index, commit=True)
+        already_sent = set(sent)
+        new_rows = {}
+        for row in rows:
+            entry = f"{row['kind']} {row['step']}"
+            if entry not in already_sent:
+                new_rows[entry] = row
+        first_index = len(sent)
+        sent.extend(new_rows)
+        if new_rows and self._saves_each_copy:
+            self._save_journal()
+        for index, row in enumerate(new_rows.values(), first_index):
+            self._run.log(scalars(row) | {f"{row['kind']}/step": row["step"]}, step=index, commit=True)
 
     def finish(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
-        self._save()
+        self._save_journal()
 
-    def _save(self) -> None:
-        self._file.write(json.dumps(self._journal).encode())
+    def _match_journal_to_server(self) -> None:
+        """Makes the journal as long as the history that the server has.
+
+        Entries beyond that never reached the server. The history is the longer one if an earlier start sent nothing
+        but the empty row below.
+        """
+        self._run.log({}, commit=False)  # Until the first call, `step` is 0 even on a resume.
+        history_length = self._run.step
+        sent = self._journal["sent"][:history_length]
+        self._journal["sent"] = sent + [""] * (history_length - len(sent))
+
+    def _save_journal(self) -> None:
+        self._journal_file.write(json.dumps(self._journal).encode())
 
 
 def _open(target: str, run_id: str, name: str, config: dict[str, Any], logs: Path) -> Any:
+    """Starts or resumes the W&B run. `target` is `project` or `entity/project`."""
     if not os.environ.get("WANDB_API_KEY") and os.environ.get("WANDB_MODE") != "offline":
         raise UserError("WANDB_API_KEY is not set. A job gets it with --secret WANDB_API_KEY")
-    os.environ.pop("WANDB_SERVICE", None)  # That of a script which uses W&B itself, with other settings.
+    os.environ.pop("WANDB_SERVICE", None)  # The user's script may run a W&B service with other settings.
     os.environ["WANDB_ERROR_REPORTING"] = "false"
-    for use in ("CACHE", "CONFIG", "DATA"):  # By default these are in the home.
-        os.environ[f"WANDB_{use}_DIR"] = str(logs / "wandb" / use.lower())
+    for purpose in ("CACHE", "CONFIG", "DATA"):  # By default these are in the user's home folder.
+        os.environ[f"WANDB_{purpose}_DIR"] = str(logs / "wandb" / purpose.lower())
     import wandb  # It reads the variables as it is imported.
 
     settings = wandb.Settings(

@@ -58,11 +58,11 @@ function sayingView(browser) {
   const scored = browser.groups.filter((group) => group.rewards.length);
   if (!scored.length) return html("p", { class: "verdict" }, "No episodes yet");
   return [...new Set([scored[0].step, scored.at(-1).step])].map((step) => {
-    const plays = scored.filter((group) => group.step === step)
+    const episodes = scored.filter((group) => group.step === step)
       .flatMap((group) => group.episodes.map((episode) => ({ group, ...episode })))
-      .filter((play) => play.reward !== null)
+      .filter((episode) => episode.reward !== null)
       .sort((a, b) => a.reward - b.reward);
-    const { group, reward, messages } = plays[plays.length >> 1];
+    const { group, reward, messages } = episodes[Math.floor(episodes.length / 2)];
     const replies = messages.filter((message) => message.role === "assistant");
     const said = replies.map((reply) => reply.text || wordsOf(reply).join(" ")).join(" ▸ ");
     const asked = askedIn(group).slice(0, 200);

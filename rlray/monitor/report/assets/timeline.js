@@ -3,7 +3,8 @@
 const ACTIVITIES = new Map(Object.entries({
   waiting: "var(--idle)", training: colour(0), publishing: colour(2),
 }));
-const [PLAYING, EVALUATED] = [colour(3), colour(1)];
+const ROLLOUT = colour(3);
+const EVALUATED = colour(1);
 const LANE_GAP = 6;
 
 function showTimeline({ learner, groups, evaluations }, browser) {
@@ -13,7 +14,7 @@ function showTimeline({ learner, groups, evaluations }, browser) {
     .sort(([a], [b]) => a.localeCompare(b, "en", { numeric: true }));
   const lanes = [
     { name: "learner", rows: [learner], height: 26 },
-    ...generators.map(([name, played]) => ({ name, rows: stacked(played), height: generators.length > 6 ? 20 : 52 })),
+    ...generators.map(([name, spans]) => ({ name, rows: stacked(spans), height: generators.length > 6 ? 20 : 52 })),
   ];
   const times = range([...[...learner, ...groups].flatMap((each) => each.span), ...evaluations.map((each) => each.at)]);
   times[1] = Math.max(times[1], times[0] + 0.01);
@@ -23,8 +24,8 @@ function showTimeline({ learner, groups, evaluations }, browser) {
     html("div", { style: { height: `${height}px`, marginBottom: `${LANE_GAP}px` } }, name)));
   setChildren(byId("timeline-legend"),
     ["waiting", "training", "publishing"].map((activity) => swatch(ACTIVITIES.get(activity), activity)),
-    swatch(PLAYING, "playing a group"), swatch(EVALUATED, "an evaluation ended"),
-    "An empty generator lane is idle, evaluating, or playing for a step that is not shown.");
+    swatch(ROLLOUT, "running a group"), swatch(EVALUATED, "an evaluation ended"),
+    "An empty generator lane is idle, evaluating, or working for a step that is not shown.");
   const tracks = byId("tracks");
   const draw = () => {
     const middle = (tracks.scrollLeft + tracks.clientWidth / 2) / tracks.scrollWidth;
@@ -58,10 +59,11 @@ function drawLanes(lanes, evaluations, times, width, browser) {
   };
   const onpointerleave = (event) => point(event, null);
   const block = ({ activity, id, step, span: [start, end] }, y, height) => {
-    const [group, what] = [browser.find(step, id), activity ?? `group ${id}`];
+    const group = browser.find(step, id);
+    const what = activity ?? `group ${id}`;
     return svg("rect", {
       x: x(start), y, height, width: Math.max(0.5, x(end) - x(start) - 0.5), "data-step": step,
-      fill: ACTIVITIES.get(activity) ?? PLAYING, class: group ? "opens" : "",
+      fill: ACTIVITIES.get(activity) ?? ROLLOUT, class: group ? "opens" : "",
       onpointerenter: (event) => point(event, step, `step ${step}`, `${what}: ${duration(end - start)}`),
       onpointerleave,
       onclick: () => group && browser.open(group),
@@ -91,7 +93,7 @@ function drawLanes(lanes, evaluations, times, width, browser) {
 }
 
 function clock(seconds) {
-  const whole = Math.round(seconds);
-  const [minutes, rest] = [Math.floor(whole / 60) % 60, whole % 60].map((part) => `${part}`.padStart(2, "0"));
-  return `${Math.floor(whole / 3600)}:${minutes}:${rest}`;
+  const rounded = Math.round(seconds);
+  const [minutes, rest] = [Math.floor(rounded / 60) % 60, rounded % 60].map((part) => `${part}`.padStart(2, "0"));
+  return `${Math.floor(rounded / 3600)}:${minutes}:${rest}`;
 }
