@@ -10,8 +10,11 @@ from tests.tiny import load_plain
 
 @torch.no_grad()
 def plain_base(folder, lora):
+    """The frozen model. With `lora.quantize`, its linear layers are rounded to NF4."""
     model = load_plain(folder)
-    for layer in model.base_model.modules() if lora.quantize else ():
+    if not lora.quantize:
+        return model
+    for layer in model.base_model.modules():
         if isinstance(layer, torch.nn.Linear):
             packed = bnb.functional.quantize_nf4(layer.weight.bfloat16().float())
             layer.weight.copy_(bnb.functional.dequantize_nf4(*packed))

@@ -29,6 +29,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks():
+    """Each fenced block of each page, as the test parameters `kind` and `text`."""
     for page in PAGES:
         text = page.read_text()
         for found in FENCED.finditer(text):
@@ -37,10 +38,12 @@ def blocks():
 
 
 def prose(page):
+    """A page without its fenced blocks."""
     return FENCED.sub("", page.read_text())
 
 
 def spans(text):
+    """The pieces of inline code in a text."""
     return re.findall(r"`([^`]+)`", text)
 
 
@@ -48,16 +51,18 @@ def first_column(page, heading):
     """The code in the first column of the first table under a heading."""
     section = prose(ROOT / "docs" / page).split(f"\n## {heading}\n")[1]
     rows = re.search(r"(^\|.*\n)+", section, re.M)[0].splitlines()[2:]
-    return [span for row in rows for span in spans(row.split("|")[1])]
+    first_cells = [row.split("|")[1] for row in rows]
+    return spans(" ".join(first_cells))
 
 
 def anchors(page):
-    """As GitHub makes them. A repeated heading gets a number there, and no link should rely on that."""
+    """The anchors that GitHub gives a page's headings. It numbers a repeated one, and no link should rely on that."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def source_of(module):
+    """The file of one of the project's modules, or None."""
     path = ROOT.joinpath(*module.split("."))
     return next((file for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()), None)
 
@@ -81,7 +86,7 @@ def exists(dotted):
 
 
 def is_setting(key):
-    """A key, a group of keys, or an entry of a key that holds a mapping."""
+    """Whether this is a config key, a group of keys, or an entry of a key that holds a mapping."""
     return any(f"{known}.".startswith(f"{key}.") or key.startswith((f"{known}.", f"{known}[]")) for known in KEYS)
 
 
@@ -136,7 +141,7 @@ def check_command(words):
 
 
 def check_text(text, folder):
-    """A diagram, a formula or a program's output."""
+    """A `text` block holds a diagram, a formula or a program's output, and no code."""
     assert not re.search(r"^(rlray|make|python|import|from) ", text, re.M), "this is code, so name its language"
 
 
@@ -196,17 +201,22 @@ def test_the_targets_modules_and_test_files_named_in_the_text_exist(page):
 @each_page
 def test_the_settings_and_python_names_in_the_text_exist(page):
     for span in spans(prose(page)):
-        if found := re.match(r"(\w+)\.[\w.]+", span):
-            if found[1] == "rlray":
-                assert exists(found[0]), f"there is no {found[0]}"
-            elif found[1] in SECTIONS and not found[0].endswith((".jsonl", ".py", ".yaml")):
-                assert is_setting(found[0]), f"there is no setting {found[0]}"
+        found = re.match(r"(\w+)\.[\w.]+", span)
+        if not found:
+            continue
+        dotted = found[0]
+        first_part = found[1]
+        if first_part == "rlray":
+            assert exists(dotted), f"there is no {dotted}"
+        elif first_part in SECTIONS and not dotted.endswith((".jsonl", ".py", ".yaml")):
+            assert is_setting(dotted), f"there is no setting {dotted}"
 
 
 @pytest.mark.parametrize("heading", ["From TRL and verl", "From TorchRL"])
 def test_other_libraries_are_mapped_to_settings_and_names_that_exist(heading):
     ours = first_column("algorithms.md", heading)
-    assert ours and not [name for name in ours if name not in KEYS and not exists(name)]
+    assert ours
+    assert not [name for name in ours if name not in KEYS and not exists(name)]
 
 
 def test_the_table_of_the_python_interface_has_exactly_the_public_names():

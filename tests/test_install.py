@@ -1,4 +1,4 @@
-"""What `pip install` gives."""
+"""The wheel, the `rlray` command's start, and the optional extras."""
 
 import importlib.util
 import json
@@ -18,11 +18,12 @@ from rlray.extras import EXTRAS
 from rlray.rewards.function import Function
 
 ROOT = Path(__file__).parents[1]
-HEAVY = {"numpy", "pyarrow", "ray", "rich", "torch", "transformers"}
+SLOW_IMPORTS = {"numpy", "pyarrow", "ray", "rich", "torch", "transformers"}
 
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
+    """A folder with the contents of a freshly built wheel."""
     folder = tmp_path_factory.mktemp("wheel")
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
     zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
@@ -41,14 +42,15 @@ def test_the_wheel_holds_the_package_the_recipes_and_the_licence(unpacked):
 def test_a_recipe_and_its_files_are_found_from_an_empty_folder(unpacked, tmp_path):
     script = "import rlray.cli; print(rlray.load_config('echo').env.path); rlray.cli.main(['check', 'echo', '--tasks'])"
     env = os.environ | {"PYTHONPATH": str(unpacked)}
-    path, row, *_ = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True).split(
-        "\n"
-    )
-    assert Path(path).is_relative_to(unpacked) and json.loads(row)
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True)
+    path, row, *_ = output.splitlines()
+    assert Path(path).is_relative_to(unpacked)
+    assert json.loads(row)
 
 
 def test_the_help_imports_no_heavy_library():
-    script = f"import sys, rlray.cli; rlray.cli.make_parser().format_help(); assert not {HEAVY} & sys.modules.keys()"
+    script = "import sys, rlray.cli; rlray.cli.make_parser().format_help()"
+    script += f"; assert not {SLOW_IMPORTS} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
@@ -58,7 +60,7 @@ def test_the_command_gives_its_version(capsys):
     assert capsys.readouterr().out == f"rlray {rlray.__version__}\n"
 
 
-def test_every_extra_can_be_asked_for():
+def test_rlray_knows_every_extra_in_pyproject():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert EXTRAS.keys() == extras.keys() - {"dev"}
 
@@ -73,7 +75,7 @@ def test_a_missing_extra_is_named_with_its_command(monkeypatch, extra, overrides
         check_extras(load_config("quickstart", overrides))
 
 
-def test_so_is_that_of_a_built_in_reward(monkeypatch):
+def test_the_missing_extra_of_a_built_in_reward_is_named_with_its_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)  # An injected fault.
     with pytest.raises(rlray.UserError, match=r"pip install 'rlray\[math\]'"):
         Function(RewardFunction(function="math"))

@@ -17,8 +17,8 @@ RECIPES = sorted(Path(__file__).parents[1].glob("configs/*.yaml"))
 @pytest.mark.parametrize("file", RECIPES, ids=lambda file: file.stem)
 def test_a_recipe_is_valid_for_training_and_says_what_to_expect(file):
     check_trainable(load_config(file.stem))
-    head = re.match(r"(#.*\n)*", file.read_text())[0]
-    assert re.search(r"Expect .*\d|No result has been measured", head)
+    header = re.match(r"(#.*\n)*", file.read_text())[0]
+    assert re.search(r"Expect .*\d|No result has been measured", header)
 
 
 @needs_data
@@ -32,11 +32,14 @@ async def test_a_recipe_trains_on_a_local_file(tmp_path, recipe, part, staleness
     config = load_config(recipe, [*overrides, "sampling.max_tokens=8", "eval.tasks=2", "generators.count=1"])
     assert await runs.train(config)
     runs.assert_accounted(config)
-    assert all(f"reward/{recipe}/{part}" in row for kind in ("train", "eval") for row in runs.metrics(config, kind))
+    for row in runs.metrics(config) + runs.metrics(config, "eval"):
+        assert f"reward/{recipe}/{part}" in row
 
 
 @pytest.mark.parametrize(("recipe", "gpus"), [("1gpu", [1]), ("8gpus", [8]), ("2nodes", [8, 8])])
 def test_a_hardware_recipe_fills_its_hardware(recipe, gpus):
-    config, nodes = load_config(recipe), [Node(str(index), 8, count) for index, count in enumerate(gpus)]
+    config = load_config(recipe)
+    nodes = [Node(str(index), 8, count) for index, count in enumerate(gpus)]
     plan = make_layout(needs_of(config, nodes, True), nodes, config.generators.count)
-    assert len(plan.generators) == config.generators.count and len(set(plan.ranks)) == 1
+    assert len(plan.generators) == config.generators.count
+    assert len(set(plan.ranks)) == 1

@@ -10,8 +10,11 @@ from rlray.models.spec import ModelSpec, named_weights
 from rlray.weights.buckets import Weights
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-END_OF_TEXT, START, END = 0, 1, 2
-VOCAB, CONTEXT = 288, 512  # The tokenizer has fewer ids, as with a padded vocabulary.
+END_OF_TEXT = 0
+START = 1
+END = 2
+VOCAB = 288  # The tokenizer has fewer ids, as with a padded vocabulary.
+CONTEXT = 512
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -32,9 +35,10 @@ SIZES = {
 
 
 def make_tokenizer(template=CHATML):
-    """Bytes, and a token of its own for "hi". The pad token is the end token."""
+    """A tokenizer with a token for each byte, and one for "hi". The pad token is the end token."""
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    vocab = {token: id for id, token in enumerate([*specials, *sorted(pre_tokenizers.ByteLevel.alphabet()), "hi"])}
+    tokens = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet()), "hi"]
+    vocab = {token: id for id, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.BPE(vocab, [("h", "i")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -45,6 +49,7 @@ def make_tokenizer(template=CHATML):
 
 
 def make_model(folder, config=None, tied=True):
+    """Writes a Hugging Face folder with a random model, by default a Llama."""
     torch.manual_seed(0)
     config = config or LlamaConfig(**SIZES, tie_word_embeddings=tied, attention_dropout=0.5)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
@@ -60,13 +65,15 @@ def spec_of(folder, **options):
 
 
 def load_plain(folder):
+    """The model in a folder, loaded by Transformers alone."""
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 @torch.no_grad()
 def perturbed(folder, seed):
     """The model with every tensor changed."""
-    model, generator = load_plain(folder), torch.Generator().manual_seed(seed)
+    model = load_plain(folder)
+    generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         parameter += 0.03 * torch.randn(parameter.shape, generator=generator)
     return model
@@ -79,13 +86,16 @@ def bigram(folder, table):
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()
         layer.mlp.down_proj.weight.zero_()
-    embedding, head = model.model.embed_tokens.weight.zero_(), model.lm_head.weight.fill_(-100)
+    # Each listed token's embedding is a dimension of its own, and all other tokens share dimension 0.
+    embedding = model.model.embed_tokens.weight.zero_()
+    head = model.lm_head.weight.fill_(-100)
     model.model.norm.weight.fill_(embedding.shape[1] ** -0.5)
     embedding[:, 0] = 100
     for index, (last, logits) in enumerate(table.items(), 1):
         dimension = 0 if last is None else index
         if last is not None:
-            embedding[last, 0], embedding[last, dimension] = 0, 100
+            embedding[last, 0] = 0
+            embedding[last, dimension] = 100
         for token, logit in logits.items():
             head[token, dimension] = logit
     return model
@@ -100,11 +110,14 @@ def plain_logprobs(model, token_ids, temperature=1.0):
     """Entry i is the log-prob of token i after those before it. Entry 0 is NaN."""
     ids = torch.tensor(token_ids)
     logits = model(input_ids=ids[None]).logits[0, :-1].float() / temperature
-    return [float("nan"), *logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()]
+    logprobs = logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    return [float("nan"), *logprobs.tolist()]
 
 
 def worst_gap(models, token_ids, logprobs, versions, temperature):
     """How far the last tokens' recorded log-probs are from a plain pass under each one's recorded version."""
     start = len(token_ids) - len(logprobs)
-    plain = {v: plain_logprobs(models[v], token_ids, temperature)[start:] for v in set(versions) - {-1}}
-    return max(abs(plain[v][i] - logprobs[i]) for i, v in enumerate(versions) if v >= 0)
+    plain = {}
+    for version in set(versions) - {-1}:
+        plain[version] = plain_logprobs(models[version], token_ids, temperature)[start:]
+    return max(abs(plain[version][index] - logprobs[index]) for index, version in enumerate(versions) if version >= 0)

@@ -21,23 +21,29 @@ def http_status(host, port, path, **headers):
         return connection.getresponse().status
 
 
+def health_check_status(token):
+    """The exit status of asking the cluster's GCS with this token."""
+    command = ["ray", "health-check", "--address", os.environ["RAY_ADDRESS"]]
+    return subprocess.run(
+        command, env=os.environ | {"RAY_AUTH_TOKEN": token}, capture_output=True, timeout=120
+    ).returncode
+
+
 @ray.remote(num_cpus=0)
-def at_home():
+def home_files():
     return {path.name: path.read_text() for path in Path.home().iterdir() if path.is_file()}
 
 
 ray.init(os.environ["RAY_ADDRESS"])
 token = Path(os.environ["RAY_AUTH_TOKEN_PATH"])
 secret = token.read_text().strip()
-homes = {
-    node["NodeManagerAddress"]: at_home.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote()
-    for node in ray.nodes()
-}
-homes = {address: ray.get(home) for address, home in homes.items()}
+homes = {}
+for node in ray.nodes():
+    on_node = home_files.options(label_selector={"ray.io/node-id": node["NodeID"]})
+    homes[node["NodeManagerAddress"]] = ray.get(on_node.remote())
 # The network namespace is the test's own, so every listening port is this cluster's.
 ports = {entry.laddr for entry in psutil.net_connections("tcp") if entry.status == psutil.CONN_LISTEN}
 open_ports = {port for host, port in ports if host != "127.0.0.1" and not host.endswith(":127.0.0.1")}
-health = ["ray", "health-check", "--address", os.environ["RAY_ADDRESS"]]
 survey = {
     "token": secret,
     "folder_mode": token.parent.stat().st_mode & 0o777,
@@ -47,10 +53,7 @@ survey = {
         http_status("127.0.0.1", 8265, "/api/jobs/"),
         http_status("127.0.0.1", 8265, "/api/jobs/", Authorization=f"Bearer {secret}"),
     ],
-    "gcs": [
-        subprocess.run(health, env=os.environ | {"RAY_AUTH_TOKEN": given}, capture_output=True, timeout=120).returncode
-        for given in ("wrong", secret)
-    ],
+    "gcs": [health_check_status("wrong"), health_check_status(secret)],
 }
 
 

@@ -25,22 +25,27 @@ FILES = {path.stem: list(yaml.safe_load_all(path.read_text())) for path in sorte
 LAUNCHER = yaml.safe_load((DEPLOY / "aws.yaml").read_text())
 
 
-def one(file, kind):
+def manifest(file, kind):
+    """The one object of this kind in a file of deploy/kuberay/."""
     (found,) = [item for item in FILES[file] if item["kind"] == kind]
     return found
 
 
-JOB = one("rayjob", "RayJob")["spec"]
-CLUSTERS = {"rayjob": JOB["rayClusterSpec"], "raycluster": one("raycluster", "RayCluster")["spec"]}
+JOB = manifest("rayjob", "RayJob")["spec"]
+CLUSTERS = {"rayjob": JOB["rayClusterSpec"], "raycluster": manifest("raycluster", "RayCluster")["spec"]}
 each_cluster = pytest.mark.parametrize("file", CLUSTERS)
 
 
 def groups(file):
+    """The head group and the worker groups of a file's cluster."""
     return [CLUSTERS[file]["headGroupSpec"], *CLUSTERS[file]["workerGroupSpecs"]]
 
 
 def pods(file):
-    return [group["template"] for group in groups(file)] + ([JOB["submitterPodTemplate"]] if file == "rayjob" else [])
+    templates = [group["template"] for group in groups(file)]
+    if file == "rayjob":
+        templates.append(JOB["submitterPodTemplate"])
+    return templates
 
 
 def selects(selector, pod):
@@ -50,12 +55,21 @@ def selects(selector, pod):
 def stage(name):
     """The instructions of one stage of the Dockerfile, as pairs of keyword and arguments."""
     lines = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "").splitlines()
-    stages = re.split(r"^FROM \S+ AS ", "\n".join(line for line in lines if line and line[0] != "#"), flags=re.M)
+    instructions = "\n".join(line for line in lines if line and not line.startswith("#"))
+    stages = re.split(r"^FROM \S+ AS ", instructions, flags=re.M)
     (found,) = [text.splitlines()[1:] for text in stages if text.startswith(f"{name}\n")]
     return [tuple(line.split(" ", 1)) for line in found]
 
 
-IMAGE_ENV = dict(pair.split("=") for keyword, text in stage("rlray") if keyword == "ENV" for pair in text.split())
+def variables_of(instructions):
+    variables = {}
+    for keyword, text in instructions:
+        if keyword == "ENV":
+            variables.update(pair.split("=") for pair in text.split())
+    return variables
+
+
+IMAGE_ENV = variables_of(stage("rlray"))
 
 
 def config_of(command):
@@ -65,8 +79,12 @@ def config_of(command):
 
 
 def test_core_objects_and_pod_templates_fit_the_kubernetes_schema():
-    core = [item for items in FILES.values() for item in items if not item["apiVersion"].startswith("ray.io/")]
-    templates = [{"apiVersion": "v1", "kind": "Pod", **pod} for file in CLUSTERS for pod in pods(file)]
+    core = []
+    for items in FILES.values():
+        core += [item for item in items if not item["apiVersion"].startswith("ray.io/")]
+    templates = []
+    for file in CLUSTERS:
+        templates += [{"apiVersion": "v1", "kind": "Pod", **pod} for pod in pods(file)]
     for item in core + templates:
         kubernetes_validate.validate(item, KUBERNETES, strict=True)
 
@@ -81,14 +99,15 @@ def test_rays_autoscaler_sees_an_empty_head_and_gpu_workers(file):
     config = _derive_autoscaling_config_from_ray_cr(
         {"metadata": {"name": "a", "namespace": "b"}, "spec": CLUSTERS[file]}
     )
-    head, worker = (config["available_node_types"][name] for name in ("headgroup", "gpu"))
+    head = config["available_node_types"]["headgroup"]
+    worker = config["available_node_types"]["gpu"]
     assert (head["resources"]["CPU"], head["resources"]["GPU"]) == (0, 0)
     assert (worker["resources"]["CPU"], worker["resources"]["GPU"]) == (16, 2)
     assert (worker["max_workers"] > worker["min_workers"]) == CLUSTERS[file].get("enableInTreeAutoscaling", False)
 
 
 @each_cluster
-def test_a_cluster_wants_a_token_and_runs_the_image_as_built(file):
+def test_a_cluster_requires_a_token_and_runs_the_image_as_built(file):
     assert CLUSTERS[file]["authOptions"] == {"mode": "token"}
     assert CLUSTERS[file]["headGroupSpec"]["serviceType"] == "ClusterIP"
     assert f"ray=={CLUSTERS[file]['rayVersion']}" in (ROOT / "requirements/constraints.txt").read_text().split()
@@ -106,11 +125,11 @@ def test_a_cluster_wants_a_token_and_runs_the_image_as_built(file):
 
 @each_cluster
 def test_only_a_clusters_own_pods_and_the_operator_may_connect(file):
-    policy = one(file, "NetworkPolicy")["spec"]
+    policy = manifest(file, "NetworkPolicy")["spec"]
     own, *others = policy["ingress"]
     assert policy["policyTypes"] == ["Ingress"]
     assert all(selects(policy["podSelector"], pod) for pod in pods(file))
-    assert not selects(policy["podSelector"], one("sums", "Deployment")["spec"]["template"])
+    assert not selects(policy["podSelector"], manifest("sums", "Deployment")["spec"]["template"])
     assert own == {"from": [{"podSelector": policy["podSelector"]}]}
     for rule in others:
         assert rule["ports"] == [{"port": 8265}]
@@ -121,8 +140,8 @@ def test_only_a_clusters_own_pods_and_the_operator_may_connect(file):
 
 @each_cluster
 def test_every_node_reaches_the_server_and_mounts_the_runs(file):
-    (rule,) = one("sums", "NetworkPolicy")["spec"]["ingress"]
-    claim = one("volume", "PersistentVolumeClaim")
+    (rule,) = manifest("sums", "NetworkPolicy")["spec"]["ingress"]
+    claim = manifest("volume", "PersistentVolumeClaim")
     assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
     for pod in (group["template"] for group in groups(file)):
         assert any(selects(peer["podSelector"], pod) for peer in rule["from"])
@@ -134,10 +153,12 @@ def test_every_node_reaches_the_server_and_mounts_the_runs(file):
 
 def test_the_job_trains_against_the_service_and_fits_its_cluster():
     config = config_of(JOB["entrypoint"])
-    service, server = one("sums", "Service"), one("sums", "Deployment")["spec"]["template"]
+    service = manifest("sums", "Service")
+    server = manifest("sums", "Deployment")["spec"]["template"]
     port = service["spec"]["ports"][0]["port"]
     assert config.env.url == [f"http://{service['metadata']['name']}:{port}"]
-    assert "type" not in service["spec"] and selects({"matchLabels": service["spec"]["selector"]}, server)
+    assert "type" not in service["spec"]
+    assert selects({"matchLabels": service["spec"]["selector"]}, server)
     command = yaml.safe_load(dict(stage("sums"))["CMD"])
     assert command[command.index("--port") + 1] == str(port)
     assert command[1] == yaml.safe_load((ROOT / "rlray/samples/sums/openenv.yaml").read_text())["app"]
@@ -158,22 +179,28 @@ def test_the_manuals_deployment_commands_can_train_on_several_nodes():
         assert config.env.url, "a launched server works on one node only"
 
 
+def start_options(command):
+    """The options of a `ray start` command, as Ray parses them."""
+    return ray_start.make_context("start", shlex.split(command)[2:]).params
+
+
 def test_the_launcher_file_fits_rays_schema_and_opens_no_port():
     config = prepare_config(copy.deepcopy(LAUNCHER))
     validate_config(config)
-    assert config["head_setup_commands"] == ["pip install boto3"] and not config["worker_setup_commands"]
+    assert config["head_setup_commands"] == ["pip install boto3"]
+    assert not config["worker_setup_commands"]
     assert LAUNCHER["auth_mode"] == "token"
     assert "security_group" not in LAUNCHER["provider"]
-    head, worker = (
-        ray_start.make_context("start", shlex.split(LAUNCHER[f"{role}_start_ray_commands"][-1])[2:]).params
-        for role in ("head", "worker")
-    )
-    assert head["dashboard_host"] == "127.0.0.1" and head["disable_usage_stats"]
+    head = start_options(LAUNCHER["head_start_ray_commands"][-1])
+    worker = start_options(LAUNCHER["worker_start_ray_commands"][-1])
+    assert head["dashboard_host"] == "127.0.0.1"
+    assert head["disable_usage_stats"]
     assert worker["address"] == f"$RAY_HEAD_IP:{head['port']}"
 
 
-def test_the_image_wants_a_token_and_a_stopped_job_gets_time_for_its_checkpoint():
-    assert IMAGE_ENV["RAY_AUTH_MODE"] == "token" and "RAY_AUTH_TOKEN" not in IMAGE_ENV
+def test_the_image_requires_a_token_and_a_stopped_job_gets_time_for_its_checkpoint():
+    assert IMAGE_ENV["RAY_AUTH_MODE"] == "token"
+    assert "RAY_AUTH_TOKEN" not in IMAGE_ENV
     assert IMAGE_ENV["RAY_USAGE_STATS_ENABLED"] == "0"
     stop_timeout = Config.model_fields["recovery"].default.stop_timeout
     assert int(IMAGE_ENV["RAY_JOB_STOP_WAIT_TIME_S"]) > stop_timeout
@@ -183,11 +210,16 @@ def test_the_image_wants_a_token_and_a_stopped_job_gets_time_for_its_checkpoint(
 def test_a_head_in_the_image_does_not_ask_which_cloud_it_is_in(tmp_path, monkeypatch):
     instructions = stage("rlray")
     assert [text for keyword, text in instructions if keyword == "WORKDIR"] == ["$HOME"]
-    subprocess.run(
-        [text for keyword, text in instructions if keyword == "RUN"][-1], shell=True, cwd=tmp_path, check=True
-    )
-    asked = []  # Stands in for the requests, which a test must never send.
-    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: asked.append(1) or "none")
+    commands = [text for keyword, text in instructions if keyword == "RUN"]
+    subprocess.run(commands[-1], shell=True, cwd=tmp_path, check=True)
+    asked = []
+
+    def pretend_to_ask():
+        """Stands in for the requests, which a test must never send."""
+        asked.append(True)
+        return "none"
+
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", pretend_to_ask)
 
     usage_lib.get_cluster_config_to_report(str(tmp_path / "ray_bootstrap_config.yaml"))
     assert not asked

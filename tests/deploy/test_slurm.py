@@ -17,14 +17,18 @@ from tests.runs import running, wait_for
 pytestmark = needs_linux
 HERE = Path(__file__).parent
 SCRIPT = HERE.parents[1] / "deploy/slurm.sh"
-HEAD, WORKER = "10.0.0.1", "10.0.0.2"
+HEAD = "10.0.0.1"
+WORKER = "10.0.0.2"
 UNSHARE = ["unshare", "--map-root-user"] if os.geteuid() else ["unshare"]
 NETWORK = f'ip link set lo up && ip address add {HEAD} dev lo && ip address add {WORKER} dev lo && exec "$@"'
 
 
 class Job:
+    """One run of the SLURM script, in a network namespace and with a home folder of its own."""
+
     def __init__(self, folder):
-        self.folder, self.home = folder, folder / "home"
+        self.folder = folder
+        self.home = folder / "home"
         self.home.mkdir()
         (self.home / ".settings").write_text("mine")
 
@@ -45,18 +49,23 @@ class Job:
     def output(self):
         return (self.folder / "output.txt").read_text()
 
-    def until(self, name):
+    def wait_for_file(self, name):
+        """Returns the text of a file, once the job has written it."""
         wait_for(lambda: (self.folder / name).exists() or self.process.poll() is not None, 300)
         assert (self.folder / name).exists(), self.output
         return (self.folder / name).read_text()
 
     def processes(self):
         """Ray's daemons leave their parents, so they are known by a variable that they inherit."""
-        everyone = psutil.process_iter(["environ", "cmdline"])
-        return [p for p in everyone if (p.info["environ"] or {}).get("JOB_UNDER_TEST") == str(self.folder)]
+        found = []
+        for process in psutil.process_iter(["environ", "cmdline"]):
+            variables = process.info["environ"] or {}
+            if variables.get("JOB_UNDER_TEST") == str(self.folder):
+                found.append(process)
+        return found
 
     def replace_ray(self, script):
-        """For tests of the script's own logic, and to inject a fault."""
+        """Puts a shell script in the place of `ray`, to test the SLURM script's own logic or to inject a fault."""
         (self.folder / "ray").write_text(f"#!/bin/sh\n{script}\n")
         (self.folder / "ray").chmod(0o755)
 
@@ -70,17 +79,20 @@ def job(tmp_path):
             process.kill()
 
 
-def test_shellcheck_finds_nothing():
+def test_shellcheck_finds_nothing_in_the_slurm_script():
     result = subprocess.run(["shellcheck", SCRIPT], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 
 def test_a_job_gets_a_guarded_cluster_that_outlasts_its_checkpoint_and_leaves_nothing(job):
     job.start("python", HERE / "survey.py")
-    survey = json.loads(job.until("survey.json"))
-    processes = job.processes()
-    arguments = [argument for process in processes for argument in process.info["cmdline"] or []]
-    family = {child for process in processes if running(process) for child in process.children(recursive=True)}
+    survey = json.loads(job.wait_for_file("survey.json"))
+    arguments = []
+    family = set()
+    for process in job.processes():
+        arguments += process.info["cmdline"] or []
+        if running(process):
+            family.update(process.children(recursive=True))
     job.process.send_signal(signal.SIGUSR1)
 
     assert job.process.wait(120) == 7, job.output
@@ -93,22 +105,25 @@ def test_a_job_gets_a_guarded_cluster_that_outlasts_its_checkpoint_and_leaves_no
 
     assert survey["dashboard"] == [401, 200]
     assert survey["gcs"] == [1, 0]
-    assert "6379" in survey["open_ports"] and "8265" not in survey["open_ports"]
+    assert "6379" in survey["open_ports"]
+    assert "8265" not in survey["open_ports"]
     assert set(survey["open_ports"].values()) <= {None, 401}, survey["open_ports"]
     assert survey["folder_mode"] == 0o700
     assert survey["token"] not in " ".join([*arguments, job.output])
 
     wait_for(lambda: not job.processes() and not any(map(running, family)), 30)
     (kept,) = job.folder.glob("ray-42-*")
-    assert (kept / HEAD / "gcs_server.out").exists() and (kept / WORKER / "raylet.out").exists()
+    assert (kept / HEAD / "gcs_server.out").exists()
+    assert (kept / WORKER / "raylet.out").exists()
     assert not any(survey["token"].encode() in path.read_bytes() for path in kept.rglob("*") if path.is_file())
-    scratch = {Path(a.partition("=")[2]).parent for a in arguments if a.startswith("--temp_dir=")}
-    assert len(scratch) == 2 and not any(path.exists() for path in scratch)
+    scratch = {Path(word.partition("=")[2]).parent for word in arguments if word.startswith("--temp_dir=")}
+    assert len(scratch) == 2
+    assert not any(path.exists() for path in scratch)
     assert [path.name for path in job.home.iterdir()] == [".settings"]
 
 
 @pytest.mark.parametrize("status", [0, 2])
-def test_the_commands_status_is_the_jobs(job, status):
+def test_the_job_exits_with_the_status_of_its_command(job, status):
     job.replace_ray("exit 0")
     job.start("sh", "-c", f"exit {status}")
     assert job.process.wait(60) == status
@@ -119,7 +134,7 @@ def test_the_commands_status_is_the_jobs(job, status):
 def test_a_cancelled_or_finished_run_is_not_requeued(job, number, status):
     job.replace_ray("exit 0")
     job.start("sh", "-c", f"trap 'sleep 0.2; exit {status}' TERM; touch ready; while :; do sleep 0.1; done")
-    job.until("ready")
+    job.wait_for_file("ready")
     job.process.send_signal(number)
     assert job.process.wait(60) == status
     assert not (job.folder / "scontrol.txt").exists()
@@ -131,5 +146,6 @@ def test_a_node_that_cannot_start_ray_fails_the_job_before_the_command(job, brok
     job.start("touch", "ran")
     assert job.process.wait(60) == 1
     assert "Ray failed on a node" in job.output
-    assert not (job.folder / "ran").exists() and not list(job.folder.glob("ray-42-*/token"))
+    assert not (job.folder / "ran").exists()
+    assert not list(job.folder.glob("ray-42-*/token"))
     wait_for(lambda: not job.processes(), 30)
