@@ -11,8 +11,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from rlray.data.trajectory import WAITS
-
 logger = logging.getLogger(__name__)
 
 # The bottleneck is found from this many of the latest steps.
@@ -114,8 +112,12 @@ class _StepSeconds(NamedTuple):
 
 
 def _step_seconds(previous: dict[str, Any], row: dict[str, Any]) -> _StepSeconds:
-    waiting = {cause: row[f"wait_seconds/{cause}"] for cause in WAITS}
-    waiting["weight transfer"] = waiting.pop("weights")
+    waiting = {
+        "generation": row["wait_seconds/generation"],
+        "environment": row["wait_seconds/environment"],
+        "reward": row["wait_seconds/reward"],
+        "weight transfer": row["wait_seconds/weights"],
+    }
     busy = {"learner": row["train_seconds"], "weight transfer": row["publish_seconds"]}
     unexplained = row["elapsed"] - previous["elapsed"] - sum(waiting.values()) - sum(busy.values())
     busy["checkpoints"] = max(0.0, unexplained)
