@@ -18,14 +18,15 @@ from benchmarks.common import make_parser, publish
 from benchmarks.control import buffer_actor, config_with_tasks, learn, link_to
 from benchmarks.workload import random_group
 from rlray import Config
-from rlray.buffer.messages import BufferClient, Heartbeat, Result
-from rlray.buffer.results import training_result
+from rlray.buffer.messages import BufferClient, Heartbeat, Result, training_result
 from rlray.cluster.local import private_ray
 
 
 def played(result: Result, draw: int, version: int) -> Result:
     """With bytes of its own: pickle would send the same object only once in a call."""
-    return dataclasses.replace(result, group_id=draw, versions=(version, version), group=bytes(memoryview(result.group)))
+    return dataclasses.replace(
+        result, group_id=draw, versions=(version, version), group=bytes(memoryview(result.group))
+    )
 
 
 async def feed(name: str, buffer: BufferClient, result: Result, room: int) -> None:

@@ -36,7 +36,7 @@ from rlray.engines.transformers import TransformersEngine
 from rlray.engines.verified import VerifiedEngine
 from rlray.engines.vllm import VllmEngine
 from rlray.learner.learner import Learner
-from rlray.learner.probe import make_probe
+from rlray.learner.publisher import make_probe
 from rlray.models.spec import ModelSpec
 from rlray.weights.buckets import Bucket
 from rlray.weights.update import Probe

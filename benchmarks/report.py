@@ -17,8 +17,9 @@ from pathlib import Path
 
 from benchmarks.common import make_parser
 from rlray import Config
-from rlray.data.arrow import group_rows, to_table
+from rlray.data.arrow import group_rows, to_parquet, to_table
 from rlray.data.history import History, assistant, user
+from rlray.data.packed import pack_group
 from rlray.data.trajectory import Group, Segment, Trajectory, Turn
 from rlray.store.checkpoints import step_name
 from rlray.store.run_folder import RunFolder
@@ -49,10 +50,10 @@ def make_run(path: Path, episodes: int, groups: int, turns: int, tokens: int) ->
     for id in range(groups):
         plays = [make_episode(draw, turns, tokens) for _ in range(GROUP_SIZE)]
         group = Group(str(id), id, plays, f"generator-{id % 4}", 1.0, 2.0)
-        rows += group_rows(group, 1, [play.reward - 0.5 for play in plays])
+        rows += group_rows(pack_group(group), 1, [play.reward - 0.5 for play in plays])
     config = Config(model="made/up", output=path, env={"url": "http://127.0.0.1:1"}, train={"steps": steps})
     with folder.driving(config) as status:
-        folder.write_trajectories(1, to_table(rows))
+        folder.trajectories(1).write(to_parquet([to_table(rows)]))
         first, lines = path / "trajectories" / f"{step_name(1)}.parquet", []
         for step in range(1, steps + 1):
             if step > 1:

@@ -7,8 +7,6 @@ import torch
 from rlray.algorithms.advantages import make_estimator
 from rlray.data.history import History, assistant, user
 from rlray.data.trajectory import Group, Segment, Trajectory, Turn
-from rlray.learner.learner import _figures
-from rlray.learner.sharding import whole
 from tests.tiny import VOCAB, plain_logprobs
 
 
@@ -54,14 +52,6 @@ def advantages_of(groups, config):
     return list(map(make_estimator(config.loss), groups))
 
 
-def backward(learner, groups, advantages):
-    """A step without its update: gives the figures, and leaves the gradient in the parameters."""
-    return _figures(learner._gradient(groups, advantages), 1)
-
-
-def gradient_of(module):
-    """Takes the gradient out of the module."""
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    gradient = torch.cat([whole(parameter.grad).flatten().cpu() for parameter in trained])
-    module.zero_grad()
-    return gradient
+def flat_gradient(learner):
+    """Takes the gradient out of the learner, as one vector."""
+    return torch.cat([gradient.flatten().cpu() for gradient in learner.take_gradients().values()])

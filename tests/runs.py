@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.service import BufferService
+from rlray.buffer.writer import RunWriter
 from rlray.envs.tasks import RunTasks
 from rlray.generator.build import open_generator
 from rlray.learner.loop import LearnerLoop
@@ -22,7 +23,7 @@ from tests.tiny import load_plain, worst_gap
 
 GAMES = Path(__file__).parent / "servers" / "games"
 REWARDS = Path(__file__).parent / "rewards" / "functions.py"
-_incarnations = itertools.count(1)
+_restart_ids = itertools.count(1)
 
 
 class SameProcess:
@@ -60,24 +61,27 @@ async def _until_crash(generator):
 
 
 async def train(config, report=lambda row: None, started=lambda loop: None, transport=None):
-    restart_id, transport = next(_incarnations), transport or SameProcess()
-    run_tasks = RunTasks(config)
-    buffer = BufferService(Buffer(config, run_tasks.training, run_tasks.evaluation, restart_id), preflight_tasks=())
-    loop = LearnerLoop(config, restart_id, buffer, StoreSender(transport, deltas=True), report)
+    """Returns whether the run is complete. `report` gets each row of metrics, and `started` the learner's loop."""
+    restart_id = next(_restart_ids)
+    transport = transport or SameProcess()
+    tasks = RunTasks(config)
+    buffer = BufferService(Buffer(config, tasks.training, tasks.evaluation, restart_id), (), RunWriter(config, report))
+    loop = LearnerLoop(config, restart_id, buffer, StoreSender(transport, deltas=True))
     try:
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(RunFolder(config.output).driving(config))
+            stack.callback(buffer.close)
             generators = [
                 await stack.enter_async_context(
                     open_generator(f"generator-{i}", config, buffer, StoreReceiver(transport, deltas=True))
                 )
                 for i in range(config.generators.count)
             ]
-            async with asyncio.TaskGroup() as tasks:
-                playing = [tasks.create_task(_until_crash(generator)) for generator in generators]
+            async with asyncio.TaskGroup() as group:
+                generating = [group.create_task(_until_crash(generator)) for generator in generators]
                 started(loop)
                 complete = await loop.run()
-                for task in playing:
+                for task in generating:
                     task.cancel()
     except ExceptionGroup as error:
         while isinstance(error, ExceptionGroup):

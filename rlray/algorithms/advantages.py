@@ -8,73 +8,110 @@ from typing import Any
 
 import numpy as np
 
-from rlray.algorithms.functions import users_function
+from rlray.algorithms.functions import users_function, with_list_segments
 from rlray.config import BUILT_IN, LossConfig
 from rlray.data.trajectory import Advantage, Advantages, Group, Trajectory
 from rlray.errors import UserError
 
 Estimator = Callable[[Group], Advantages]
+# Added to the standard deviation before dividing by it.
+EPSILON = 1e-6
 
 
 def make_estimator(config: LossConfig) -> Estimator:
-    if config.advantage in BUILT_IN["advantage"]:
+    """The function that `loss.advantage` names."""
+    if not needs_tokens(config):
         return functools.partial(_built_in, config)
     function = users_function("loss.advantage", config.advantage)
-    return lambda group: _checked(function(group), group, config.advantage)
+
+    def estimate(group: Group) -> Advantages:
+        return _validated(function(with_list_segments(group)), group, config.advantage)
+
+    return estimate
+
+
+def needs_tokens(config: LossConfig) -> bool:
+    """Whether the estimator is the user's own, which may read tokens and messages. Built-in ones read rewards."""
+    return config.advantage not in BUILT_IN["advantage"]
 
 
 def alternating(group: Group) -> Advantages:
-    """For a smoke run, in which flat groups must not spare the learner its work."""
+    """The estimator of a smoke run: 1 and -1 in turn, so that no flat group spares the learner its work."""
     return [(-1.0) ** index for index in range(len(group.trajectories))]
 
 
-def rewards_to_go(play: Trajectory, discount: float) -> list[float]:
-    """For each turn of a scored episode. The last turn gets what the others leave of the episode's reward."""
-    assert play.reward is not None
-    earlier = [math.fsum(turn.rewards) for turn in play.turns[:-1]]
-    returns = [play.reward - math.fsum(earlier)]
+def rewards_to_go(trajectory: Trajectory, discount: float) -> list[float]:
+    """Each turn's discounted return. The last turn gets what the others leave of the episode's reward."""
+    assert trajectory.reward is not None
+    earlier = [math.fsum(turn.rewards) for turn in trajectory.turns[:-1]]
+    returns = [trajectory.reward - math.fsum(earlier)]
     for reward in reversed(earlier):
         returns.append(reward + discount * returns[-1])
     return returns[::-1]
 
 
 def _built_in(config: LossConfig, group: Group) -> Advantages:
-    plays = group.trajectories
-    if config.discount is None:
-        values = (value for (value,) in _compare(config, [[reward] for reward in group.rewards]))
-        return [None if play.reward is None else next(values) for play in plays]
-    rows = iter(_compare(config, [rewards_to_go(play, config.discount) for play in plays if play.reward is not None]))
-    return [None if play.reward is None else next(rows) for play in plays]
+    returns = {}
+    for index, trajectory in enumerate(group.trajectories):
+        if trajectory.reward is None:
+            continue
+        if config.discount is None:
+            returns[index] = [trajectory.reward]
+        else:
+            returns[index] = rewards_to_go(trajectory, config.discount)
+
+    advantages: list[Advantage | None] = [None] * len(group.trajectories)
+    for index, row in zip(returns, _compare(config, list(returns.values())), strict=True):
+        advantages[index] = row[0] if config.discount is None else row
+    return advantages
 
 
 def _compare(config: LossConfig, returns: Sequence[list[float]]) -> list[list[float]]:
-    """Takes a row for each scored episode: its reward alone, or each turn's reward-to-go."""
+    """Turns returns into advantages. Each scored episode has a row: its reward, or each turn's reward-to-go."""
     if config.advantage == "best":
-        ranked = sorted(range(len(returns)), key=lambda index: -returns[index][0])
-        # One that is no better than the worst is not worth imitating.
-        chosen = {index for index in ranked[: config.best_k] if returns[index][0] > returns[ranked[-1]][0]}
-        return [[float(index in chosen)] * len(row) for index, row in enumerate(returns)]
-    # `statistics.mean` is exact, so equal rewards give exact zeros and not amplified rounding errors.
+        return _best(returns, config.best_k)
     if config.advantage == "leave_one_out":
-        others = (statistics.mean(x for other in returns if other is not row for x in other) for row in returns)
-        return [[value - mean for value in row] for row, mean in zip(returns, others, strict=True)]
+        return _leave_one_out(returns)
     pooled = [value for row in returns for value in row]
-    mean, spread = statistics.mean(pooled), statistics.stdev(pooled) + 1e-6 if config.advantage == "standardized" else 1
-    return [[(value - mean) / spread for value in row] for row in returns]
+    # `statistics.mean` is exact, so equal rewards give exact zeros and not amplified rounding errors.
+    mean = statistics.mean(pooled)
+    scale = statistics.stdev(pooled) + EPSILON if config.advantage == "standardized" else 1
+    return [[(value - mean) / scale for value in row] for row in returns]
 
 
-def _checked(returned: Any, group: Group, spec: str) -> Advantages:
-    def advantage(play: Trajectory, value: Any) -> Advantage:
-        numbers = np.asarray(value, float)
-        if numbers.shape not in ((), (len(play.turns),)) or not np.isfinite(numbers).all():
-            raise ValueError
-        return numbers.tolist()
+def _best(returns: Sequence[list[float]], count: int) -> list[list[float]]:
+    ranked = sorted(range(len(returns)), key=lambda index: -returns[index][0])
+    worst = returns[ranked[-1]][0]
+    # An episode that is no better than the worst is not worth imitating.
+    chosen = {index for index in ranked[:count] if returns[index][0] > worst}
+    return [[float(index in chosen)] * len(row) for index, row in enumerate(returns)]
 
+
+def _leave_one_out(returns: Sequence[list[float]]) -> list[list[float]]:
+    advantages = []
+    for row in returns:
+        others = [other for other in returns if other is not row]
+        baseline = statistics.mean(value for other in others for value in other)
+        advantages.append([value - baseline for value in row])
+    return advantages
+
+
+def _validated(returned: Any, group: Group, spec: str) -> Advantages:
+    """Checks what the user's function returned. Its value for an unscored episode is ignored."""
+    advantages: list[Advantage | None] = []
     try:
-        pairs = zip(group.trajectories, returned, strict=True)
-        return [None if play.reward is None else advantage(play, value) for play, value in pairs]
+        for trajectory, value in zip(group.trajectories, returned, strict=True):
+            advantages.append(None if trajectory.reward is None else _as_advantage(value, len(trajectory.turns)))
     except (TypeError, ValueError):
         raise UserError(
             f"loss.advantage: for each of {len(group.trajectories)} episodes, {spec} should return a finite number "
             f"or a list with one per turn. It returned {returned!r:.200}"
         ) from None
+    return advantages
+
+
+def _as_advantage(value: Any, turns: int) -> Advantage:
+    numbers = np.asarray(value, float)
+    if numbers.shape not in ((), (turns,)) or not np.isfinite(numbers).all():
+        raise ValueError
+    return numbers.tolist()

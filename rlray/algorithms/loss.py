@@ -1,4 +1,4 @@
-"""The loss, token by token, and the figures that describe it."""
+"""The loss, token by token, and the metrics that describe it."""
 
 from collections.abc import Mapping
 
@@ -12,71 +12,86 @@ from rlray.errors import UserError
 
 # Far beyond any clip range. It keeps an overflow from turning a clipped token's zero gradient into NaN.
 MAX_LOG_RATIO = 20
+# The metrics that are means over the trained tokens.
 MEANS = ("logprob_gap", "clip_share", "masked_share", "entropy", "sampler_kl", "kl")
 
 
 class Loss:
+    """The policy objective, plus the entropy and KL terms that the config asks for."""
+
     def __init__(self, config: LossConfig) -> None:
         self._config = config
-        built_in = config.objective in BUILT_IN["objective"]
-        self._own = None if built_in else users_function("loss.objective", config.objective)
+        self._users_objective = None
+        if config.objective not in BUILT_IN["objective"]:
+            self._users_objective = users_function("loss.objective", config.objective)
         self.needs_reference = config.kl > 0 and config.kl_in == "loss"
-        self.needs_flat_groups = bool(self.needs_reference or config.sampler_kl or config.entropy or self._own)
+        has_other_terms = bool(self.needs_reference or config.sampler_kl or config.entropy)
+        self.needs_flat_groups = has_other_terms or self._users_objective is not None
         """Whether a token can have a gradient without an advantage."""
 
     def __call__(self, tokens: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each token's loss, and its figures for the log, which carry no gradient.
+        """Returns each token's loss, and each token's metrics, which carry no gradient.
 
         `tokens` is a tree's `trained`, with `logprobs`, `entropies` and, if they are needed, `reference_logprobs`.
         """
-        config, logprobs = self._config, tokens["logprobs"]
-        log_ratios = logprobs - tokens["sampler_logprobs"]
+        config = self._config
+        log_ratios = tokens["logprobs"] - tokens["sampler_logprobs"]
         ratios = _exp(log_ratios)
         tokens["ratios"] = ratios if config.ratio == "token" else _sequence_ratios(log_ratios, tokens)
         losses, clipped = self._objective(tokens)
 
-        weights = ratios if config.kl_weighted else 1
-        terms = {
-            "entropy": (-config.entropy, tokens["entropies"]),
-            "sampler_kl": (config.sampler_kl, weights * _k3(-log_ratios)),
-        }
+        kl_weights = ratios if config.kl_weighted else 1
+        terms = {"entropy": tokens["entropies"], "sampler_kl": kl_weights * _k3(-log_ratios)}
         if self.needs_reference:
-            terms["kl"] = (config.kl, weights * _k3(tokens["reference_logprobs"] - logprobs))
-        losses = sum((weight * term for weight, term in terms.values() if weight), losses)
+            terms["kl"] = kl_weights * _k3(tokens["reference_logprobs"] - tokens["logprobs"])
+        coefficients = {"entropy": -config.entropy, "sampler_kl": config.sampler_kl, "kl": config.kl}
+        for name, term in terms.items():
+            if coefficients[name]:
+                losses = losses + coefficients[name] * term
 
         low, high = config.mask_ratio or (0, torch.inf)
         masked = (ratios < low) | (ratios > high)
-        figures = {name: term for name, (_, term) in terms.items()}
-        figures |= {"logprob_gap": log_ratios.abs(), "clip_share": clipped, "masked_share": masked}
-        figures |= {"ratio": ratios, "ratio_squared": ratios.square()}
-        return losses.masked_fill(masked, 0), {name: values.detach() for name, values in figures.items()}
+        metrics = terms | {
+            "logprob_gap": log_ratios.abs(),
+            "clip_share": clipped,
+            "masked_share": masked,
+            "ratio": ratios,
+            "ratio_squared": ratios.square(),
+        }
+        return losses.masked_fill(masked, 0), {name: values.detach() for name, values in metrics.items()}
 
     def _objective(self, tokens: TensorDict) -> tuple[Tensor, Tensor]:
-        """The losses, and where the clip took hold."""
-        config, logprobs, ratios, advantages = self._config, tokens["logprobs"], tokens["ratios"], tokens["advantages"]
-        high, nowhere = 1 + (config.clip_high or config.clip), torch.zeros_like(ratios, dtype=torch.bool)
-        if self._own:
-            losses = self._own(tokens)
+        """Returns each token's loss under the policy objective, and whether the token was clipped."""
+        config = self._config
+        logprobs = tokens["logprobs"]
+        ratios = tokens["ratios"]
+        advantages = tokens["advantages"]
+        never_clipped = torch.zeros_like(ratios, dtype=torch.bool)
+        if self._users_objective:
+            losses = self._users_objective(tokens)
             if not isinstance(losses, Tensor) or losses.shape != logprobs.shape or not losses.requires_grad:
                 raise UserError(
                     f"loss.objective: {config.objective} should return a tensor that has a gradient and one loss for "
                     f"each of {len(logprobs)} tokens. It returned {losses!r:.200}"
                 )
-            return losses, nowhere
+            return losses, never_clipped
         if config.objective == "likelihood":
-            return -advantages * logprobs, nowhere
+            return -advantages * logprobs, never_clipped
+        high = 1 + (config.clip_high or config.clip)
         if config.objective == "cispo":
             return -ratios.detach().clamp(max=high) * advantages * logprobs, ratios > high
-        plain, clipped = ratios * advantages, ratios.clamp(1 - config.clip, high) * advantages
-        return -torch.minimum(plain, clipped), clipped < plain
+        unclipped = ratios * advantages
+        clipped = ratios.clamp(1 - config.clip, high) * advantages
+        return -torch.minimum(unclipped, clipped), clipped < unclipped
 
 
 def summarise(sums: Mapping[str, float]) -> dict[str, float | None]:
-    """From the figures' sums over `trained_tokens` to their means. What was not measured is None."""
+    """Turns the sums of the tokens' metrics into means over `trained_tokens`. A metric without a sum is None."""
     count = sums.get("trained_tokens", 0)
     means = {name: sums[name] / count if name in sums else None for name in MEANS}
     squares = sums.get("ratio_squared")
-    return means | {"ess": sums["ratio"] ** 2 / (count * squares) if squares else None}
+    effective_sample_size = sums["ratio"] ** 2 / (count * squares) if squares else None
+    return means | {"ess": effective_sample_size}
 
 
 def _exp(log_ratios: Tensor) -> Tensor:
@@ -84,13 +99,18 @@ def _exp(log_ratios: Tensor) -> Tensor:
 
 
 def _k3(log_ratios: Tensor) -> Tensor:
+    """The k3 estimator of a KL divergence: r - 1 - log r."""
     log_ratios = log_ratios.clamp(max=MAX_LOG_RATIO)
     return log_ratios.expm1() - log_ratios
 
 
 def _sequence_ratios(log_ratios: Tensor, tokens: TensorDict) -> Tensor:
-    """Each token has its episode's value, and only its own share of the gradient, so the rest may be elsewhere."""
+    """Gives each token its episode's mean ratio as the value, and its own log-ratio's gradient.
+
+    The episode's other tokens may therefore be in other micro-batches.
+    """
     _, episodes, counts = tokens["owners"].unique(return_inverse=True, return_counts=True)
     means = log_ratios.new_zeros(len(counts)).index_add(0, episodes, log_ratios.detach()) / counts
-    known = tokens["episode_log_ratios"]
-    return _exp(torch.where(known.isnan(), means[episodes], known) + (log_ratios - log_ratios.detach()))
+    precomputed = tokens["episode_log_ratios"]
+    episode_means = torch.where(precomputed.isnan(), means[episodes], precomputed)
+    return _exp(episode_means + (log_ratios - log_ratios.detach()))

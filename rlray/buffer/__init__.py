@@ -1,1 +1,1 @@
-"""The ledger of tasks and the finished groups that wait for the learner."""
+"""The buffer: it leases tasks to generators, holds their groups for the learner, and records what was trained."""

@@ -1,12 +1,13 @@
-"""The account of one evaluation."""
+"""Evaluations: which held-out tasks are still to run on a weight version, and the metrics of their results."""
 
 import logging
+import math
 import statistics
 from typing import Any
 
 from rlray.buffer.messages import Result
 from rlray.config import HELD_OUT
-from rlray.data.trajectory import mean_by_name
+from rlray.data.trajectory import Group, Trajectory, mean_by_name
 from rlray.errors import RunError
 from rlray.weights.update import WeightUpdate
 
@@ -15,54 +16,92 @@ PROBLEMS_SHOWN = 3
 
 
 class Evaluation:
-    """Every held-out task, played once on one version. It keeps that snapshot for any generator that joins in."""
+    """Runs every held-out task once on one weight version. It keeps those weights for any generator that joins."""
 
-    def __init__(self, snapshot: WeightUpdate, sets: list[str]) -> None:
-        """`sets` names the evaluation set of each task."""
-        self.snapshot = snapshot
-        self.pending = set(range(len(sets)))
-        self._sets = sets
+    def __init__(self, weights: WeightUpdate, set_names: list[str]) -> None:
+        """`set_names` has the name of each task's evaluation set."""
+        self.weights = weights
+        self.pending = set(range(len(set_names)))
+        """The group ids that no generator holds."""
+        self._set_names = set_names
         self._results: list[Result] = []
 
     @property
     def outstanding(self) -> int:
-        return len(self._sets) - len(self._results)
+        """The number of tasks without a result."""
+        return len(self._set_names) - len(self._results)
 
     def lease(self) -> int:
-        draw = min(self.pending)
-        self.pending.remove(draw)
-        return draw
+        group_id = min(self.pending)
+        self.pending.remove(group_id)
+        return group_id
 
     def finish(self, result: Result) -> None:
-        version = self.snapshot.version.number
+        version = self.weights.version.number
         if result.versions not in (None, (version, version)):
             raise RunError(f"The evaluation of version {version} got tokens of versions {result.versions}")
         self._results.append(result)
-        name = self._sets[result.group_id]
-        if result.problem is not None:
-            failed = [self._sets[other.group_id] for other in self._results if other.problem is not None]
-            if 2 * failed.count(name) > self._sets.count(name):
-                raise RunError(f"Most evaluation tasks fail. The last one: {result.problem}")
-            if len(failed) <= PROBLEMS_SHOWN:
-                logger.warning("Left out of the evaluation: %s", result.problem)
+        if result.problem is None:
+            return
+        name = self._set_names[result.group_id]
+        failed = [self._set_names[other.group_id] for other in self._results if other.problem is not None]
+        if 2 * failed.count(name) > self._set_names.count(name):
+            raise RunError(f"Most evaluation tasks fail. The last one: {result.problem}")
+        if len(failed) <= PROBLEMS_SHOWN:
+            logger.warning("Left out of the evaluation: %s", result.problem)
 
     def metrics(self) -> dict[str, Any]:
-        """The first set's figures have plain names. Those of a named set also stand under `eval/NAME/`."""
-        sets: dict[str, list[Result]] = {}
+        """The row for metrics.jsonl. The first set's metrics have plain names, and a named set's `eval/NAME/`."""
+        by_set: dict[str, list[Result]] = {}
         for result in sorted(self._results, key=lambda result: result.group_id):
-            sets.setdefault(self._sets[result.group_id], []).append(result)
-        figures = {name: set_figures(results) for name, results in sets.items()}
-        named = {f"eval/{name}/{k}": v for name in figures if name != HELD_OUT for k, v in figures[name].items()}
-        return {"kind": "eval", "step": self.snapshot.version.number} | next(iter(figures.values())) | named
+            by_set.setdefault(self._set_names[result.group_id], []).append(result)
+        row: dict[str, Any] = {"kind": "eval", "step": self.weights.version.number}
+        for index, (name, results) in enumerate(by_set.items()):
+            metrics = set_metrics(results)
+            if index == 0:
+                row |= metrics
+            if name != HELD_OUT:
+                row |= {f"eval/{name}/{key}": value for key, value in metrics.items()}
+        return row
 
 
-def set_figures(results: list[Result]) -> dict[str, Any]:
+def set_metrics(results: list[Result]) -> dict[str, Any]:
+    """The metrics of one evaluation set."""
     rewards = [result.reward for result in results if result.reward is not None]
+    parts = mean_by_name(result.parts for result in results)
     return {
         "reward": statistics.fmean(rewards),
-        "reward_stderr": statistics.stdev(rewards) / len(rewards) ** 0.5 if rewards[1:] else None,
+        "reward_stderr": statistics.stdev(rewards) / len(rewards) ** 0.5 if len(rewards) > 1 else None,
         "tasks": len(rewards),
         "failed": len(results) - len(rewards),
         **mean_by_name(result.passes for result in results),
-        **{f"reward/{name}": mean for name, mean in mean_by_name(result.parts for result in results).items()},
+        **{f"reward/{name}": mean for name, mean in parts.items()},
     }
+
+
+def evaluation_result(group: Group) -> Result:
+    """Reduces an evaluated group to its metrics. Its tokens never leave the generator."""
+    if not group.rewards:
+        cause = group.error or "it was not scored"
+        return Result(group.id, f"task {group.task_id}: {cause}", None)
+    parts = group.metrics | mean_by_name(trajectory.parts for trajectory in group.trajectories)
+    reward = statistics.fmean(group.rewards)
+    return Result(group.id, None, group.version_range(), reward, parts=parts, passes=_pass_at_k(group))
+
+
+def _pass_at_k(group: Group) -> dict[str, float]:
+    """The chance that at least one of k scored episodes passes, for each power of 2 and for the group's size."""
+    size = len(group.trajectories)
+    scored = len(group.rewards)
+    failed = scored - sum(_passes(trajectory) for trajectory in group.trajectories)
+    powers = {2**exponent for exponent in range(size.bit_length())}
+    ks = sorted(k for k in powers | {size} if k <= scored)
+    return {f"pass@{k}": 1 - math.comb(failed, k) / math.comb(scored, k) for k in ks}
+
+
+def _passes(trajectory: Trajectory) -> bool:
+    """Whether an episode counts as solved. Parts named `correct` decide, since bonuses blur the total reward."""
+    if trajectory.reward is None:
+        return False
+    verdicts = [part for name, part in trajectory.parts.items() if name.endswith("/correct") and part is not None]
+    return min(verdicts, default=trajectory.reward) >= 1

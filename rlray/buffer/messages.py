@@ -1,9 +1,11 @@
-"""What generators and the learner say to the buffer, and what it answers."""
+"""The values that generators and the learner exchange with the buffer. `BufferService` declares the calls."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from rlray.data.task import PreflightTask, Task
+from rlray.data.packed import PackedGroup, TokenCounts, pack_group
+from rlray.data.task import Task
+from rlray.data.trajectory import Advantages, Group
 from rlray.weights.update import PolicyVersion, WeightUpdate
 
 
@@ -14,16 +16,18 @@ class LeaseId(NamedTuple):
 
 @dataclass(frozen=True)
 class Lease:
+    """A task that one generator is to run a group of episodes for."""
+
     id: LeaseId
     task: Task
     seeds: tuple[int, ...]
-    """One for each play."""
+    """One for each episode."""
     group_id: int
-    """The task's place in the training stream, or in the evaluation set."""
+    """The task's position in the training stream, or among the evaluation's tasks."""
     step: int
-    """The step that will train it, or the version that it evaluates."""
+    """The step that will train the group, or the weight version that it evaluates."""
     eval_set: str | None
-    """None for training."""
+    """The name of its evaluation set, or None for training."""
 
     @property
     def evaluation(self) -> bool:
@@ -32,97 +36,126 @@ class Lease:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """A generator's whole state. It is its heartbeat and its request for work."""
+    """A generator's report of its state. It renews the generator's leases and asks for more."""
 
     generator: str
     serving: PolicyVersion | None
     loading: PolicyVersion | None
     held: frozenset[LeaseId]
-    room: int
-    """How many more episodes it wants."""
-    in_episode: bool = False
-    """Whether any of its episodes has got a place in the environment."""
+    capacity: int
+    """How many more episodes it can run."""
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """The buffer's answer to a heartbeat."""
+
     leases: list[Lease]
     revoked: frozenset[LeaseId]
     weights: WeightUpdate | None
-    """The weights to load next."""
-    others_in_episode: bool = False
+    """The update that the generator should load next."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """A played task. The buffer decides from these few fields, and never opens `group`."""
+    """What a generator returns for a lease."""
 
     group_id: int
     problem: str | None
-    """Why it cannot be used, or None."""
+    """Why the group cannot be used, or None."""
     versions: tuple[int, int] | None
-    """The oldest and the newest version among its tokens."""
+    """The oldest and the newest weight version among its tokens."""
     reward: float | None = None
-    group: bytes = b""
-    """For training: the pickled TensorDict."""
+    """For an evaluation, the group's mean reward."""
+    group: PackedGroup | None = None
+    """For training, the group itself."""
     parts: dict[str, float] = field(default_factory=dict)
     """For an evaluation, the means of the reward's parts."""
     passes: dict[str, float] = field(default_factory=dict)
-    """For an evaluation, its `pass@k`."""
+    """For an evaluation, `pass@k` for each k."""
     flat: bool = False
     """Whether its rewards are all equal."""
     steps: tuple[int, ...] = ()
-    """The batches that it has been in."""
+    """The steps whose batches it has been in. With replay there may be several."""
+
+    @property
+    def replayed(self) -> bool:
+        """Whether it was trained before the last of its `steps`."""
+        return len(self.steps) > 1
+
+    @property
+    def packed(self) -> PackedGroup:
+        assert self.group is not None, "only a training result has its group"
+        return self.group
+
+
+def training_result(group: Group) -> Result:
+    problem = f"task {group.task_id}: {group.problem}" if group.problem else None
+    return Result(group.id, problem, group.version_range(), group=pack_group(group), flat=group.equal_rewards)
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The groups of one step, with their tokens. It stays in the buffer's process."""
+
     step: int
     results: list[Result]
     rejected: list[Result]
-    """The filtered and set-aside draws whose places the others took."""
+    """The groups that were filtered or set aside, and that others have replaced."""
+
+
+@dataclass(frozen=True)
+class BatchSummary:
+    """What every learner rank is told of a batch. Each then fetches the tokens of its own episodes."""
+
+    step: int
+    groups: list[Group]
+    """Without their segments and messages."""
+    counts: dict[int, TokenCounts]
+    """By group id."""
 
 
 @dataclass(frozen=True)
 class Delivery:
-    batch: Batch | None
-    evaluations: list[dict[str, Any]]
-    """The metrics row of each that has ended."""
+    """The buffer's answer when the learner asks for a batch."""
+
+    batch: BatchSummary | None
     awaited: str
-    """What is still outstanding, in words."""
+    """The evaluations and the batch that are still running, in words. Empty if there are none."""
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """What the learner adds to the record of a step."""
+
+    advantages: list[Advantages]
+    """For each group of the batch."""
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Restored:
+    """What the learner needs to know once the buffer has gone back to a checkpoint."""
+
+    step: int
+    has_eval_tasks: bool
+    evaluated: frozenset[int]
+    """The weight versions whose evaluation is recorded."""
 
 
 @dataclass(frozen=True)
 class BufferState:
-    """The ledger after a step. Every draw below `cursor` that it does not list is accounted for in those steps."""
+    """The ledger after a step, as a checkpoint holds it.
+
+    A group id below `cursor` that is not in `steps` has been trained or rejected by then.
+    """
 
     step: int = 0
     cursor: int = 0
+    """The next group id that has never been leased."""
     fingerprint: str | None = None
+    """Identifies the task stream."""
     steps: dict[int, int | None] = field(default_factory=dict)
-    """The step of each open draw. None takes the next free place."""
+    """For each open group id, the step that will train it. None stands for the next step that has a free slot."""
     results: list[Result] = field(default_factory=list)
-    """The open draws that are finished, and the trained ones that may be replayed."""
-
-
-class BufferClient(Protocol):
-    """The buffer as the other actors see it. Any call may raise DisconnectedError."""
-
-    async def preflight_tasks(self) -> list[PreflightTask]:
-        """The tasks to check before training."""
-
-    async def heartbeat(self, state: Heartbeat, results: dict[LeaseId, Result]) -> tuple[Assignment, int]:
-        """Files the results, and gives orders at once, with a revision for `changed`."""
-
-    async def changed(self, revision: int) -> None:
-        """Returns when there may be new orders, or after a second."""
-
-    async def restore(self, cut: BufferState, branch: bool) -> bool:
-        """Opens training. Says whether there are tasks to evaluate on."""
-
-    async def publish(self, snapshot: WeightUpdate, evaluate: bool) -> None: ...
-
-    async def collect(self, step: int | None) -> Delivery:
-        """Waits up to a second for the batch of `step` or a finished evaluation."""
-
-    async def cut(self) -> BufferState: ...
+    """The open groups that are finished, and the trained ones that may be replayed."""

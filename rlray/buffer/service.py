@@ -1,85 +1,241 @@
-"""Gives the buffer a clock and lets callers wait for it to change."""
+"""The buffer's interface: every call that a generator, a learner rank or the supervisor can make."""
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from rlray.buffer.buffer import Buffer
-from rlray.buffer.messages import Assignment, BufferState, Delivery, Heartbeat, LeaseId, Result
+from rlray.buffer.checkpoint import load_state
+from rlray.buffer.messages import (
+    Assignment,
+    Batch,
+    BatchSummary,
+    BufferState,
+    Delivery,
+    Heartbeat,
+    LeaseId,
+    Restored,
+    Result,
+    StepReport,
+)
+from rlray.buffer.writer import RunWriter
+from rlray.data.packed import PackedGroup
 from rlray.data.task import PreflightTask
 from rlray.errors import RunError
+from rlray.store.checkpoints import Checksums
+from rlray.store.location import Location
 from rlray.weights.update import WeightUpdate
 
+# The most seconds for which a call waits for a change. The caller then asks again.
 LONG_POLL = 1.0
 
 
-class _Bell:
+class BufferService:
+    """Adds a clock, waiting and a writer thread to the `Buffer` state machine.
+
+    Other actors call these same methods through `cluster.links.BufferLink`, and may then get a DisconnectedError.
+    """
+
+    def __init__(self, buffer: Buffer, preflight_tasks: Iterable[PreflightTask], writer: RunWriter) -> None:
+        self.buffer = buffer
+        self._preflight_tasks = list(preflight_tasks)
+        self._writer = writer
+        self._writer_thread = ThreadPoolExecutor(1, thread_name_prefix="writer")
+        # Two signals, or each result would wake every generator.
+        self._for_generators = _Signal()
+        self._for_learner = _Signal()
+        self._run_failure: RunError | None = None
+        """Why the results show that the run cannot go on. The learner gets it when it next waits."""
+        self._write_failure: Exception | None = None
+        """What the writer has raised. The learner also gets it when it next has something written."""
+        self._batch: Batch | None = None
+        """The batch that the learner is training."""
+        self._batch_groups: dict[int, PackedGroup] = {}
+        self._done_with: float = -1
+        """The last weight version that the learner has recorded and, if that was due, checkpointed."""
+
+    # Calls of the generators and the supervisor.
+
+    async def preflight_tasks(self) -> list[PreflightTask]:
+        """The tasks to check before training."""
+        return self._preflight_tasks
+
+    async def heartbeat(self, heartbeat: Heartbeat, results: dict[LeaseId, Result]) -> tuple[Assignment, int]:
+        """Accepts a generator's results. Returns its assignment, and the revision to pass to `wait_for_change`."""
+        revision = self.buffer.revision
+        for lease_id, result in results.items():
+            try:
+                self.buffer.submit(lease_id, result)
+            except RunError as error:  # It concerns the run and not this generator.
+                self._run_failure = self._run_failure or error
+        if results:
+            self._record_evaluations()
+            self._for_learner.notify()
+        now = time.monotonic()
+        assignment = self.buffer.heartbeat(heartbeat, now)
+        self.buffer.expire(now)
+        if self.buffer.revision != revision:
+            self._for_generators.notify()
+        return assignment, self.buffer.revision
+
+    async def wait_for_change(self, revision: int) -> None:
+        """Returns when there may be a new assignment, or after a long poll."""
+        await self._for_generators.wait_until(lambda: self.buffer.revision != revision)
+
+    async def dismiss(self, generator: str) -> None:
+        """Offers the leases of a generator that is gone to the others."""
+        self.buffer.dismiss(generator)
+        self._for_generators.notify()
+
+    # Calls of the learner.
+
+    async def restore(self, checkpoint: Location | None, branch: bool, claim: str) -> Restored:
+        """Goes back to a checkpoint, or to the start, and removes the run's later records.
+
+        `claim` is the learner's claim on the run's folder, under which the writer writes too.
+        """
+        state = await asyncio.to_thread(load_state, checkpoint) if checkpoint else BufferState()
+        self.buffer.restore(state, branch)
+        evaluated = await self._write(self._writer.roll_back, state.step, claim)
+        return Restored(state.step, bool(self.buffer.held_out), evaluated)
+
+    async def publish(self, update: WeightUpdate, evaluate: bool) -> None:
+        """Announces a weight version to the generators."""
+        self.buffer.publish(update, evaluate)
+        self._for_generators.notify()
+
+    async def next_batch(self, step: int) -> Delivery:
+        """Waits up to a long poll for the batch of `step`."""
+        await self._wait_as_learner(step - 1, lambda: self.buffer.has_batch(step))
+        batch = self.buffer.take_batch(step)
+        if batch is None:
+            return Delivery(None, self.buffer.awaited(step))
+        self._batch = batch
+        self._batch_groups = {result.group_id: result.packed for result in batch.results}
+        groups = [packed.summary for packed in self._batch_groups.values()]
+        counts = {group_id: packed.counts for group_id, packed in self._batch_groups.items()}
+        return Delivery(BatchSummary(step, groups, counts), self.buffer.awaited(None))
+
+    async def tokens(self, episodes: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The packed segments of some episodes of the current batch, each given as its group id and its index."""
+        return [self._batch_groups[group_id].tokens[index] for group_id, index in episodes]
+
+    async def group(self, group_id: int) -> PackedGroup:
+        """One group of the current batch, with its tokens and messages."""
+        return self._batch_groups[group_id]
+
+    async def record_step(self, report: StepReport) -> None:
+        """Has the current batch recorded in the background.
+
+        It first waits for the step before, so at most one batch waits for the disk.
+        """
+        await self.flush()
+        assert self._batch is not None
+        self._write_later(self._writer.record_step, self._batch, report)
+        self._batch = None
+        self._batch_groups = {}
+
+    async def save_state(self, checkpoint: Location) -> Checksums:
+        """Adds the ledger to a checkpoint that is being written, once all records up to its step are complete."""
+        return await self._write(self._writer.save_state, self.buffer.state(), checkpoint)
+
+    async def checkpoint_saved(self) -> None:
+        """Has the checkpoints that are no longer needed removed."""
+        await self._write(self._writer.prune_checkpoints, self.buffer.evaluating)
+
+    async def wait_for_evaluations(self) -> Delivery:
+        """Waits up to a long poll for all evaluations to end."""
+        await self._wait_as_learner(math.inf, lambda: not self.buffer.evaluating)
+        return Delivery(None, self.buffer.awaited(None))
+
+    async def flush(self) -> bool:
+        """Waits for the writer. Returns whether every evaluation that was begun is now recorded."""
+        all_evaluated = not self.buffer.evaluating
+        await self._write(lambda: None)
+        return all_evaluated
+
+    # Calls within the buffer's own process.
+
+    async def evaluate(self, update: WeightUpdate) -> dict[str, Any]:
+        """For a run without a learner: evaluates one weight version, and returns its metrics without recording them."""
+        await self.publish(update, evaluate=True)
+        while True:
+            self._raise_failure()
+            for row in self.buffer.take_evaluations():
+                return row
+            await self._for_learner.wait()
+
+    def close(self) -> None:
+        """Waits for the writer's thread to end."""
+        self._writer_thread.shutdown()
+
+    async def _wait_as_learner(self, done_with: float, condition: Callable[[], bool]) -> None:
+        self._done_with = done_with
+        self._record_evaluations()
+        await self._for_learner.wait_until(lambda: self._failure is not None or condition())
+        self._raise_failure()
+
+    def _record_evaluations(self) -> None:
+        """Has finished evaluations recorded, each after its own step's row and checkpoint."""
+        if self._failure is not None:
+            return
+        unrecorded = self.buffer.evaluating
+        for row in self.buffer.take_evaluations(self._done_with):
+            unrecorded = unrecorded - {row["step"]}
+            self._write_later(self._writer.record_evaluation, row, unrecorded)
+
+    @property
+    def _failure(self) -> Exception | None:
+        return self._write_failure or self._run_failure
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    async def _write(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a function in the writer's thread, after all earlier writes, and returns its result."""
+        result = await self._write_later(function, *arguments)
+        if self._write_failure is not None:
+            raise self._write_failure
+        return result
+
+    def _write_later(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        """Queues a function for the writer's thread. Once one has failed no later one runs, so records have no gap."""
+
+        def write() -> Any:
+            if self._write_failure is not None:
+                return None
+            try:
+                return function(*arguments)
+            except Exception as error:  # noqa: BLE001 - The learner raises it, and the supervisor judges it.
+                self._write_failure = error
+                return None
+
+        future = asyncio.get_running_loop().run_in_executor(self._writer_thread, write)
+        future.add_done_callback(lambda _: self._for_learner.notify())
+        return future
+
+
+class _Signal:
+    """Lets coroutines wait until they are notified."""
+
     def __init__(self) -> None:
         self._event = asyncio.Event()
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         self._event.set()
         self._event.clear()
 
-    async def until(self, condition: Callable[[], bool]) -> None:
-        """Tries the condition at each ring, and gives up after a long poll."""
+    async def wait(self) -> None:
+        await self._event.wait()
+
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Tests the condition at each notification, and gives up after a long poll."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LONG_POLL):
                 while not condition():
-                    await self._event.wait()
-
-
-class BufferService:
-    """A BufferClient within one process. The buffer's actor forwards its calls here."""
-
-    def __init__(self, buffer: Buffer, preflight_tasks: Iterable[PreflightTask]) -> None:
-        self.buffer, self._specimens = buffer, list(preflight_tasks)
-        # Apart, or each result would wake every generator's wait, and those that they have given up as well.
-        self._for_generators, self._for_learner = _Bell(), _Bell()
-        self._failure: RunError | None = None
-
-    async def preflight_tasks(self) -> list[PreflightTask]:
-        return self._specimens
-
-    async def heartbeat(self, state: Heartbeat, results: dict[LeaseId, Result]) -> tuple[Assignment, int]:
-        revision, now = self.buffer.revision, time.monotonic()
-        for lease, result in results.items():
-            self._submit(lease, result)
-        orders = self.buffer.heartbeat(state, now)
-        self.buffer.expire(now)
-        if self.buffer.revision != revision:
-            self._for_generators.ring()
-        return orders, self.buffer.revision
-
-    async def changed(self, revision: int) -> None:
-        await self._for_generators.until(lambda: self.buffer.revision != revision)
-
-    def _submit(self, lease: LeaseId, result: Result) -> None:
-        self._for_learner.ring()
-        try:
-            self.buffer.submit(lease, result)
-        except RunError as error:  # The run's fault and not this generator's, so whoever collects is told.
-            self._failure = self._failure or error
-
-    async def dismiss(self, generator: str) -> None:
-        self.buffer.dismiss(generator)
-        self._for_generators.ring()
-
-    async def restore(self, cut: BufferState, branch: bool) -> bool:
-        self.buffer.restore(cut, branch)
-        return bool(self.buffer.held_out)
-
-    async def publish(self, snapshot: WeightUpdate, evaluate: bool) -> None:
-        self.buffer.publish(snapshot, evaluate)
-        self._for_generators.ring()
-        self._for_learner.ring()
-
-    async def collect(self, step: int | None) -> Delivery:
-        await self._for_learner.until(lambda: self._failure is not None or self.buffer.can_deliver(step))
-        if self._failure is not None:
-            raise self._failure
-        return self.buffer.collect(step)
-
-    async def cut(self) -> BufferState:
-        return self.buffer.cut()
+                    await self.wait()

@@ -1,65 +1,55 @@
-"""The buffer's client and the ends of the weight transports, over Ray."""
+"""How actors reach each other over Ray: the buffer's calls, the object store, and a broadcast's receivers."""
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, cast
 
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
-from rlray.buffer.messages import Assignment, BufferState, Delivery, Heartbeat, LeaseId, Result
+from rlray.buffer.service import BufferService
 from rlray.cluster.session import several_nodes
-from rlray.data.task import PreflightTask
 from rlray.errors import DisconnectedError
-from rlray.weights.update import WeightUpdate
 
 if TYPE_CHECKING:
     from rlray.weights.broadcast import BroadcastInfo
 
 
 class BufferLink:
-    """Calls whichever buffer actor is attached, each time under a deadline."""
+    """Stands in for the `BufferService` of whichever buffer actor is attached. Each call has a deadline."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._handle: Any = None
-        self.attached = asyncio.Event()
+        self._attached = asyncio.Event()
 
     def attach(self, handle: Any) -> None:
         self._handle = handle
-        self.attached.set()
+        self._attached.set()
 
-    async def _call(self, method: str, *args: Any) -> Any:
-        await self.attached.wait()  # The supervisor holds the buffer to its start timeout.
+    @property
+    def service(self) -> BufferService:
+        """This link, with the type whose methods it forwards."""
+        return cast(BufferService, self)
+
+    def __getattr__(self, method: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+        if method not in vars(BufferService):
+            raise AttributeError(method)
+        return functools.partial(self._call, method)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        await self._attached.wait()  # The supervisor holds the buffer to its start timeout.
         try:
             async with asyncio.timeout(self._timeout):
-                return await _result(self._handle.call.remote(method, *args))
+                return await _result(self._handle.call.remote(method, *arguments))
         except TimeoutError:
             raise DisconnectedError(f"The buffer did not answer `{method}` within {self._timeout:g} s") from None
 
-    async def preflight_tasks(self) -> list[PreflightTask]:
-        return await self._call("preflight_tasks")
-
-    async def heartbeat(self, state: Heartbeat, results: dict[LeaseId, Result]) -> tuple[Assignment, int]:
-        return await self._call("heartbeat", state, results)
-
-    async def changed(self, revision: int) -> None:
-        await self._call("changed", revision)
-
-    async def restore(self, cut: BufferState, branch: bool) -> bool:
-        return await self._call("restore", cut, branch)
-
-    async def publish(self, snapshot: WeightUpdate, evaluate: bool) -> None:
-        await self._call("publish", snapshot, evaluate)
-
-    async def collect(self, step: int | None) -> Delivery:
-        return await self._call("collect", step)
-
-    async def cut(self) -> BufferState:
-        return await self._call("cut")
-
 
 async def _result(reference: Any) -> Any:
+    """Awaits a call of the buffer. What the service raised is raised here, and Ray's own errors as disconnections."""
     try:
         return await reference
     except RayTaskError as error:
@@ -71,7 +61,7 @@ async def _result(reference: Any) -> Any:
 
 
 class RayObjects:
-    """Needs no fixed membership: whoever holds a handle can fetch it. Ray brings it to each node once."""
+    """Ray's object store as an `ObjectStore`. Whoever holds a handle can fetch it, and each node gets one copy."""
 
     @property
     def node(self) -> str:
@@ -91,7 +81,7 @@ class RayObjects:
 
 
 class GeneratorLinks:
-    """A broadcast's audience: the generators that the supervisor has told the learner of. Its calls block."""
+    """A broadcast's `Receivers`: the generators that the supervisor has told the learner of. Its calls block."""
 
     def __init__(self) -> None:
         self.handles: dict[str, Any] = {}
@@ -103,20 +93,21 @@ class GeneratorLinks:
 
     def roll_call(self, timeout: float) -> set[str]:
         self._present = dict(self.handles)
-        return _affirmed({name: handle.roll_call.remote() for name, handle in self._present.items()}, timeout)
+        return _answered_true({name: handle.roll_call.remote() for name, handle in self._present.items()}, timeout)
 
-    def invite(self, ticket: "BroadcastInfo") -> None:
-        self._attending = {name: self._present[name].attend.remote(ticket) for name in ticket.members}
+    def invite(self, info: "BroadcastInfo") -> None:
+        self._attending = {name: self._present[name].attend.remote(info) for name in info.members}
 
     def confirmed(self, timeout: float) -> set[str]:
-        return _affirmed(self._attending, timeout)
+        return _answered_true(self._attending, timeout)
 
 
-def _affirmed(answers: dict[str, Any], timeout: float) -> set[str]:
-    """Who says yes in time. The dead fail at once."""
-    ray.wait(list(answers.values()), num_returns=len(answers), timeout=timeout)
+def _answered_true(calls: dict[str, Any], timeout: float) -> set[str]:
+    """The names whose call returns True in time. A dead actor's call fails at once."""
+    ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout)
     names = set()
-    for name, answer in answers.items():
+    for name, call in calls.items():
         with contextlib.suppress(RayError):
-            names |= {name} if ray.get(answer, timeout=0) else set()
+            if ray.get(call, timeout=0):
+                names.add(name)
     return names

@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.service import BufferService
+from rlray.buffer.writer import RunWriter
 from rlray.cluster.actor import Actor, ActorSpec, State
-from rlray.cluster.links import GeneratorLinks, RayObjects
+from rlray.cluster.links import BufferLink, GeneratorLinks, RayObjects
 from rlray.cluster.metrics import stat_logger
 from rlray.envs.tasks import RunTasks
 from rlray.errors import UserError
 from rlray.host import Tether
 from rlray.monitor.gauges import run_label
 from rlray.store.run_folder import RunFolder
-from rlray.weights.rendezvous import Rendezvous
+from rlray.weights.rendezvous import Address, Rendezvous
 from rlray.weights.update import PolicyVersion, WeightUpdate
 
 if TYPE_CHECKING:
@@ -33,7 +34,10 @@ CHECKED_PROMPTS = 1000
 
 
 async def _import(module: str) -> Any:
-    """In a thread, so that heartbeats go on. Looking for garbage among what is imported would add an eighth."""
+    """Imports a module in a thread, so that health checks go on.
+
+    The garbage collector is off meanwhile, since searching the imported objects would add an eighth to the time.
+    """
     gc.disable()
     try:
         return await asyncio.to_thread(importlib.import_module, module)
@@ -43,19 +47,23 @@ async def _import(module: str) -> Any:
 
 
 class BufferActor(Actor):
+    """Hosts the `BufferService`. The rows that its writer records go to the driver as events."""
+
     _service: BufferService | None = None
 
-    async def call(self, method: str, *args: Any) -> Any:
-        return await getattr(self._service, method)(*args)
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """The other end of `BufferLink`."""
+        return await getattr(self._service, method)(*arguments)
 
-    async def _open(self) -> BufferService:
+    async def _make_service(self) -> BufferService:
         tasks = await asyncio.to_thread(RunTasks, self._config)
         buffer = Buffer(self._config, tasks.training, tasks.evaluation, self._spec.restart_id)
-        return BufferService(buffer, tasks.preflight_tasks(CHECKED_PROMPTS))
+        writer = RunWriter(self._config, report=self._events.append)
+        return BufferService(buffer, tasks.preflight_tasks(CHECKED_PROMPTS), writer)
 
     async def _work(self) -> bool:
-        self._service = await self._open()
-        return await asyncio.Event().wait()
+        self._service = await self._make_service()
+        return await asyncio.Event().wait()  # It serves until it is killed.
 
     def _state(self) -> State:
         if self._service is None:
@@ -65,67 +73,68 @@ class BufferActor(Actor):
 
 
 class EvaluatingBufferActor(BufferActor):
-    """For a run without a learner: has the model's own files evaluated."""
-
-    _awaited = "the tasks"
+    """The buffer of `rlray eval`, which has no learner. It has the model's own files evaluated."""
 
     async def _work(self) -> bool:
-        service = await self._open()
+        service = await self._make_service()
         if not service.buffer.held_out:
             raise UserError(
                 "There is nothing to evaluate. Set env.eval_path, env.holdout or eval.sets, and eval.tasks above 0."
             )
-        await service.publish(WeightUpdate(PolicyVersion(self._spec.restart_id, 0), None), evaluate=True)
         self._service = service
-        while not (delivery := await service.collect(None)).evaluations:
-            self._awaited = delivery.awaited
-        self._events.append(delivery.evaluations[0])
+        own_files = WeightUpdate(PolicyVersion(self._spec.restart_id, 0), None)
+        self._events.append(await service.evaluate(own_files))
         return True
 
     def _state(self) -> State:
-        return State(f"waiting for {self._awaited}", ready=self._service is not None)
+        if self._service is None:
+            return State("reading the tasks")
+        return State(f"waiting for {self._service.buffer.awaited(None) or 'the driver'}", ready=True)
 
 
-class _Rank(Actor):
-    _activity = "checking the run's folder"
-
-    async def _join(self, rank: int, meeting: Any) -> Any:
-        await asyncio.to_thread(RunFolder(self._config.output).check_shared, self._spec.claim, self._node)
-        self._activity = "importing its libraries"
-        build = await _import("rlray.learner.build")
-        self._activity = "meeting the other ranks"
-        self._team = await asyncio.to_thread(build.form_team, self._config, rank, self._node, meeting, self._spec.gpus)
-        return build
-
-
-class LearnerActor(_Rank):
-    """Rank 0."""
+class LearnerActor(Actor):
+    """Hosts the `LearnerLoop` of one rank."""
 
     _loop: "LearnerLoop | None" = None
+    _activity = "checking the run's folder"
     _version_word = "step"
 
-    def __init__(self, spec: ActorSpec) -> None:
+    def __init__(self, spec: ActorSpec, rank: int, address: Address | None) -> None:
+        """Ranks above 0 get the `address` of rank 0."""
         super().__init__(spec)
-        self._generators = GeneratorLinks()
-        self._meeting = Rendezvous(self._node) if self._config.learner.workers > 1 else None
+        self._rank = rank
+        self._receivers = GeneratorLinks()
+        self._rendezvous: Rendezvous | Address | None = address
+        if rank == 0 and self._config.learner.workers > 1:
+            self._rendezvous = Rendezvous(self._node)
+        # Some of its calls wait for the disk. The supervisor notices a frozen buffer long before this deadline.
+        recovery = self._config.recovery
+        self._link = BufferLink(recovery.heartbeat_timeout + recovery.start_timeout + recovery.progress_timeout)
 
-    async def address(self) -> Any:
-        """Where the other ranks meet it."""
-        return self._meeting and self._meeting.address
+    async def address(self) -> Address | None:
+        """Where the other ranks connect to rank 0."""
+        return self._rendezvous.address if isinstance(self._rendezvous, Rendezvous) else None
 
-    async def meet(self, generators: dict[str, Any]) -> None:
-        self._generators.handles = generators
+    async def set_receivers(self, generators: dict[str, Any]) -> None:
+        """Tells rank 0 the generators that a broadcast should reach, by name."""
+        self._receivers.handles = generators
 
     async def stop(self) -> None:
         if self._loop:
             self._loop.stop()
 
     async def _work(self) -> bool:
-        build = await self._join(0, self._meeting)
-        sender = build.make_sender(self._config, RayObjects(), self._generators, self._node)
-        module, job, report = await _import("rlray.learner.loop"), self._spec, self._events.append
+        config = self._config
+        spec = self._spec
+        await asyncio.to_thread(RunFolder(config.output).check_shared, spec.claim, self._node)
+        self._activity = "importing its libraries"
+        build = await _import("rlray.learner.build")
+        module = await _import("rlray.learner.loop")
+        self._activity = "connecting to the other ranks"
+        ranks = await asyncio.to_thread(build.join_ranks, config, self._rank, self._node, self._rendezvous, spec.gpus)
+        sender = build.make_sender(config, RayObjects(), self._receivers, self._node)
         loop: LearnerLoop = module.LearnerLoop(
-            job.config, job.restart_id, self._link, sender, report, self._team, smoke=job.mode == "smoke"
+            config, spec.restart_id, self._link.service, sender, ranks, smoke=spec.mode == "smoke"
         )
         self._loop = loop
         return await loop.run()
@@ -133,38 +142,22 @@ class LearnerActor(_Rank):
     def _state(self) -> State:
         if self._loop is None:
             return State(self._activity)
-        return State(self._loop.activity, self._loop.step is not None, self._loop.step)
-
-
-class FollowerActor(_Rank):
-    """A rank above 0. Its work ends only with a fault."""
-
-    _following = False
-
-    def __init__(self, spec: ActorSpec, rank: int, address: Any) -> None:
-        super().__init__(spec)
-        self._rank, self._address = rank, address
-
-    async def _work(self) -> bool:
-        build = await self._join(self._rank, self._address)
-        self._following = True
-        return bool(await asyncio.to_thread(build.follow, self._config, self._team))
-
-    def _state(self) -> State:
-        return State("following rank 0", ready=True) if self._following else State(self._activity)
+        return State(self._loop.activity, ready=self._loop.step is not None, version=self._loop.step)
 
 
 class GeneratorActor(Actor):
+    """Hosts a `Generator` and its engine."""
+
     _generator: "Generator | None" = None
     _checked = False
 
     def __init__(self, spec: ActorSpec) -> None:
         super().__init__(spec)
-        self._turn = asyncio.Event()
+        self._may_start_engine = asyncio.Event()
 
-    async def load(self) -> None:
-        """Lets it start its engine on a GPU that it shares."""
-        self._turn.set()
+    async def start_engine(self) -> None:
+        """Lets it start its engine on a GPU that it shares. On a GPU of its own it does not wait for this."""
+        self._may_start_engine.set()
 
     async def stop(self) -> None:
         if self._generator:
@@ -173,26 +166,29 @@ class GeneratorActor(Actor):
     async def roll_call(self) -> bool:
         return bool(await self._receiver.ready())
 
-    async def attend(self, ticket: "BroadcastInfo") -> bool:
-        return bool(await self._receiver.attend(ticket))
+    async def attend(self, info: "BroadcastInfo") -> bool:
+        return bool(await self._receiver.attend(info))
 
     async def _work(self) -> bool:
-        # vLLM's processes join this group, and go when the actor does.
+        spec = self._spec
+        # vLLM's processes join this process group, and end when the actor does.
         if os.getpgid(0) != os.getpid():
             os.setpgid(0, 0)
         self._tether = Tether(os.getpid())
-        build, job = await _import("rlray.generator.build"), self._spec
-        self._receiver = build.make_receiver(job.name, job.config, RayObjects(), self._node)
-        stats = partial(stat_logger, run=run_label(job.config), generator=job.name) if job.mode == "train" else None
+        build = await _import("rlray.generator.build")
+        self._receiver = build.make_receiver(spec.name, spec.config, RayObjects(), self._node)
+        stats = None
+        if spec.mode == "train":
+            stats = partial(stat_logger, run=run_label(spec.config), generator=spec.name)
         async with build.open_generator(
-            job.name,
-            job.config,
-            self._link,
+            spec.name,
+            spec.config,
+            self._link.service,
             self._receiver,
-            job.gpus,
-            checks=job.checks,
+            spec.gpus,
+            checks=spec.checks,
             before_loading=self._before_loading,
-            smoke=job.mode == "smoke",
+            smoke=spec.mode == "smoke",
             stats=stats,
         ) as generator:
             self._generator = generator
@@ -201,21 +197,20 @@ class GeneratorActor(Actor):
 
     async def _before_loading(self) -> None:
         self._checked = True
-        if self._spec.gpus % 1:
-            await self._turn.wait()
+        shares_gpu = self._spec.gpus % 1 != 0
+        if shares_gpu:
+            await self._may_start_engine.wait()
 
     def _state(self) -> State:
-        if (generator := self._generator) is None:
-            return State(
-                "starting its engine" if self._checked else "checking the code and the tasks",
-                checked=self._checked,
-            )
-        version, episodes = generator.serving and generator.serving.number, generator.episodes
+        generator = self._generator
+        if generator is None:
+            activity = "starting its engine" if self._checked else "checking the code and the tasks"
+            return State(activity, checked=self._checked)
         return State(
-            f"playing {episodes} episodes",
+            f"running {generator.episodes} episodes",
             ready=True,
-            version=version,
+            version=generator.serving.number if generator.serving else None,
             checked=True,
             update_seconds=generator.update_seconds,
-            episodes=episodes,
+            episodes=generator.episodes,
         )

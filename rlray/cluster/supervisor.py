@@ -12,7 +12,7 @@ from rlray.cluster.member import Member
 from rlray.cluster.metrics import RunMetrics
 from rlray.cluster.placement import Placement, Reservation, beside_the_driver
 from rlray.cluster.resources import fitted
-from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, FollowerActor, GeneratorActor, LearnerActor
+from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, GeneratorActor, LearnerActor
 from rlray.config import Config
 from rlray.envs.openenv.server import Server
 from rlray.errors import RunError
@@ -142,10 +142,12 @@ class Supervisor:
         if ranks := self._placement.needs.ranks:
             room = self._learner_room = self._learner_room or self._placement.reserve_for_the_learner()
             share = (self._placement.needs.rank.gpus, self._config.learner.cpus)
-            self._core.append(lead := Member(LearnerActor, "learner", self._assign("learner", *share), room.options()))
+            self._core.append(
+                lead := Member(LearnerActor, "learner", self._assign("learner", *share), room.options(), 0, None)
+            )
             for rank in range(1, ranks):
                 job, address = self._assign(f"learner-{rank}", *share), lead.handle.address.remote()
-                self._core.append(Member(FollowerActor, "learner", job, room.options(rank), rank, address))
+                self._core.append(Member(LearnerActor, "learner", job, room.options(rank), rank, address))
 
     def _seat_names(self) -> list[str]:
         return [f"generator in seat {index}" for index in range(self._count)]
@@ -259,15 +261,15 @@ class Supervisor:
         # The learner loads no weights without a buffer, and so none before the user's code has worked on a worker.
         self._checked = self._checked or any(generator.state.checked for generator in generators)
         held = lead is not buffer and not self._checked
-        if held:
-            lead.excuse()
-        for member in generators + ([] if held or lead is buffer else [lead]):
+        for rank in self._core[1:] if held else ():
+            rank.excuse()
+        for member in generators + ([] if held else self._core[1:]):
             if buffer.ready and member.buffer is not buffer:
                 member.handle.attach.remote(buffer.handle)
                 member.buffer = buffer
         audience = [generator for generator in generators if generator.ready]
         if lead is not buffer and audience != self._audience:
-            lead.handle.meet.remote({generator.name: generator.handle for generator in audience})
+            lead.handle.set_receivers.remote({generator.name: generator.handle for generator in audience})
             self._audience = audience
 
     def _let_engines_start(self) -> None:
@@ -279,7 +281,7 @@ class Supervisor:
                 if generator.state.checked:
                     generator.excuse()
             else:
-                generator.handle.load.remote()
+                generator.handle.start_engine.remote()
                 generator.may_load = True
 
     def _retire(self, generator: Member) -> None:

@@ -15,6 +15,7 @@ import torch
 from rlray.algorithms.advantages import make_estimator
 from rlray.algorithms.loss import Loss
 from rlray.buffer.buffer import other_tasks
+from rlray.buffer.checkpoint import saved_fingerprint
 from rlray.chat.renderer import Renderer
 from rlray.cluster.job_context import secret_values, with_lasting_paths
 from rlray.cluster.placement import Placement
@@ -32,7 +33,6 @@ from rlray.errors import TaskError, UserError
 from rlray.extras import require
 from rlray.generator.env_runner import EnvRunner, EnvRunners, open_env_runners
 from rlray.generator.preflight import check_tasks
-from rlray.learner.cuts import saved_fingerprint
 from rlray.models.spec import ModelSpec
 from rlray.monitor.progress import Progress
 from rlray.monitor.trackers.feeds import check_trackers

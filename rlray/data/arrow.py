@@ -1,15 +1,19 @@
-"""Groups as Arrow tables, one row an episode: the form in which they are stored."""
+"""Groups as Arrow tables with one row for each episode: the form in which they are stored."""
 
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rlray.data.history import History
-from rlray.data.trajectory import Advantage, Advantages, Group, Segment, Trajectory, Turn, by_turn
+from rlray.data.packed import PackedGroup, unpack_segments
+from rlray.data.trajectory import TOKEN_COLUMNS, Advantage, Advantages, Group, Segment, Trajectory, Turn, by_turn
 
+# Rows are converted and compressed about this many tokens at a time, so that a batch is never in memory twice.
+TABLE_TOKENS = 2**20
 FORMAT_VERSION = 1
 
 _TURN = pa.struct(
@@ -58,10 +62,11 @@ SCHEMA = pa.schema(
 
 
 def group_rows(
-    group: Group, step: int | None = None, advantages: Advantages | None = None, filtered: bool = False
+    packed: PackedGroup, step: int | None = None, advantages: Advantages | None = None, filtered: bool = False
 ) -> list[dict[str, Any]]:
-    """The rows of a group that was first trained at `step`, or else of one that was not or not yet."""
-    shared = {
+    """The rows of a group. `step` and `advantages` are those of its first training step, if it has had one."""
+    group = packed.summary
+    of_group = {
         "task_id": group.task_id,
         "group_id": group.id,
         "generator": group.generator,
@@ -72,69 +77,122 @@ def group_rows(
         "error": group.error,
     }
     if group.error is not None:
-        return [shared | {"status": "set_aside", "steps": [], "messages": "[]", "turns": [], "segments": []}]
-    untrained = "filtered" if filtered or group.problem else "ready" if step is None else "unscored"
-    return [
-        shared
-        | {
-            "step": None if advantage is None else step,
-            "steps": [] if advantage is None else [step],
-            "status": untrained if advantage is None else "trained",
+        return [of_group | {"status": "set_aside", "steps": [], "messages": "[]", "turns": [], "segments": []}]
+
+    if filtered or group.problem:
+        untrained_status = "filtered"
+    elif step is None:
+        untrained_status = "ready"
+    else:
+        untrained_status = "unscored"
+
+    rows = []
+    for index, trajectory in enumerate(group.trajectories):
+        advantage = advantages[index] if advantages else None
+        row = of_group | {
+            "step": None,
+            "steps": [],
+            "status": untrained_status,
             "reward": trajectory.reward,
             "advantage": advantage[0] if isinstance(advantage, list) else advantage,
-            "messages": json.dumps(trajectory.history.to_dicts(), ensure_ascii=False),
-            "turns": _turns(trajectory, advantage),
-            "segments": [vars(segment) for segment in trajectory.segments],
+            "messages": packed.messages[index],
+            "turns": _turn_rows(trajectory, advantage),
+            "segments": [vars(segment) for segment in unpack_segments(packed.tokens[index])],
             "ending": trajectory.ending,
             "seed": trajectory.seed,
             "extras": json.dumps(trajectory.extras),
             "reward_parts": trajectory.parts,
         }
-        for trajectory, advantage in zip(
-            group.trajectories, advantages or [None] * len(group.trajectories), strict=True
-        )
-    ]
+        if advantage is not None:
+            row |= {"step": step, "steps": [step], "status": "trained"}
+        rows.append(row)
+    return rows
 
 
-def _turns(play: Trajectory, advantage: Advantage | None) -> list[dict[str, Any]]:
+def _turn_rows(trajectory: Trajectory, advantage: Advantage | None) -> list[dict[str, Any]]:
     if advantage is None:
-        return list(map(vars, play.turns))
-    return [vars(turn) | {"advantage": x} for turn, x in zip(play.turns, by_turn(play, advantage), strict=True)]
+        return [vars(turn) for turn in trajectory.turns]
+    values = by_turn(trajectory, advantage)
+    return [vars(turn) | {"advantage": value} for turn, value in zip(trajectory.turns, values, strict=True)]
 
 
 def to_table(rows: Iterable[dict[str, Any]]) -> pa.Table:
     return pa.Table.from_pylist(list(rows), schema=SCHEMA)
 
 
-def from_table(table: pa.Table) -> list[Group]:
-    groups = []
-    for group_id, grouped in itertools.groupby(table.to_pylist(), key=lambda row: row["group_id"]):
+def to_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
+    """Yields the rows as tables of about TABLE_TOKENS tokens each."""
+    waiting = []
+    tokens = 0
+    for row in rows:
+        waiting.append(row)
+        tokens += sum(len(segment["token_ids"]) for segment in row["segments"])
+        if tokens >= TABLE_TOKENS:
+            yield to_table(waiting)
+            waiting = []
+            tokens = 0
+    if waiting:
+        yield to_table(waiting)
+
+
+def to_parquet(tables: Iterable[pa.Table]) -> bytes:
+    """The bytes of a Parquet file that has each table as a row group."""
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, SCHEMA, compression="zstd") as writer:
+        for table in tables:
+            writer.write_table(table.cast(SCHEMA))  # Parquet renames the items of lists.
+    return bytes(sink.getvalue())
+
+
+def from_parquet(data: bytes) -> Iterator[pa.Table]:
+    """Yields each row group of a Parquet file as a table."""
+    file = pq.ParquetFile(pa.BufferReader(data))
+    for index in range(file.num_row_groups):
+        yield file.read_row_group(index)
+
+
+def read_groups(tables: Iterable[pa.Table]) -> Iterator[Group]:
+    """Yields the groups that `group_rows` made the rows of."""
+    for group_id, grouped in itertools.groupby(_rows(tables), key=lambda row: row["group_id"]):
         rows = list(grouped)
         first = rows[0]
-        groups.append(
-            Group(
-                first["task_id"],
-                group_id,
-                [] if first["error"] is not None else [_trajectory(row) for row in rows],
-                first["generator"],
-                first["started"],
-                first["finished"],
-                dict(first["retries"]),
-                dict(first["metrics"]),
-                first["error"],
-            )
+        set_aside = first["error"] is not None
+        yield Group(
+            task_id=first["task_id"],
+            id=group_id,
+            trajectories=[] if set_aside else [_trajectory(row) for row in rows],
+            generator=first["generator"],
+            started=first["started"],
+            finished=first["finished"],
+            retries=dict(first["retries"]),
+            metrics=dict(first["metrics"]),
+            error=first["error"],
         )
-    return groups
+
+
+def _rows(tables: Iterable[pa.Table]) -> Iterator[dict[str, Any]]:
+    """Yields rows as Python values, except that their tokens become Segments without passing through lists."""
+    for table in tables:
+        rows = table.drop_columns("segments").to_pylist()
+        for row, segments in zip(rows, table["segments"], strict=True):
+            yield row | {"segments": [_segment(segment) for segment in segments]}
+
+
+def _segment(columns: pa.StructScalar) -> Segment:
+    return Segment(**{name: columns[name].values.to_numpy(zero_copy_only=False) for name in TOKEN_COLUMNS})
 
 
 def _trajectory(row: dict[str, Any]) -> Trajectory:
+    turns = []
+    for turn in row["turns"]:
+        turns.append(Turn(turn["segment"], turn["start"], turn["end"], turn["finish_reason"], turn["rewards"]))
     return Trajectory(
-        row["seed"],
-        History.from_dicts(json.loads(row["messages"])),
-        [Segment(**segment) for segment in row["segments"]],
-        [Turn(t["segment"], t["start"], t["end"], t["finish_reason"], t["rewards"]) for t in row["turns"]],
-        row["ending"],
-        row["reward"],
-        json.loads(row["extras"]),
-        dict(row["reward_parts"]),
+        seed=row["seed"],
+        history=History.from_dicts(json.loads(row["messages"])),
+        segments=row["segments"],
+        turns=turns,
+        ending=row["ending"],
+        reward=row["reward"],
+        extras=json.loads(row["extras"]),
+        parts=dict(row["reward_parts"]),
     )

@@ -1,4 +1,4 @@
-"""Conversations."""
+"""Conversations: messages, their tool calls, and the History that holds them."""
 
 import copy
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+# One ChatML message: its role, its content, and its end marker, which may be missing.
 _CHATML = re.compile(r"\s*<\|im_start\|>(\w+)(?:\r?\n|<\|im_sep\|>|\Z)(.*?)(<\|im_end\|>|(?=<\|im_start\|>)|\Z)", re.S)
 
 
@@ -44,11 +45,13 @@ class Message:
         if not isinstance(data, Mapping) or not isinstance(data.get("role"), str):
             raise ValueError(f"a message needs a role and a content, got {data!r:.80}")
         extra = dict(data)
-        role, content, calls = extra.pop("role"), extra.pop("content", None), extra.pop("tool_calls", None) or ()
+        role = extra.pop("role")
+        content = extra.pop("content", None)
+        calls = extra.pop("tool_calls", None) or ()
         unfinished = extra.pop("unfinished", None) or False
+        malformed_call = extra.pop("malformed_call", None)
         if not isinstance(unfinished, bool):
             raise ValueError(f"unfinished should be true or false, got {unfinished!r:.80}")
-        malformed_call = extra.pop("malformed_call", None)
         if content is None and calls:
             content = ""
         if not isinstance(content, str):
@@ -79,7 +82,7 @@ def assistant(content: str) -> Message:
 
 
 def tool_result(call: ToolCall | None, content: str) -> Message:
-    """The answer to a call. The answer to a malformed one has no call."""
+    """The message that answers a tool call. For a malformed call, `call` is None."""
     names = {"tool_call_id": call.id, "name": call.name} if call else {}
     text = content.encode(errors="replace").decode()  # A tokenizer cannot take half a surrogate pair.
     return Message("tool", text, extra={key: value for key, value in names.items() if value is not None})
@@ -111,7 +114,8 @@ class History:
             if not end and at < len(text):
                 raise ValueError(f"message {len(messages) + 1} ({role}) has no <|im_end|> before the next one")
             messages.append(Message(role, content, unfinished=not end))
-        if rest := text[at:].replace("<|endoftext|>", "").strip():
+        rest = text[at:].replace("<|endoftext|>", "").strip()
+        if rest:
             raise ValueError(f"expected <|im_start|> and a role after {len(messages)} messages, got {rest!r:.80}")
         return cls(messages)
 
@@ -119,7 +123,7 @@ class History:
         return [message.to_dict() for message in self._messages]
 
     def append(self, message: Message) -> None:
-        """A reply takes the place of the unfinished message that it continues."""
+        """Adds a message. A reply replaces the unfinished message that it continues."""
         if message.role == "assistant" and self.unfinished_reply is not None:
             self._messages.pop()
         self._messages.append(message)

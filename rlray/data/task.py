@@ -16,7 +16,7 @@ def derive_seed(*parts: int | str) -> int:
 class Task:
     id: str
     seed: int
-    """The same for all plays of one draw, so that a group plays one problem."""
+    """The same for all episodes of a group, so that they all get the same problem."""
     payload: dict[str, Any] = field(default_factory=dict)
     """A dataset row's columns as JSON values, without the prompt's unless a template made the prompt."""
     prompt: str | list[Any] | None = None
@@ -29,23 +29,24 @@ class PreflightTask(NamedTuple):
     """A task to check before training."""
 
     eval_set: str
-    """Whose template and reward it is tried on."""
+    """The evaluation set whose template and reward it is tried on."""
     where: str
+    """Its origin for an error message, such as a file and a row."""
     task: Task
 
 
 class TaskSource(Protocol):
-    """As text, it says how many tasks it has."""
+    """An endless stream of training tasks, and the held-out ones. Its `str` says how many tasks it has."""
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the same draw would give another task."""
+        """A text that changes whenever `task_at` would return other tasks."""
 
     def task_at(self, index: int) -> Task:
         """Task number `index` of the endless training stream."""
 
     def held_out(self, count: int) -> list[Task]:
-        """Up to `count` tasks that are never drawn; the same on every call."""
+        """Up to `count` tasks that are never trained on. Every call returns the same ones."""
 
     def preflight_tasks(self, longest: int | None) -> Iterator[tuple[str, Task]]:
-        """After where it came from: each task, or else the first and the `longest` by prompt."""
+        """Yields (location, task) pairs to validate: all with None, or else the first and the N longest prompts."""

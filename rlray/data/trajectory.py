@@ -1,4 +1,4 @@
-"""What an episode leaves behind, token by token."""
+"""Trajectories and groups: what episodes produce, token by token."""
 
 import statistics
 from collections import defaultdict
@@ -14,18 +14,19 @@ from rlray.data.history import History
 FinishReason = Literal["stop", "length"]
 # "done" is the environment's own end. The others are truncations.
 Ending = Literal["done", "max_turns", "max_tokens", "context"]
+# The weight version of a token that the model did not sample.
 UNSAMPLED = -1
-# What a group can be kept waiting by.
+# What a group's time is spent on.
 WAITS = ("generation", "environment", "reward", "weights")
 # Each function's unweighted reward as `name`, None where it gave none, and its named parts as `name/part`.
 Parts = dict[str, float | None]
 
 
-def mean_by_name(figures: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
+def mean_by_name(metrics: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
     """Each name's mean over the mappings that have a number for it."""
     values = defaultdict(list)
-    for each in figures:
-        for name, value in each.items():
+    for mapping in metrics:
+        for name, value in mapping.items():
             if value is not None:
                 values[name].append(value)
     return {name: statistics.fmean(numbers) for name, numbers in values.items()}
@@ -82,7 +83,7 @@ class Turn:
     end: int
     finish_reason: FinishReason
     rewards: list[float] = field(default_factory=list)
-    """One for each action that the environment rewarded. The last turn also has what the functions added."""
+    """One for each action that the environment rewarded. The last turn also has the reward functions' sum."""
 
 
 class EnvStep(NamedTuple):
@@ -91,11 +92,13 @@ class EnvStep(NamedTuple):
     observation: dict[str, Any] | None
     reward: float | None
     turn: int = -1
-    """Of the reply that held the action."""
+    """The number of the reply that held the action."""
 
 
 @dataclass
 class Trajectory:
+    """The record of one episode: its conversation, its tokens and its reward."""
+
     seed: int
     history: History
     segments: list[Segment]
@@ -122,11 +125,11 @@ class Trajectory:
 
 @dataclass
 class Group:
-    """The plays of one draw of a task."""
+    """The episodes that were run on one task. Advantages compare them with each other."""
 
     task_id: str
     id: int
-    """The draw's place in the task stream."""
+    """The task's position in the task stream. A task has a new group id in each epoch."""
     trajectories: list[Trajectory]
     generator: str = ""
     started: float = 0.0
@@ -135,11 +138,11 @@ class Group:
     retries: dict[str, int] = field(default_factory=dict)
     """Failed tries of an episode or the reward, by cause."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """Figures that the reward functions logged."""
+    """Metrics that the reward functions logged."""
     error: str | None = None
     """Why the task was set aside. Such a group has no trajectories."""
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
-    """Its time by each of WAITS, along its slowest episode. Files do not keep it."""
+    """How its slowest episode's time divides among WAITS. Files do not keep this."""
 
     @property
     def rewards(self) -> list[float]:
@@ -157,21 +160,22 @@ class Group:
         return self.error
 
     def version_range(self) -> tuple[int, int] | None:
-        """The oldest and the newest version that sampled a token."""
+        """The oldest and the newest weight version that sampled one of its tokens."""
         versions: list[int] = []
         for trajectory in self.trajectories:
             for segment in trajectory.segments:
-                sampled = segment.versions[segment.loss_mask]
+                sampled = np.compress(segment.loss_mask, segment.versions)
                 if len(sampled):
                     versions += [int(sampled.min()), int(sampled.max())]
         return (min(versions), max(versions)) if versions else None
 
 
-# One number for the whole episode, or one for each of its turns.
+# One number for the entire episode, or one for each of its turns.
 Advantage = float | list[float]
-# For each play of a group. None leaves it out.
+# For each episode of a group. None leaves the episode out of the loss.
 Advantages = Sequence[Advantage | None]
 
 
-def by_turn(play: Trajectory, advantage: Advantage) -> list[float]:
-    return advantage if isinstance(advantage, list) else [advantage] * len(play.turns)
+def by_turn(trajectory: Trajectory, advantage: Advantage) -> list[float]:
+    """An episode's advantage as one number for each turn."""
+    return advantage if isinstance(advantage, list) else [advantage] * len(trajectory.turns)

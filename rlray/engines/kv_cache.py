@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from rlray.models.forward import common_prefix, grouped_attention, hidden_states
+from rlray.data.packed import common_prefix
+from rlray.models.forward import grouped_attention, hidden_states
 
 Sequences = Mapping[Hashable, np.ndarray]
 """All token ids of each running sequence, by a key that identifies it from one pass to the next."""

@@ -5,7 +5,7 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from rlray.buffer.messages import BufferClient
+from rlray.buffer.service import BufferService
 from rlray.chat.renderer import Renderer
 from rlray.config import Config
 from rlray.engines.base import Engine
@@ -42,7 +42,7 @@ def make_receiver(name: str, config: Config, store: ObjectStore, host: str) -> R
 async def open_generator(
     name: str,
     config: Config,
-    buffer: BufferClient,
+    buffer: BufferService,
     receiver: Receiver,
     gpus: float = 0,
     checks: bool = False,

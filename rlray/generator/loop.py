@@ -1,13 +1,15 @@
-"""The generator: pulls leases and weights from the buffer, and streams played groups back."""
+"""The generator's loop: it gets leases and weights from the buffer, and streams finished groups back."""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 
-from rlray.buffer.messages import BufferClient, Heartbeat, Lease, LeaseId, Result
-from rlray.buffer.results import evaluation_result, training_result
+from rlray.buffer.evaluation import evaluation_result
+from rlray.buffer.messages import Heartbeat, Lease, LeaseId, Result, training_result
+from rlray.buffer.service import BufferService
 from rlray.config import Config
 from rlray.engines.verified import VerifiedEngine
 from rlray.errors import DisconnectedError
@@ -15,118 +17,141 @@ from rlray.generator.group_runner import GroupRunner
 from rlray.weights.update import PolicyVersion, Receiver, WeightUpdate
 
 logger = logging.getLogger(__name__)
-RECONNECT_PAUSE = 0.5
+RECONNECT_SECONDS = 0.5
+ENGINE_CHECK_SECONDS = 2
+
+
+class _RunningGroup(NamedTuple):
+    lease: Lease
+    task: asyncio.Task[None]
 
 
 class Generator:
-    """It keeps no view of the run. It reports its state and does as it is told, so a new buffer needs no handshake."""
+    """Reports its state in each heartbeat and does what the buffer answers.
+
+    It keeps no view of the run, so a restarted buffer needs no handshake.
+    """
 
     def __init__(
         self,
         name: str,
         config: Config,
         engine: VerifiedEngine,
-        player: GroupRunner,
-        buffer: BufferClient,
+        group_runner: GroupRunner,
+        buffer: BufferService,
         receiver: Receiver,
     ) -> None:
-        self._name, self._config, self._engine, self._player = name, config, engine, player
-        self._buffer, self._receiver = buffer, receiver
-        self._playing: dict[LeaseId, tuple[Lease, asyncio.Task[None]]] = {}
+        self._name = name
+        self._config = config
+        self._engine = engine
+        self._group_runner = group_runner
+        self._buffer = buffer
+        self._receiver = receiver
+        self._running: dict[LeaseId, _RunningGroup] = {}
         self._finished: dict[LeaseId, Result] = {}
-        self._listening: int | None = None
-        """The revision that a call is waiting for the buffer to leave."""
+        """The results for the next heartbeat."""
+        self._watched_revision: int | None = None
+        """The buffer's revision that `_watch_buffer` is waiting to see change."""
         self._loading: PolicyVersion | None = None
-        self._stirred = asyncio.Event()
+        self._wake = asyncio.Event()
         self._leaving = False
-        self._idled = 0.0
-        """Seconds for which it has just stood idle while it loaded weights."""
+        self._idle_seconds = 0.0
+        """How long it has just stood idle while it loaded weights."""
         self.serving: PolicyVersion | None = None
         self.update_seconds: float | None = None
-        """How long it took to fetch, apply and prove the last version."""
+        """How long it took to fetch, apply and verify the last weight update."""
 
     @property
     def episodes(self) -> int:
-        return sum(len(lease.seeds) for lease, _ in self._playing.values())
+        """The number of episodes in its running groups."""
+        return sum(len(running.lease.seeds) for running in self._running.values())
 
     def leave(self) -> None:
-        """Takes no more work. `run` returns once what is in play has been handed in."""
+        """Takes no more leases. `run` returns once the running groups have been sent to the buffer."""
         self._leaving = True
-        self._stirred.set()
+        self._wake.set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            watch = tasks.create_task(self._watch_engine())
-            while self._playing or self._finished or not self._leaving:
-                self._stirred.clear()
+            engine_watch = tasks.create_task(self._watch_engine())
+            while self._running or self._finished or not self._leaving:
+                self._wake.clear()
                 try:
-                    revision = await self._check_in(tasks)
+                    revision = await self._heartbeat(tasks)
                 except DisconnectedError:
-                    self._listening = None
-                    await asyncio.sleep(RECONNECT_PAUSE)
+                    self._watched_revision = None
+                    await asyncio.sleep(RECONNECT_SECONDS)
                     continue
-                if revision != self._listening:  # One call serves many check-ins, so a group costs only its own.
-                    self._listening = revision
-                    tasks.create_task(self._listen(revision))
-                await self._stirred.wait()  # Released by `_listen`, and by a group or a load that ends here.
-            watch.cancel()
+                # One watch outlasts many heartbeats, so a finished group costs a single call.
+                if revision != self._watched_revision:
+                    self._watched_revision = revision
+                    tasks.create_task(self._watch_buffer(revision))
+                await self._wake.wait()  # Set by `_watch_buffer`, and when a group or a weight update ends.
+            engine_watch.cancel()
 
-    async def _check_in(self, tasks: asyncio.TaskGroup) -> int:
-        room = 0 if self._leaving else self._config.generators.max_episodes - self.episodes
-        state = Heartbeat(self._name, self.serving, self._loading, frozenset(self._playing), room)
-        idled, self._idled = self._idled, 0.0
-        # If the results do not arrive, the next check-in shows their leases as lost and they are given out again.
-        results, self._finished = self._finished, {}
-        orders, revision = await self._buffer.heartbeat(state, results)
-        for revoked in orders.revoked & self._playing.keys():
-            self._playing.pop(revoked)[1].cancel()
-        for lease in orders.leases:
-            self._playing[lease.id] = lease, tasks.create_task(self._play(lease, idled))
-        if orders.weights is not None:
-            self._loading = orders.weights.version
-            tasks.create_task(self._load(orders.weights))
+    async def _heartbeat(self, tasks: asyncio.TaskGroup) -> int:
+        """Sends the finished groups, and starts what the buffer assigns. Returns the buffer's revision."""
+        capacity = 0 if self._leaving else self._config.generators.max_episodes - self.episodes
+        heartbeat = Heartbeat(self._name, self.serving, self._loading, frozenset(self._running), capacity)
+        idle_seconds = self._idle_seconds
+        self._idle_seconds = 0.0
+        # If the results do not arrive, the next heartbeat shows their leases as lost, and they are leased again.
+        results = self._finished
+        self._finished = {}
+        assignment, revision = await self._buffer.heartbeat(heartbeat, results)
+
+        for revoked in assignment.revoked & self._running.keys():
+            self._running.pop(revoked).task.cancel()
+        for lease in assignment.leases:
+            self._running[lease.id] = _RunningGroup(lease, tasks.create_task(self._run_group(lease, idle_seconds)))
+        if assignment.weights is not None:
+            self._loading = assignment.weights.version
+            tasks.create_task(self._load_weights(assignment.weights))
         return revision
 
-    async def _listen(self, revision: int) -> None:
-        """Stirs it after a change in the buffer, or after a second."""
-        with contextlib.suppress(DisconnectedError):  # The next check-in finds that too.
-            await self._buffer.changed(revision)
-        if self._listening == revision:
-            self._listening = None
-            self._stirred.set()
+    async def _watch_buffer(self, revision: int) -> None:
+        """Wakes the main loop when the buffer changes, or after a second."""
+        with contextlib.suppress(DisconnectedError):  # The next heartbeat finds that too.
+            await self._buffer.wait_for_change(revision)
+        if self._watched_revision == revision:
+            self._watched_revision = None
+            self._wake.set()
 
-    async def _play(self, lease: Lease, idled: float) -> None:
-        before = self._engine.held_seconds
-        group = await self._player.run(lease)
-        held = min(self._engine.held_seconds - before, group.seconds["generation"])
-        group.seconds |= {"generation": group.seconds["generation"] - held, "weights": idled + held}
-        self._finished[lease.id] = (evaluation_result if lease.evaluation else training_result)(group)
-        self._playing.pop(lease.id, None)
-        self._stirred.set()
+    async def _run_group(self, lease: Lease, idle_seconds: float) -> None:
+        held_before = self._engine.held_seconds
+        group = await self._group_runner.run(lease)
+        # The time for which weight updates held replies back is not generation time.
+        held = min(self._engine.held_seconds - held_before, group.seconds["generation"])
+        group.seconds["generation"] -= held
+        group.seconds["weights"] = idle_seconds + held
+        self._finished[lease.id] = evaluation_result(group) if lease.evaluation else training_result(group)
+        self._running.pop(lease.id, None)
+        self._wake.set()
 
-    async def _load(self, snapshot: WeightUpdate) -> None:
-        """Fetches while the engine goes on decoding; only applying pauses it."""
+    async def _load_weights(self, update: WeightUpdate) -> None:
+        """Fetches an update while the engine goes on decoding. Only applying it pauses the engine."""
+        number = update.version.number
         try:
-            if snapshot.refs is not None:
+            if update.refs is not None:
                 began = time.monotonic()
-                deadline = self._engine_deadline(f"Loading weight version {snapshot.version.number}")
-                async with deadline, self._receiver.receive(snapshot) as buckets:
-                    await self._engine.update(buckets, snapshot.version.number, snapshot.probe)
+                deadline = self._engine_deadline(f"Loading weight version {number}")
+                async with deadline, self._receiver.receive(update) as buckets:
+                    await self._engine.update(buckets, number, update.probe)
                 self.update_seconds = time.monotonic() - began
-                self._idled = 0.0 if self._playing else self.update_seconds
-                logger.debug("Loaded version %d in %.2f s", snapshot.version.number, self.update_seconds)
-            self.serving = snapshot.version
+                self._idle_seconds = 0.0 if self._running else self.update_seconds
+                logger.debug("Loaded version %d in %.2f s", number, self.update_seconds)
+            self.serving = update.version
         except DisconnectedError:  # The learner, or its successor, will publish again.
-            await asyncio.sleep(RECONNECT_PAUSE)
+            await asyncio.sleep(RECONNECT_SECONDS)
         self._loading = None
-        self._stirred.set()
+        self._wake.set()
 
     async def _watch_engine(self) -> None:
-        """A stuck engine must end the generator, and not be blamed on its tasks as they time out."""
+        """Ends the generator if its engine is stuck. Otherwise its tasks would time out and take the blame."""
         while True:
             async with self._engine_deadline("The engine's health check"):
                 await self._engine.engine.ping()
-            await asyncio.sleep(2)
+            await asyncio.sleep(ENGINE_CHECK_SECONDS)
 
     @contextlib.asynccontextmanager
     async def _engine_deadline(self, what: str) -> AsyncIterator[None]:

@@ -1,4 +1,6 @@
-"""Attention within a prefix tree."""
+"""Attention within a prefix tree, in which each token sees only itself and its ancestors."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -7,7 +9,8 @@ from rlray.learner.packing import Tree
 from rlray.models.forward import Attend, causal_attention, grouped_attention
 
 # Smaller blocks skip more masked pairs, but each keeps its own copy of its ancestors' keys for the backward pass.
-MIN_BLOCK, MAX_BLOCKS = 128, 8
+MIN_BLOCK = 128
+MAX_BLOCKS = 8
 
 
 def tree_attention(tree: Tree, device: torch.device) -> Attend:
@@ -17,17 +20,27 @@ def tree_attention(tree: Tree, device: torch.device) -> Attend:
     the depth of the tree and not the square of the row.
     """
     size = len(tree.ends)
-    if bool((tree.ends == size).all()):
+    is_chain = bool((tree.ends == size).all())
+    if is_chain:
         return causal_attention
-    ends, nodes = tree.ends.to(device), torch.arange(size, device=device)
-    blocks = nodes.split(max(MIN_BLOCK, -(-size // MAX_BLOCKS)))
-    seen = [nodes[(nodes <= block[-1]) & (ends > block[0])] for block in blocks]
-    masks = [(keys <= rows[:, None]) & (rows[:, None] < ends[keys]) for rows, keys in zip(blocks, seen, strict=True)]
-    gathered, sizes = torch.cat(seen), [len(keys) for keys in seen]
+    ends = tree.ends.to(device)
+    nodes = torch.arange(size, device=device)
+    block_size = max(MIN_BLOCK, math.ceil(size / MAX_BLOCKS))
+    visible = []
+    masks = []  # Each is [the block's nodes, its visible nodes].
+    for block in nodes.split(block_size):
+        keys = nodes[(nodes <= block[-1]) & (ends > block[0])]
+        visible.append(keys)
+        masks.append((keys <= block[:, None]) & (block[:, None] < ends[keys]))
+    gathered = torch.cat(visible)
+    sizes = [len(keys) for keys in visible]
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        keys, values = (part.index_select(2, gathered).split(sizes, 2) for part in (key, value))
-        parts = zip(query.split(len(blocks[0]), 2), keys, values, masks, strict=True)
-        return torch.cat([grouped_attention(*part, scale) for part in parts], 2)
+        # All three are [1, heads, nodes, head size].
+        queries = query.split(block_size, 2)
+        keys = key.index_select(2, gathered).split(sizes, 2)
+        values = value.index_select(2, gathered).split(sizes, 2)
+        blocks = zip(queries, keys, values, masks, strict=True)
+        return torch.cat([grouped_attention(*block, scale) for block in blocks], 2)
 
     return attend

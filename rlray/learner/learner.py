@@ -1,259 +1,295 @@
-"""One training step, and the state that the next one needs."""
+"""One training step: from a batch and its advantages to new weights."""
 
 import dataclasses
-import json
+import itertools
 import logging
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from torch import Tensor
 
+from rlray.algorithms.aggregation import Episode, weigh_episodes
 from rlray.algorithms.loss import Loss, summarise
-from rlray.config import Config
+from rlray.config import Config, TrainConfig
 from rlray.data.trajectory import Advantages, Group
 from rlray.errors import RunError
-from rlray.learner import checkpoint as state
 from rlray.learner import sharding
+from rlray.learner.checkpoint import TrainingState, restore, save, save_model
 from rlray.learner.model import PolicyModel
-from rlray.learner.optimizer import learning_rate, make_optimizer
-from rlray.learner.packing import Sample, Tree, balance
-from rlray.learner.ranks import Ranks, on_every_rank
-from rlray.learner.reference import load_reference, turn_samples, with_bonuses
-from rlray.learner.samples import weighted_samples
+from rlray.learner.packing import Sample, Tree, episode_samples, per_token
+from rlray.learner.ranks import Ranks
+from rlray.learner.reference import load_reference, with_bonuses
+from rlray.learner.shares import LocalTokens, TokenSource, load_share
 from rlray.models import adapter
 from rlray.models.device import idle_cores
 from rlray.models.spec import ModelSpec, layers, named_weights
-from rlray.store.checkpoints import Checksums, add_files
+from rlray.store.checkpoints import Checksums
 from rlray.store.location import Location
 from rlray.weights.buckets import Weights
 
 logger = logging.getLogger(__name__)
 MAX_SKIPS_IN_A_ROW = 3
-
-Figures = dict[str, float | None]
 TOKEN_COUNTS = ("sampled_tokens", "trained_tokens", "computed_tokens", "busiest_rank_tokens")
+LOCAL_TOKENS = LocalTokens()
+
+Metrics = dict[str, float | None]
 
 
 class Learner:
-    """Used on rank 0 as if it were alone. On the other ranks, `build.follow` makes and drives it."""
+    """The policy and its optimizer, on one rank. All ranks call the same methods with the same arguments.
+
+    Where a method takes `tokens`, the groups need no segments: each rank loads those of its own share from there.
+    """
 
     def __init__(
-        self, config: Config, spec: ModelSpec, checkpoint: Path | None = None, team: Ranks | None = None
+        self, config: Config, spec: ModelSpec, checkpoint: Path | None = None, ranks: Ranks | None = None
     ) -> None:
-        self._config, self._original, self.team = config, spec, team or Ranks()
-        if self.team.rank == 0:
-            self.team.share(("__init__", (), {}))
+        self._config = config
+        self.ranks = ranks or Ranks()
         self._loss = Loss(config.loss)
-        source = dataclasses.replace(spec, folder=checkpoint / "model") if checkpoint and not spec.lora.rank else spec
-        torch.manual_seed(config.seed)  # A new adapter is random.
-        self.model = PolicyModel(source, self.team.size > 1, config.learner.activation_checkpointing)
-        if config.learner.compile:
-            self.model.compile()
-        if cores := idle_cores(spec.device, config.learner.cpus):
-            cores.follow(filter(None, [*layers(self.model.module), self.model.module.get_output_embeddings()]))
-        self._reference = load_reference(config, spec, self.model, self.team.size > 1) if config.loss.kl else None
-        self._parameters = dict(self.model.module.named_parameters())
-        self._tensors = named_weights(self.model.module)
-        if spec.lora.rank:
-            state.read_adapter(checkpoint and checkpoint / "adapter", self.model.module, self.team)
-            self._parameters = adapter.factors(self.model.module)
-            self._tensors = dict(self._parameters)
-        self._optimizer = make_optimizer(self._parameters.values(), config.train)
-        self._hands: list[list[Sample]] | None = None
-        """Each rank's samples. They are dealt, not sent to all as arguments are."""
-        self.updates = self._skipped_in_a_row = 0
-        self._load_state(checkpoint)
+        self.model = self._load_policy(spec, checkpoint)
+        self._reference = None
+        if config.loss.kl:
+            self._reference = load_reference(config, spec, self.model, sharded=self.ranks.size > 1)
 
-    def with_kl_in_rewards(self, groups: Sequence[Group]) -> tuple[Sequence[Group], Figures]:
-        """The groups to take advantages from, and the mean KL if it was taken from their rewards."""
-        if self._reference is None or self._loss.needs_reference:
-            return groups, {}
-        samples = turn_samples(groups)
-        sums = self._log_ratio_sums(samples, of_reference=True)
-        tokens = sum(int(sample.segment.loss_mask.sum()) for sample in samples)
-        bonuses = {turn: self._config.loss.kl * value for turn, value in sums.items()}
-        return with_bonuses(groups, bonuses), {"kl": -math.fsum(sums.values()) / tokens}
+        module = self.model.module
+        parameters = adapter.factors(module) if spec.lora.rank else dict(module.named_parameters())
+        self._published: dict[str, Tensor] = dict(parameters) if spec.lora.rank else named_weights(module)
+        """This rank's shards of the tensors that make a weight version."""
+        optimizer = make_optimizer(parameters.values(), config.train)
+        self._state = TrainingState(module, spec, config, parameters, optimizer)
+        restore(checkpoint, self._state, self.ranks)
 
-    def step(self, groups: Sequence[Group], advantages: Sequence[Advantages], step: int) -> Figures:
-        parts, rate = self._config.train.updates_per_step, learning_rate(self._config.train, step)
+    def _load_policy(self, spec: ModelSpec, checkpoint: Path | None) -> PolicyModel:
+        settings = self._config.learner
+        if checkpoint and not spec.lora.rank:
+            spec = dataclasses.replace(spec, folder=checkpoint / "model")
+        torch.manual_seed(self._config.seed)  # A new adapter is random.
+        model = PolicyModel(spec, sharded=self.ranks.size > 1, recompute=settings.activation_checkpointing)
+        if settings.compile:
+            model.compile()
+        cores = idle_cores(spec.device, settings.cpus)
+        if cores:
+            cores.follow(filter(None, [*layers(model.module), model.module.get_output_embeddings()]))
+        return model
+
+    @property
+    def updates(self) -> int:
+        """The number of optimizer steps so far."""
+        return self._state.updates
+
+    def step(
+        self, groups: Sequence[Group], advantages: Sequence[Advantages], step: int, tokens: TokenSource = LOCAL_TOKENS
+    ) -> Metrics:
+        """Trains a batch in `train.updates_per_step` parts, each with a backward pass and an optimizer step."""
+        parts = self._config.train.updates_per_step
+        rate = learning_rate(self._config.train, step)
         sums: Counter[str] = Counter()
         norms = []
         for part in range(parts):
-            sums.update(own := self._gradient(groups[part::parts], advantages[part::parts]))
-            if own["trained_tokens"]:
+            part_sums = self._backward(groups[part::parts], advantages[part::parts], tokens)
+            sums.update(part_sums)
+            if part_sums["trained_tokens"]:
                 norms.append(self._update(rate))
-                self._count_update(math.isfinite(norms[-1]))
-        return _figures(sums, parts) | {
+        return _metrics(sums, parts) | {
             "lr": rate,
             "grad_norm": statistics.fmean(norms) if norms else None,
             "updates": self.updates,
             "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
         }
 
-    def _count_update(self, finite: bool) -> None:
-        self.updates += finite
-        self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1
-        if self._skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise RunError(f"The gradient was NaN or infinite {MAX_SKIPS_IN_A_ROW} times in a row. Lower train.lr.")
-        if not finite:
-            logger.warning("The gradient was NaN or infinite, so this update was skipped.")
+    def backward(
+        self, groups: Sequence[Group], advantages: Sequence[Advantages], tokens: TokenSource = LOCAL_TOKENS
+    ) -> Metrics:
+        """Computes a batch's gradient as `step` does, but does not apply it. `take_gradients` returns it."""
+        return _metrics(self._backward(groups, advantages, tokens), updates=1)
 
-    def _gradient(self, groups: Sequence[Group], advantages: Sequence[Advantages]) -> Counter[str]:
-        samples, tokens = weighted_samples(groups, advantages, self._config, self._loss.needs_flat_groups)
+    def take_gradients(self) -> dict[str, Tensor]:
+        """Returns each trained parameter's gradient as a full tensor, and clears it."""
+        gradients = {}
+        for name, parameter in self._state.parameters.items():
+            if parameter.grad is not None:
+                gradients[name] = sharding.full_tensor(parameter.grad)
+        self._state.optimizer.zero_grad()
+        return gradients
+
+    def with_kl_in_rewards(
+        self, groups: Sequence[Group], tokens: TokenSource = LOCAL_TOKENS
+    ) -> tuple[Sequence[Group], Metrics]:
+        """With `loss.kl_in: reward`, returns the groups with the KL penalty in their rewards, and the mean KL."""
+        if self._reference is None or self._loss.needs_reference:
+            return groups, {}
+        episodes = []
+        for group in groups:
+            scored = [index for index, trajectory in enumerate(group.trajectories) if trajectory.reward is not None]
+            episodes += [Episode(group, index) for index in scored]
+        first_turns = [0, *itertools.accumulate(len(episode.trajectory.turns) for episode in episodes)]
+
+        samples = []
+        for position, segments in load_share(episodes, tokens, self.ranks, self.model.shares_prefixes):
+            numbers = range(first_turns[position], first_turns[position + 1])
+            owners = per_token(segments, episodes[position].trajectory.turns, numbers, np.int32)
+            samples += [Sample(segment, 0.0, owner=owner) for segment, owner in zip(segments, owners, strict=True)]
+        log_ratios: dict[int, float] = {}
+        for of_rank in self.ranks.all_gather(self._log_ratio_sums(samples, self._reference)):
+            log_ratios |= of_rank
+
+        bonuses = {turn: self._config.loss.kl * value for turn, value in log_ratios.items()}
+        token_count = sum(episode.trajectory.sampled_tokens for episode in episodes)
+        return with_bonuses(groups, bonuses), {"kl": -math.fsum(log_ratios.values()) / token_count}
+
+    def score(self, token_ids: list[int]) -> list[float]:
+        """The log-prob of each token after the first, at temperature 1."""
+        return self.model.score(token_ids)
+
+    def weights(self, gather: Callable[[str], Tensor] | None = None) -> Weights:
+        """The current weight version, in the precision that the generators compute in.
+
+        Reading it calls `gather`, by default `full_tensor`, with each tensor's name.
+        """
+        bucket_bytes = int(self._config.weights.bucket_mb * 2**20)
+        return Weights(self._published, self.model.spec.dtype, bucket_bytes, gather or self.full_tensor)
+
+    def full_tensor(self, name: str) -> Tensor:
+        """Gathers one tensor of the weight version from the ranks' shards."""
+        shard = self._published[name].detach()
+        if shard.is_floating_point():
+            shard = shard.to(self.model.spec.dtype)  # Casting first halves the traffic.
+        return sharding.full_tensor(shard)
+
+    def save(self, folder: Location) -> Checksums:
+        """Adds the weights and the optimizer's state to a checkpoint."""
+        return save(folder, self._state, self.ranks)
+
+    def save_model(self, folder: Location) -> None:
+        """Writes the policy as a Hugging Face folder."""
+        save_model(folder, self._state, self.ranks)
+
+    def _backward(self, groups: Sequence[Group], advantages: Sequence[Advantages], tokens: TokenSource) -> Counter[str]:
+        """Adds a batch's gradient to the parameters. Returns the sums of its tokens' metrics over all ranks."""
+        episodes, token_count = weigh_episodes(groups, advantages, self._config, self._loss.needs_flat_groups)
+        samples = []
+        for position, segments in load_share(episodes, tokens, self.ranks, self.model.shares_prefixes):
+            samples += episode_samples(episodes[position], segments, owner=position)
         if self._config.loss.ratio == "sequence":
             samples = self._with_episode_ratios(samples)
-        self._hands = balance(samples, self.team.size, self.model.shares_prefixes)
-        ranks = self._backward()
-        sums = Counter(sampled_tokens=tokens, busiest_rank_tokens=max(rank["computed_tokens"] for rank in ranks))
-        for rank in ranks:
-            sums.update(rank)
+
+        own_sums: Counter[str] = Counter()
+        for tree, is_padding in self._trees(samples):
+            own_sums.update(self._backward_tree(tree, is_padding))
+
+        rank_sums = self.ranks.all_gather(own_sums)
+        busiest = max(of_rank["computed_tokens"] for of_rank in rank_sums)
+        sums = Counter(sampled_tokens=token_count, busiest_rank_tokens=busiest)
+        for of_rank in rank_sums:
+            sums.update(of_rank)
         return sums
 
-    def _with_episode_ratios(self, samples: list[Sample]) -> list[Sample]:
-        """An episode's segments may land in different passes, so those that have several are scored beforehand."""
-        segments = Counter(int(sample.owner) for sample in samples)
-        split = [sample for sample in samples if segments[int(sample.owner)] > 1]
-        tokens: Counter[int] = Counter()
-        for sample in split:
-            tokens[int(sample.owner)] += int(sample.segment.loss_mask.sum())
-        means = {owner: value / tokens[owner] for owner, value in self._log_ratio_sums(split, False).items()}
-        return [dataclasses.replace(s, episode_log_ratio=means.get(int(s.owner), math.nan)) for s in samples]
+    def _backward_tree(self, tree: Tree, is_padding: bool) -> dict[str, float]:
+        """The forward and backward pass of one micro-batch. Returns the sums of its tokens' metrics."""
+        tokens = tree.trained.copy()
+        if self._reference and self._loss.needs_reference:
+            tokens["reference_logprobs"] = self._reference(tree)
+        tokens["logprobs"], tokens["entropies"] = self.model.logprobs_and_entropies(
+            tree, self._config.sampling.temperature, train_entropy=self._config.loss.entropy > 0
+        )
+        if is_padding:
+            (0 * tokens["logprobs"].sum()).backward()
+            return {}
+        losses, metrics = self._loss(tokens)
+        loss = (losses * tokens["weights"]).sum()
+        loss.backward()
+        sums = {name: values.sum().item() for name, values in metrics.items()}
+        return sums | {"loss": loss.item(), "trained_tokens": len(losses), "computed_tokens": len(tree.token_ids)}
 
-    def _log_ratio_sums(self, samples: list[Sample], of_reference: bool) -> dict[int, float]:
-        """For each owner, the sum of the policy's or the reference's log-probs less the sampler's."""
-        self._hands = balance(samples, self.team.size, self.model.shares_prefixes)
+    def _trees(self, samples: Iterable[Sample]) -> Iterator[tuple[Tree, bool]]:
+        """Yields this rank's micro-batches, and whether each is only padding.
+
+        FSDP needs every rank in every pass, so a rank with fewer micro-batches than another gets padding.
+        """
+        batches = self.model.micro_batches(samples, self._config.learner.micro_batch_tokens)
+        passes = max(self.ranks.all_gather(len(batches)))
+        for batch in batches:
+            yield self.model.tree(batch), False
+        for _ in range(passes - len(batches)):
+            yield self.model.padding_tree(), True
+
+    def _with_episode_ratios(self, samples: list[Sample]) -> list[Sample]:
+        """Scores the episodes that have several segments beforehand, since those may be in different micro-batches."""
+        segment_counts = Counter(int(sample.owner) for sample in samples)
+        split = [sample for sample in samples if segment_counts[int(sample.owner)] > 1]
+        token_counts: Counter[int] = Counter()
+        for sample in split:
+            token_counts[int(sample.owner)] += int(sample.segment.loss_mask.sum())
+        temperature = self._config.sampling.temperature
+        sums = self._log_ratio_sums(split, lambda tree: self.model.logprobs(tree, temperature))
+        means = {owner: value / token_counts[owner] for owner, value in sums.items()}
+        return [
+            dataclasses.replace(sample, episode_log_ratio=means.get(int(sample.owner), math.nan)) for sample in samples
+        ]
+
+    @torch.no_grad()
+    def _log_ratio_sums(self, samples: list[Sample], score: Callable[[Tree], Tensor]) -> dict[int, float]:
+        """For each owner among this rank's samples, the sum of `score`'s log-probs less the sampler's."""
         sums: defaultdict[int, float] = defaultdict(float)
-        for rank in self._measure(of_reference):
-            for owner, value in rank:
+        for tree, is_padding in self._trees(samples):
+            logprobs = score(tree)
+            if is_padding:
+                continue
+            log_ratios = (logprobs - tree.trained["sampler_logprobs"]).double()
+            owners, indices = tree.trained["owners"].unique(return_inverse=True)
+            tree_sums = log_ratios.new_zeros(len(owners)).index_add(0, indices, log_ratios)
+            for owner, value in zip(owners.tolist(), tree_sums.tolist(), strict=True):
                 sums[owner] += value
         return sums
 
-    def _trees(self) -> Iterator[tuple[Tree, bool]]:
-        """This rank's micro-batches, and whether each is real. All ranks get equally many."""
-        trees = list(self.model.pack(self.team.deal(self._hands), self._config.learner.micro_batch_tokens))
-        for index in range(max(self.team.collect(len(trees)))):
-            yield (trees[index], True) if index < len(trees) else (self.model.idle_tree(), False)
-
-    @on_every_rank
-    def _measure(self, of_reference: bool) -> list[list[tuple[int, float]]]:
-        found: list[tuple[int, float]] = []
-        for tree, real in self._trees():
-            with torch.no_grad():
-                if of_reference and self._reference:
-                    logprobs = self._reference(tree)
-                else:
-                    logprobs = self.model.logprobs(tree, self._config.sampling.temperature)
-            if real:
-                owners, places = tree.trained["owners"].unique(return_inverse=True)
-                log_ratios = (logprobs - tree.trained["sampler_logprobs"]).double()
-                sums = log_ratios.new_zeros(len(owners)).index_add(0, places, log_ratios)
-                found += zip(owners.tolist(), sums.tolist(), strict=True)
-        return self.team.collect(found)
-
-    @on_every_rank
-    def _backward(self) -> list[Counter[str]]:
-        sums: Counter[str] = Counter()
-        for tree, real in self._trees():
-            tokens = tree.trained.copy()
-            if self._loss.needs_reference and self._reference:
-                tokens["reference_logprobs"] = self._reference(tree)
-            tokens["logprobs"], tokens["entropies"] = self.model.logprobs_and_entropies(
-                tree, self._config.sampling.temperature, train_entropy=self._config.loss.entropy > 0
-            )
-            if not real:
-                (0 * tokens["logprobs"].sum()).backward()
-                continue
-            losses, figures = self._loss(tokens)
-            losses = losses * tokens["weights"]
-            losses.sum().backward()
-            sums.update({name: values.sum().item() for name, values in (figures | {"loss": losses.detach()}).items()})
-            sums.update(trained_tokens=len(losses), computed_tokens=len(tree.token_ids))
-        return self.team.collect(sums)
-
-    @on_every_rank
     def _update(self, rate: float) -> float:
-        """Gives the gradient's norm. If that is not finite, the weights stay as they are."""
-        gradients = [sharding.local(p.grad) for p in self._parameters.values() if p.grad is not None]
-        norm = math.hypot(*self.team.collect(torch.nn.utils.get_total_norm(gradients).item()))
+        """Applies the gradient and returns its norm. If the norm is not finite, the weights stay as they are."""
+        state = self._state
+        gradients = [sharding.local(p.grad) for p in state.parameters.values() if p.grad is not None]
+        own_norm = torch.nn.utils.get_total_norm(gradients).item()
+        norm = math.hypot(*self.ranks.all_gather(own_norm))
         if math.isfinite(norm):
-            if (limit := self._config.train.max_grad_norm) is not None and norm > limit:
+            limit = self._config.train.max_grad_norm
+            if limit is not None and norm > limit:
                 torch._foreach_mul_(gradients, limit / norm)
-            for group in self._optimizer.param_groups:
+            for group in state.optimizer.param_groups:
                 group["lr"] = rate
-            self._optimizer.step()
-        self._optimizer.zero_grad()
+            state.optimizer.step()
+            state.updates += 1
+            state.skipped_in_a_row = 0
+        else:
+            self._count_skipped_update()
+        state.optimizer.zero_grad()
         return norm
 
-    @on_every_rank
-    def score(self, token_ids: list[int]) -> list[float]:
-        return self.model.score(token_ids)
-
-    def weights(self) -> Weights:
-        """In the precision that the generators compute in."""
-        return Weights(self._tensors, self.model.spec.dtype, int(self._config.weights.bucket_mb * 2**20), self._whole)
-
-    @on_every_rank
-    def _whole(self, name: str) -> torch.Tensor:
-        tensor = self._tensors[name].detach()
-        # Cast before it is gathered, which halves the traffic.
-        return sharding.whole(tensor.to(self.model.spec.dtype) if tensor.is_floating_point() else tensor)
-
-    @on_every_rank
-    def save_model(self, folder: Location) -> None:
-        """Writes a Hugging Face folder. With LoRA it is merged, and the adapter is in a folder of its own."""
-        with folder.receiving() as local:
-            if self._original.lora.rank:
-                state.write_adapter(local / "adapter", self.model.module, self._original, self._config.model, self.team)
-                if self.team.rank == 0:
-                    adapter.write_merged(local, local / "adapter", self._original)
-            else:
-                state.write_model(local, self.model.module, self._original, self.team)
-        self.team.collect(None)
-
-    @on_every_rank
-    def save(self, folder: Location) -> Checksums:
-        def fill(local: Path) -> None:
-            if self._original.lora.rank:
-                state.write_adapter(local / "adapter", self.model.module, self._original, self._config.model, self.team)
-            else:
-                state.write_model(local / "model", self.model.module, self._original, self.team)
-            moments = {
-                f"{name}:{key}": value
-                for name, parameter in self._parameters.items()
-                for key, value in self._optimizer.state.get(parameter, {}).items()
-            }
-            state.write_moments(local, moments, self.team)
-            if self.team.rank == 0:
-                random_states = {"cpu": torch.get_rng_state()}
-                if self.model.spec.device == "cuda":
-                    random_states["cuda"] = torch.cuda.get_rng_state()
-                save_file(random_states, local / "random.safetensors")
-                counts = {"updates": self.updates, "skipped_in_a_row": self._skipped_in_a_row}
-                (local / "learner.json").write_text(json.dumps(counts))
-
-        return {name: entry for part in self.team.collect(add_files(folder, fill)) for name, entry in part.items()}
-
-    def _load_state(self, folder: Path | None) -> None:
-        # Only the moments are restored. The rate and the decay are the config's, which a branch may change.
-        indices = {name: index for index, name in enumerate(self._parameters)}
-        moments: defaultdict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-        stateful = self._config.train.optimizer != "sgd"
-        for name, moment, tensor in state.read_moments(folder if stateful else None, self._parameters, self.team):
-            moments[indices[name]][moment] = tensor
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(moments)})
-        if folder is None:
-            return
-        random_states = load_file(folder / "random.safetensors")
-        torch.set_rng_state(random_states["cpu"])
-        if self.model.spec.device == "cuda" and "cuda" in random_states:
-            torch.cuda.set_rng_state(random_states["cuda"])
-        counts = json.loads((folder / "learner.json").read_text())
-        self.updates, self._skipped_in_a_row = counts["updates"], counts["skipped_in_a_row"]
+    def _count_skipped_update(self) -> None:
+        self._state.skipped_in_a_row += 1
+        if self._state.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise RunError(f"The gradient was NaN or infinite {MAX_SKIPS_IN_A_ROW} times in a row. Lower train.lr.")
+        if self.ranks.rank == 0:
+            logger.warning("The gradient was NaN or infinite, so this update was skipped.")
 
 
-def _figures(sums: Counter[str], updates: int) -> Figures:
+def make_optimizer(parameters: Iterable[Tensor], train: TrainConfig) -> torch.optim.Optimizer:
+    if train.optimizer == "sgd":
+        return torch.optim.SGD(parameters, lr=train.lr, weight_decay=train.weight_decay)
+    return torch.optim.AdamW(parameters, lr=train.lr, betas=train.betas, weight_decay=train.weight_decay, fused=True)
+
+
+def learning_rate(train: TrainConfig, step: int) -> float:
+    """The rate depends on the step alone, so a checkpoint needs no state for it. It is never 0."""
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    progress = (step - 1 - train.warmup_steps) / (train.steps - train.warmup_steps)
+    factors = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return train.lr * factors[train.schedule]
+
+
+def _metrics(sums: Counter[str], updates: int) -> Metrics:
     return {"loss": sums["loss"] / updates} | summarise(sums) | {name: sums[name] for name in TOKEN_COUNTS}

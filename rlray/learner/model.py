@@ -1,9 +1,9 @@
-"""The policy under training: log-probs of a tree's trained tokens."""
+"""The policy under training. It computes the log-probs of a tree's trained tokens."""
 
 import dataclasses
 import functools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import torch
@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from rlray.data.trajectory import Segment
 from rlray.learner import sharding
 from rlray.learner.attention import tree_attention
-from rlray.learner.packing import Sample, Tree, pack
+from rlray.learner.packing import Sample, Tree, build_tree, micro_batches, pack
 from rlray.models import adapter
 from rlray.models.forward import adopt_custom_attention, hidden_states, set_head_precision, token_logprobs
 from rlray.models.spec import ModelSpec, layers
@@ -37,7 +37,10 @@ class _Root(nn.Module):
 
 
 class PolicyModel:
-    """fp32 weights or adapter, computing in the spec's dtype. If it is sharded, all ranks make each pass together."""
+    """Holds fp32 weights, or an fp32 adapter, and computes in the spec's dtype.
+
+    If it is sharded, all ranks make each pass together. With `recompute` it uses activation checkpointing.
+    """
 
     def __init__(self, spec: ModelSpec, sharded: bool = False, recompute: bool = False) -> None:
         self.spec = spec
@@ -45,116 +48,130 @@ class PolicyModel:
         self._root = _Root(self.module)
         if sharded:
             sharding.shard(self._root, self.module, spec, lambda: _trainable(spec))
-        for layer in layers(self.module) if recompute else ():
+        if recompute:
             # Transformers' own switch works only in training mode, which would turn dropout on.
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+            for layer in layers(self.module):
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         set_head_precision(self.module, spec)
         self.shares_prefixes = self._self_check()
+        """Whether a tree gives this model's exact log-probs. If not, each sample runs alone."""
 
     def compile(self) -> None:
         """Compiles each layer's norms and feed-forward block. Attention is left out: its shapes differ by tree."""
         for layer in layers(self.module):
             for name, part in layer.named_children():
-                if ("attn" not in name and "attention" not in name) or "norm" in name:
+                is_attention = ("attn" in name or "attention" in name) and "norm" not in name
+                if not is_attention:
                     part.compile(dynamic=True)
 
+    def micro_batches(self, samples: Iterable[Sample], budget: int) -> list[list[Sample]]:
+        return micro_batches(samples, budget if self.shares_prefixes else 0)
+
+    def tree(self, samples: Sequence[Sample]) -> Tree:
+        """The tree of one micro-batch, with its trained tokens on the model's device."""
+        tree = build_tree(samples)
+        return dataclasses.replace(tree, trained=tree.trained.to(self.module.device))
+
     def pack(self, samples: Iterable[Sample], budget: int) -> Iterator[Tree]:
-        for tree in pack(samples, budget if self.shares_prefixes else 0):
-            yield dataclasses.replace(tree, trained=tree.trained.to(self.module.device))
+        return map(self.tree, self.micro_batches(samples, budget))
+
+    def padding_tree(self) -> Tree:
+        """The smallest tree, for a rank that has run out of work and has to take part in the others' passes."""
+        return self.tree([_fully_trained([0, 0])])
 
     def logprobs(self, tree: Tree, temperature: float) -> Tensor:
-        """In the order of `tree.trained`."""
+        """The log-prob of each row of `tree.trained`."""
         return self._pass(tree, temperature, self.shares_prefixes)[0]
 
     def logprobs_and_entropies(self, tree: Tree, temperature: float, train_entropy: bool) -> tuple[Tensor, Tensor]:
-        logprobs, entropies = self._pass(
-            tree, temperature, self.shares_prefixes, "train" if train_entropy else "measure"
-        )
+        """The entropies have a gradient only with `train_entropy`."""
+        entropy: Entropy = "train" if train_entropy else "measure"
+        logprobs, entropies = self._pass(tree, temperature, self.shares_prefixes, entropy)
         return logprobs, entropies if train_entropy else entropies.detach()
 
     @torch.no_grad()
     def score(self, token_ids: list[int]) -> list[float]:
         """The log-prob of each token after the first, at temperature 1."""
-        (tree,) = self.pack([_whole(token_ids)], 0)
-        return self.logprobs(tree, 1.0).tolist()
-
-    def idle_tree(self) -> Tree:
-        """For a rank that has run out of work and has to stay in step with the others."""
-        (tree,) = self.pack([_whole([0, 0])], 0)
-        return tree
+        return self.logprobs(self.tree([_fully_trained(token_ids)]), 1.0).tolist()
 
     def _pass(self, tree: Tree, temperature: float, as_tree: bool, entropy: Entropy = "skip") -> Tensor:
-        """[2, trained tokens]: the log-probs, and the entropies or zeros."""
+        """Returns [2, trained tokens]: the log-probs, and the entropies or zeros."""
         scores: Tensor = self._root(functools.partial(self._forward, tree, temperature, as_tree, entropy))
         return scores
 
     def _forward(self, tree: Tree, temperature: float, as_tree: bool, entropy: Entropy) -> Tensor:
-        device, dtype = self.module.device, self.spec.dtype
+        device = self.module.device
         token_ids = tree.token_ids.to(device)
+        # Siblings' first tokens are predicted by the same node, whose logits are computed once.
         nodes, rows = tree.trained["nodes"].to(device).unique(return_inverse=True)
         targets = tree.trained["token_ids"].to(device)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            if not as_tree:  # The model's own forward pass, with whatever it does to attention and logits.
+        with torch.autocast(device.type, self.spec.dtype, enabled=self.spec.dtype != torch.float32):
+            if as_tree:
+                attend = tree_attention(tree, device)
+                states = hidden_states(self.module, token_ids, tree.positions.to(device), attend)[nodes]
+                head = self.module.get_output_embeddings()
+            else:  # The model's own forward pass, with whatever it does to attention and logits.
                 logits = self.module(input_ids=token_ids[None], use_cache=False, logits_to_keep=nodes).logits[0]
-                logits = logits if len(logits) == len(nodes) else logits[nodes]
-                return self._chunked(lambda part: part, logits, rows, targets, temperature, entropy)
-            hidden = hidden_states(self.module, token_ids, tree.positions.to(device), tree_attention(tree, device))
-            return self._chunked(
-                self.module.get_output_embeddings(), hidden[nodes], rows, targets, temperature, entropy
-            )
+                states = logits if len(logits) == len(nodes) else logits[nodes]
+                head = nn.Identity()
+            return self._score_in_chunks(head, states, rows, targets, temperature, entropy)
 
-    def _chunked(
-        self,
-        head: Callable[[Tensor], Tensor],
-        states: Tensor,
-        rows: Tensor,
-        targets: Tensor,
-        temperature: float,
-        entropy: Entropy,
+    def _score_in_chunks(
+        self, head: nn.Module, states: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: Entropy
     ) -> Tensor:
         """Scores `targets[i]` after `states[rows[i]]`, with only one chunk's logits alive at a time."""
 
-        def pick(part: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-            every = token_logprobs(head(part), temperature)
-            picked = every[rows, targets]
+        def score(chunk: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+            logprobs = token_logprobs(head(chunk), temperature)  # [chunk, vocabulary]
+            picked = logprobs[rows, targets]
             if entropy == "skip":
                 return torch.stack([picked, torch.zeros_like(picked)])
-            every = every if entropy == "train" else every.detach()
-            return torch.stack([picked, -(every.exp() * every).sum(-1)[rows]])
+            if entropy == "measure":
+                logprobs = logprobs.detach()
+            entropies = -(logprobs.exp() * logprobs).sum(-1)
+            return torch.stack([picked, entropies[rows]])
 
         size = max(1, CHUNK_LOGITS // self.spec.vocab_size)
-        # The backward pass starts with the last chunk, so that one need not be computed twice. It is a full one.
-        lacking = -len(states) % size
-        parts = states.tensor_split(list(range(size - lacking, len(states), size)))
+        # The backward pass starts with the last chunk, which therefore is not recomputed. So the short one comes first.
+        shortfall = -len(states) % size
+        chunks = states.tensor_split(list(range(size - shortfall, len(states), size)))
         scores = states.new_zeros(2, len(targets), dtype=torch.float32)
-        for index, part in enumerate(parts):
-            here = (rows + lacking) // size == index
-            arguments = (part, rows[here] - max(0, index * size - lacking), targets[here])
-            last = index == len(parts) - 1
-            scores[:, here] = pick(*arguments) if last else checkpoint(pick, *arguments, use_reentrant=False)
+        start = 0
+        for chunk in chunks:
+            in_chunk = (start <= rows) & (rows < start + len(chunk))
+            arguments = (chunk, rows[in_chunk] - start, targets[in_chunk])
+            if chunk is chunks[-1]:
+                scores[:, in_chunk] = score(*arguments)
+            else:
+                scores[:, in_chunk] = checkpoint(score, *arguments, use_reentrant=False)
+            start += len(chunk)
         return scores
 
     @torch.no_grad()
     def _self_check(self) -> bool:
-        draw = random.Random(0)
-        stem, left, right, other = (draw.choices(range(self.spec.vocab_size), k=5) for _ in range(4))
-        samples = [_whole(ids) for ids in (stem + left, stem + right, other)]
+        """Compares a small tree with the model's own forward pass, and keeps tree attention if they agree."""
+        generator = random.Random(0)
+        stem, left, right, other = (generator.choices(range(self.spec.vocab_size), k=5) for _ in range(4))
+        samples = [_fully_trained(token_ids) for token_ids in (stem + left, stem + right, other)]
         plain = torch.cat([self._pass(chain, 1.0, as_tree=False)[0] for chain in pack(samples, 0)])
         (tree,) = pack(samples, 64)
         exact = adopt_custom_attention(self.module, self.spec, lambda: self._pass(tree, 1.0, as_tree=True)[0], plain)
         if isinstance(self._root, FSDPModule):
-            self._root.reset_iter_state()  # The trial may have broken off in mid-pass.
+            self._root.reset_iter_state()  # The trial may have broken off in the middle of a pass.
         return exact
 
 
 def _trainable(spec: ModelSpec, empty: bool = False) -> PreTrainedModel:
-    """In host memory, or else empty. A frozen base needs no master weights."""
+    """The model in host memory or, if `empty`, on the meta device. A frozen base needs no fp32 master weights."""
     dtype = spec.dtype if spec.lora.rank else torch.float32
     module = spec.skeleton(dtype) if empty else dataclasses.replace(spec, device="cpu").load(dtype)
     return adapter.attach(module, spec) if spec.lora.rank else module
 
 
-def _whole(token_ids: list[int]) -> Sample:
-    """A sample that trains every token after the first."""
-    count = len(token_ids)
-    return Sample(Segment(token_ids, [False] + [True] * (count - 1), [0.0] * count, [0] * count), 0.0)
+def _fully_trained(token_ids: list[int]) -> Sample:
+    """A sample in which every token after the first is trained."""
+    segment = Segment()
+    segment.add_context(token_ids[:1])
+    zeros = [0] * (len(token_ids) - 1)
+    segment.add_sampled(token_ids[1:], logprobs=zeros, versions=zeros)
+    return Sample(segment, 0.0)

@@ -1,8 +1,7 @@
-"""Packs segments into prefix trees: unpadded rows in which a shared prefix appears once."""
+"""Packs segments into micro-batches. Each is a prefix tree: one unpadded row in which a shared prefix appears once."""
 
-import bisect
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,27 +9,31 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlray.data.trajectory import Segment
-from rlray.models.forward import common_prefix
+from rlray.algorithms.aggregation import Episode
+from rlray.data.packed import common_prefix
+from rlray.data.trajectory import Segment, Turn
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One segment, with what the loss needs to know about its tokens."""
+
     segment: Segment
     advantage: float | np.ndarray
-    """An array has an entry for each position of the segment."""
+    """One value, or an array with a value for each position of the segment."""
     weight: float = 1.0
     """The factor of each token's loss in the total."""
     owner: int | np.ndarray = 0
-    """Tokens with the same number are summed together: those of an episode, or of a turn."""
+    """The number of the episode, or of each position's turn. Log-ratios are summed by this number."""
     episode_log_ratio: float = math.nan
-    """The mean over its episode, if that has other segments and the loss needs it."""
+    """The mean log-ratio of its episode, if the loss needs it and the episode has other segments."""
 
     @property
-    def inputs(self) -> list[int]:
-        """What has to run: all before the last trained token."""
+    def inputs(self) -> np.ndarray:
+        """The tokens that have to pass through the model: all before the last trained one."""
         mask = self.segment.loss_mask
-        return self.segment.token_ids[: np.flatnonzero(mask)[-1]].tolist()
+        last_trained = len(mask) - 1 - int(mask[::-1].argmax())
+        return self.segment.token_ids[:last_trained]
 
 
 @dataclass(frozen=True)
@@ -41,85 +44,101 @@ class Tree:
     positions: Tensor
     ends: Tensor
     trained: TensorDict
-    """Per trained token: the `nodes` that predicts it, its `token_ids`, `sampler_logprobs` and sample's values."""
+    """A row for each trained token: the `nodes` entry that predicts it, its `token_ids` and `sampler_logprobs`, and
+    its sample's `advantages`, `weights`, `owners` and `episode_log_ratios`."""
+
+
+def episode_samples(episode: Episode, segments: Sequence[Segment], owner: int) -> list[Sample]:
+    """Makes a sample of each segment of an episode."""
+    if not isinstance(episode.advantage, list):
+        return [Sample(segment, episode.advantage, episode.weight, owner) for segment in segments]
+    advantages = per_token(segments, episode.trajectory.turns, episode.advantage, np.float32)
+    pairs = zip(segments, advantages, strict=True)
+    return [Sample(segment, advantage, episode.weight, owner) for segment, advantage in pairs]
+
+
+def per_token(
+    segments: Sequence[Segment], turns: Sequence[Turn], values: Sequence[float], dtype: type
+) -> list[np.ndarray]:
+    """Spreads a value for each turn over that turn's positions. Returns an array for each segment."""
+    rows: list[np.ndarray] = [np.zeros(len(segment.token_ids), dtype) for segment in segments]
+    for turn, value in zip(turns, values, strict=True):
+        rows[turn.segment][turn.start : turn.end] = value
+    return rows
 
 
 def pack(samples: Iterable[Sample], budget: int) -> Iterator[Tree]:
-    """Trees of at most `budget` nodes. A longer sample runs alone, and so does each one under a budget of 0."""
-    builder = _Builder()
-    # In sorted order, a sample shares its longest prefix with the one before it.
-    for inputs, sample in sorted(((sample.inputs, sample) for sample in samples), key=lambda pair: pair[0]):
-        tokens = np.array(inputs)
-        if builder.size and builder.size + len(tokens) - builder.shared(tokens) > budget:
-            yield builder.finish()
-            builder = _Builder()
-        builder.add(tokens, sample)
-    if builder.size:
-        yield builder.finish()
+    return map(build_tree, micro_batches(samples, budget))
 
 
-def balance(samples: Iterable[Sample], ranks: int, sharing: bool) -> list[list[Sample]]:
-    """Cuts the sorted samples into a run for each rank, so that the busiest computes as few tokens as it can."""
-    if ranks == 1:
-        return [list(samples)]
-    ordered = sorted(((sample.inputs, sample) for sample in samples), key=lambda pair: pair[0])
-    rows = [np.array(inputs) for inputs, _ in ordered]
-    added = [len(row) - (common_prefix(rows[i - 1], row) if i and sharing else 0) for i, row in enumerate(rows)]
+def micro_batches(samples: Iterable[Sample], budget: int) -> list[list[Sample]]:
+    """Sorts samples into lists whose tree has at most `budget` nodes.
 
-    def cut(limit: int) -> list[list[Sample]]:
-        hands: list[list[Sample]] = []
-        load = 0
-        for (inputs, sample), tokens in zip(ordered, added, strict=True):
-            load += tokens
-            if not hands or load > limit:
-                hands.append([])
-                load = len(inputs)  # The first of a run shares nothing.
-            hands[-1].append(sample)
-        return hands
-
-    hands = cut(bisect.bisect_left(range(sum(added)), True, key=lambda limit: len(cut(limit)) <= ranks))
-    return hands + [[] for _ in range(ranks - len(hands))]
+    A longer sample is alone in its list. Under a budget of 0, every sample is.
+    """
+    batches: list[list[Sample]] = []
+    nodes = 0
+    previous = np.empty(0, np.int32)
+    # In lexicographic order, a sample shares its longest prefix with the one before it. Big-endian bytes sort so.
+    for sample in sorted(samples, key=lambda sample: sample.inputs.astype(">u4").tobytes()):
+        inputs = sample.inputs
+        nodes += len(inputs) - common_prefix(previous, inputs)
+        if not batches or nodes > budget:
+            batches.append([])
+            nodes = len(inputs)
+        batches[-1].append(sample)
+        previous = inputs
+    return batches
 
 
-class _Builder:
-    def __init__(self) -> None:
-        self.size = 0
-        self._last = self._path = np.empty(0, np.int64)  # The last sample's tokens, and their nodes.
-        self._branches: list[tuple[np.ndarray, np.ndarray]] = []
-        self._closed: list[tuple[np.ndarray, int]] = []
-        self._trained: list[dict[str, np.ndarray]] = []
+def build_tree(samples: Sequence[Sample]) -> Tree:
+    """Builds the tree of one list from `micro_batches`. Each sample adds a branch for the tokens that are new."""
+    token_ids = []
+    positions = []
+    trained = []
+    finished_branches = []
+    size = 0
+    previous = np.empty(0, np.int32)
+    path = np.empty(0, np.int64)  # The nodes of the previous sample's tokens.
+    for sample in samples:
+        inputs = sample.inputs
+        shared = common_prefix(previous, inputs)
+        new = len(inputs) - shared
+        finished_branches.append((path[shared:], size))  # No later node descends from these.
+        path = np.concatenate([path[:shared], np.arange(size, size + new)])
+        token_ids.append(inputs[shared:])
+        positions.append(np.arange(shared, len(inputs)))
+        trained.append(_trained_columns(sample, path))
+        size += new
+        previous = inputs
 
-    def shared(self, tokens: np.ndarray) -> int:
-        return common_prefix(self._last, tokens)
+    ends = np.full(size, size)
+    for nodes, end in finished_branches:
+        ends[nodes] = end
+    columns = {name: _concatenate([part[name] for part in trained]) for name in trained[0]}
+    table = TensorDict(columns, batch_size=[len(columns["nodes"])])
+    return Tree(_concatenate(token_ids).long(), _concatenate(positions), torch.from_numpy(ends), table)
 
-    def add(self, tokens: np.ndarray, sample: Sample) -> None:
-        shared = self.shared(tokens)
-        self._closed.append((self._path[shared:], self.size))
-        self._branches.append((tokens[shared:], np.arange(shared, len(tokens))))
-        self._path = np.concatenate([self._path[:shared], self.size + np.arange(len(tokens) - shared)])
-        self._last = tokens
-        self.size += len(tokens) - shared
-        places = np.flatnonzero(sample.segment.loss_mask)
 
-        def column(values: float | np.ndarray, dtype: type = np.float32) -> np.ndarray:
-            return np.broadcast_to(values, len(sample.segment.loss_mask))[places].astype(dtype)
+def _trained_columns(sample: Sample, path: np.ndarray) -> dict[str, np.ndarray]:
+    segment = sample.segment
+    trained = np.flatnonzero(segment.loss_mask)
 
-        self._trained.append(
-            {
-                "nodes": self._path[places - 1],
-                "token_ids": np.array(sample.segment.token_ids, np.int64)[places],
-                "sampler_logprobs": np.array(sample.segment.logprobs, np.float32)[places],
-                "advantages": column(sample.advantage),
-                "weights": column(sample.weight),
-                "owners": column(sample.owner, np.int64),
-                "episode_log_ratios": column(sample.episode_log_ratio),
-            }
-        )
+    def column(values: float | np.ndarray, dtype: type) -> np.ndarray:
+        if isinstance(values, np.ndarray):
+            return values[trained].astype(dtype, copy=False)
+        return np.full(len(trained), values, dtype)
 
-    def finish(self) -> Tree:
-        ends = np.full(self.size, self.size)
-        for nodes, end in self._closed:
-            ends[nodes] = end
-        token_ids, positions = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*self._branches, strict=True))
-        trained = {key: torch.from_numpy(np.concatenate([t[key] for t in self._trained])) for key in self._trained[0]}
-        return Tree(token_ids, positions, torch.from_numpy(ends), TensorDict(trained, [len(trained["nodes"])]))
+    return {
+        "nodes": path[trained - 1],
+        "token_ids": column(segment.token_ids, np.int64),
+        "sampler_logprobs": column(segment.logprobs, np.float32),
+        "advantages": column(sample.advantage, np.float32),
+        "weights": column(sample.weight, np.float32),
+        "owners": column(sample.owner, np.int64),
+        "episode_log_ratios": column(sample.episode_log_ratio, np.float32),
+    }
+
+
+def _concatenate(arrays: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays))

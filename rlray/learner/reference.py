@@ -1,4 +1,4 @@
-"""The frozen model that the KL term holds the policy to."""
+"""The reference model of the KL term, and the KL as a penalty on rewards."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -10,51 +10,57 @@ from rlray.config import Config
 from rlray.data.trajectory import Group, Trajectory
 from rlray.errors import RunError
 from rlray.learner.model import PolicyModel
-from rlray.learner.packing import Sample, Tree
-from rlray.learner.samples import by_token
+from rlray.learner.packing import Tree
 from rlray.models.adapter import switched_off
 from rlray.models.spec import ModelSpec
 
-# The log-probs of a tree's trained tokens, without a gradient. All ranks call it together.
+# Returns the log-probs of a tree's trained tokens, without a gradient. All ranks call it together.
 Reference = Callable[[Tree], Tensor]
 
 
 def load_reference(config: Config, original: ModelSpec, policy: PolicyModel, sharded: bool) -> Reference:
-    """Always the run's `model`, and never a checkpoint."""
+    """The reference is always the run's `model`, and never a checkpoint. With LoRA it is the policy's own base."""
+    temperature = config.sampling.temperature
+
+    def without_adapter(tree: Tree) -> Tensor:
+        with torch.no_grad(), switched_off(policy.module):
+            return policy.logprobs(tree, temperature)
+
     if original.lora.rank:
+        return without_adapter
 
-        def base(tree: Tree) -> Tensor:
-            with torch.no_grad(), switched_off(policy.module):
-                return policy.logprobs(tree, config.sampling.temperature)
-
-        return base
     frozen = PolicyModel(original, sharded)
     if policy.shares_prefixes and not frozen.shares_prefixes:
         raise RunError("The policy passed the self-check for shared prefixes, and its KL reference did not")
-    return torch.no_grad()(lambda tree: frozen.logprobs(tree, config.sampling.temperature))
 
+    def with_frozen_copy(tree: Tree) -> Tensor:
+        with torch.no_grad():
+            return frozen.logprobs(tree, temperature)
 
-def turn_samples(groups: Sequence[Group]) -> list[Sample]:
-    """The scored episodes. Each token's owner is its turn, counted through all of them."""
-    samples, first = [], 0
-    for play in (play for group in groups for play in group.trajectories if play.reward is not None):
-        owners = by_token(play, range(first, first + len(play.turns)))
-        samples += [Sample(segment, 0.0, owner=owner) for segment, owner in zip(play.segments, owners, strict=True)]
-        first += len(play.turns)
-    return samples
+    return with_frozen_copy
 
 
 def with_bonuses(groups: Sequence[Group], bonuses: Mapping[int, float]) -> list[Group]:
-    """Copies whose rewards have each turn's bonus added. Turns are counted as in `turn_samples`."""
-    first = 0
+    """Copies of the groups with a bonus added to each turn's rewards.
 
-    def changed(play: Trajectory) -> Trajectory:
-        nonlocal first
-        if play.reward is None:
-            return play
-        added = [bonuses.get(first + index, 0.0) for index in range(len(play.turns))]
-        first += len(added)
-        turns = [dataclasses.replace(t, rewards=[*t.rewards, x]) for t, x in zip(play.turns, added, strict=True)]
-        return dataclasses.replace(play, turns=turns, reward=play.reward + sum(added))
+    `bonuses` numbers the turns of all scored episodes from 0, in the order of the groups.
+    """
+    changed_groups = []
+    first_turn = 0
+    for group in groups:
+        trajectories = list(group.trajectories)
+        for index, trajectory in enumerate(trajectories):
+            if trajectory.reward is not None:
+                numbers = range(first_turn, first_turn + len(trajectory.turns))
+                trajectories[index] = _add_to_turns(trajectory, [bonuses.get(number, 0.0) for number in numbers])
+                first_turn = numbers.stop
+        changed_groups.append(dataclasses.replace(group, trajectories=trajectories))
+    return changed_groups
 
-    return [dataclasses.replace(group, trajectories=list(map(changed, group.trajectories))) for group in groups]
+
+def _add_to_turns(trajectory: Trajectory, bonuses: list[float]) -> Trajectory:
+    assert trajectory.reward is not None
+    turns = []
+    for turn, bonus in zip(trajectory.turns, bonuses, strict=True):
+        turns.append(dataclasses.replace(turn, rewards=[*turn.rewards, bonus]))
+    return dataclasses.replace(trajectory, turns=turns, reward=trajectory.reward + sum(bonuses))

@@ -47,7 +47,7 @@ def scatter(source: Tensor | None, like: Tensor) -> Tensor:
     return distribute_tensor(data.detach(), like.device_mesh, like.placements) if isinstance(like, DTensor) else data
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Gathers a sharded tensor. Every rank has to ask for it."""
     return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 

@@ -9,7 +9,6 @@ import logging
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -65,13 +64,6 @@ def hidden_states(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, 
     """Returns the last hidden states, [tokens, hidden], of one flat row of tokens."""
     output = model.base_model(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, attend=attend)
     return output.last_hidden_state[0]
-
-
-def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    """Returns how many leading tokens two sequences share."""
-    size = min(len(a), len(b))
-    differences = np.flatnonzero(a[:size] != b[:size])
-    return int(differences[0]) if len(differences) else size
 
 
 def adopt_custom_attention(model: PreTrainedModel, spec: ModelSpec, run: Callable[[], Tensor], plain: Tensor) -> bool:

@@ -63,6 +63,10 @@ class Checkpoint:
     step: int
     location: Location
 
+    def __reduce__(self) -> tuple[type, tuple[int, Location]]:
+        """Leaves `path` behind when the checkpoint is sent to another rank, which may be on another machine."""
+        return Checkpoint, (self.step, self.location)
+
     @cached_property
     def path(self) -> Path:
         """The checkpoint's files on this machine, for as long as this object lives."""

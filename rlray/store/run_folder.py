@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
@@ -20,9 +20,6 @@ from rlray.store.checkpoints import Checkpoints, by_step, step_name
 from rlray.store.disk import Disk
 from rlray.store.location import Location
 from rlray.store.status import StatusBoard
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _HEADER = "# An rlray run, format 1. These are its resolved settings.\n"
 SMOKE = ".smoke"
@@ -218,12 +215,9 @@ class RunFolder:
         (self.root / name).append(json.dumps(row).encode() + b"\n")
         return row
 
-    def write_trajectories(self, step: int, table: "pa.Table") -> None:
-        import pyarrow as pa  # Slow to import, and `rlray status` has no use for it.
-        import pyarrow.parquet as pq
-
-        pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
-        (self.root / "trajectories" / f"{step_name(step)}.parquet").write(sink.getvalue().to_pybytes())
+    def trajectories(self, step: int) -> Location:
+        """The Parquet file of a step's episodes."""
+        return self.root / "trajectories" / f"{step_name(step)}.parquet"
 
 
 def locate(where: Path | str) -> Location:

@@ -17,7 +17,7 @@ from rlray.learner import model as model_module
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 from tests import tiny as t
-from tests.groups import advantages_of, backward, chain, gradient_of, make_group
+from tests.groups import advantages_of, chain, flat_gradient, make_group
 
 OWN = Path(__file__).with_name("own.py")
 
@@ -132,8 +132,8 @@ def test_the_effective_sample_size_is_a_share_of_the_tokens():
 def test_one_token_of_loss_1_and_nine_of_0_in_two_micro_batches(configure, tiny, aggregation, alone, beside):
     learner = Learner(configure(loss={"aggregation": aggregation}, learner={"micro_batch_tokens": 1}), t.spec_of(tiny))
     group, flat = on_policy(tiny, 1, 9), on_policy(tiny, 2, 2)
-    assert backward(learner, [group], [[-1.0, 0.0]])["loss"] == pytest.approx(alone, abs=1e-5)
-    figures = backward(learner, [group, flat], [[-1.0, 0.0], [0.0, 0.0]])
+    assert learner.backward([group], [[-1.0, 0.0]])["loss"] == pytest.approx(alone, abs=1e-5)
+    figures = learner.backward([group, flat], [[-1.0, 0.0], [0.0, 0.0]])
     assert (figures["loss"], figures["trained_tokens"], figures["ess"]) == pytest.approx((beside, 10, 1), abs=1e-5)
 
 
@@ -141,13 +141,13 @@ def test_one_token_of_loss_1_and_nine_of_0_in_two_micro_batches(configure, tiny,
 def test_a_reply_cut_by_length_can_be_left_out(configure, tiny, settings, loss, tokens):
     group = on_policy(tiny, 1)
     group.trajectories += on_policy(tiny, 3, finish="length").trajectories
-    figures = backward(Learner(configure(loss=settings), t.spec_of(tiny)), [group], [[-1.0, -3.0]])
+    figures = Learner(configure(loss=settings), t.spec_of(tiny)).backward([group], [[-1.0, -3.0]])
     assert (figures["loss"], figures["sampled_tokens"]) == pytest.approx((loss, tokens), abs=1e-4)
 
 
 def test_sft_is_the_cross_entropy_of_the_chosen_episodes(configure, tiny):
     group = on_policy(tiny, 3, 5)
-    figures = backward(Learner(configure(loss={"type": "sft"}), t.spec_of(tiny)), [group], [[1.0, 0.0]])
+    figures = Learner(configure(loss={"type": "sft"}), t.spec_of(tiny)).backward([group], [[1.0, 0.0]])
     assert figures["loss"] == pytest.approx(-sum(group.trajectories[0].segments[0].logprobs) / 3, abs=1e-4)
 
 
@@ -163,7 +163,7 @@ def test_each_turn_trains_with_its_own_advantage_and_gspo_with_its_whole_episode
     )
     credit = sum(value * (turn.end - turn.start) for value, turn in zip(values, play.turns, strict=True))
     config = configure(loss={"type": "gspo", "clip": 0.9, "clip_high": 9}, learner={"micro_batch_tokens": 1})
-    loss = backward(Learner(config, t.spec_of(tiny)), [group], [[None, None, values]])["loss"]
+    loss = Learner(config, t.spec_of(tiny)).backward([group], [[None, None, values]])["loss"]
     assert loss == pytest.approx(-math.exp(log_ratio / play.sampled_tokens) * credit / play.sampled_tokens, abs=1e-4)
 
 
@@ -214,8 +214,8 @@ def test_entropy_is_computed_a_chunk_at_a_time_and_has_a_gradient_only_as_a_bonu
         monkeypatch.setattr(model_module, "CHUNK_LOGITS", rows * t.VOCAB)
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x, kept=kept: kept.append(x) or x, lambda x: x):
-            figures = backward(learner, [group], [[1e-30] * 4])
-        found.append((figures["entropy"], gradient_of(learner.model.module)))
+            figures = learner.backward([group], [[1e-30] * 4])
+        found.append((figures["entropy"], flat_gradient(learner)))
     assert sum(len(x) for x in kept if x.ndim == 2 and x.shape[1] == t.VOCAB and len(x) != 128) <= (20 if weight else 5)
     assert found[0][0] == pytest.approx(found[1][0]) and torch.allclose(found[0][1], found[1][1], atol=1e-6)
     assert (found[0][1].abs().max() > 1e-20) == bool(weight)

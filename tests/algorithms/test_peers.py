@@ -14,7 +14,7 @@ from rlray.config import LossConfig
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 from tests import tiny as t
-from tests.groups import advantages_of, backward, gradient_of, make_group
+from tests.groups import advantages_of, flat_gradient, make_group
 
 # What trl calls the same thing. Its `grpo` is a mean over sequences, and its `epsilon_high` is CISPO's cap itself.
 MATCHING = {
@@ -48,9 +48,9 @@ def batch(tiny):
         return torch.nn.utils.rnn.pad_sequence([torch.tensor(each[PROMPT:]) for each in values], batch_first=True)
 
     inputs = {
-        "prompt_ids": torch.tensor([segment.token_ids[:PROMPT] for segment in segments]),
+        "prompt_ids": torch.tensor([segment.token_ids[:PROMPT].tolist() for segment in segments]),
         "prompt_mask": torch.ones(len(segments), PROMPT, dtype=torch.long),
-        "completion_ids": padded(segment.token_ids for segment in segments),
+        "completion_ids": padded(segment.token_ids for segment in segments).long(),
         "completion_mask": padded([1] * len(segment.token_ids) for segment in segments),
         "tool_mask": padded(segment.loss_mask for segment in segments).long(),
         "old_per_token_logps": padded(segment.logprobs for segment in segments),
@@ -66,7 +66,7 @@ def test_loss_and_gradient_match_trl(configure, tiny, tmp_path, batch, name):
     config = configure(loss={"kl": 0.1} | ours, sampling={"max_tokens": 40}, learner={"micro_batch_tokens": 64})
     learner, advantages = Learner(config, ModelSpec(tiny)), advantages_of(groups, config)
     learner.model.module.load_state_dict(weights)
-    figures = backward(learner, groups, advantages)
+    figures = learner.backward(groups, advantages)
 
     settings = {"beta": 0.1, "temperature": 0.7, "max_completion_length": 40, "use_bias_correction_kl": True} | theirs
     arguments = GRPOConfig(tmp_path, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[], **settings)
@@ -77,7 +77,8 @@ def test_loss_and_gradient_match_trl(configure, tiny, tmp_path, batch, name):
     loss = trainer._compute_loss(trainer.model, inputs | {"advantages": torch.tensor(advantages).flatten()})
     loss.backward()
 
-    gradient, expected = gradient_of(learner.model.module), gradient_of(trainer.model)
+    gradient = flat_gradient(learner)
+    expected = torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()])
     assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert (gradient - expected).abs().max() < 1e-5 and (gradient - expected).norm() / expected.norm() < 1e-5
     for key in ("kl", "entropy"):

@@ -4,9 +4,8 @@ import pytest
 
 from rlray import Config, RunError
 from rlray.buffer.buffer import Buffer
-from rlray.buffer.evaluation import set_figures
+from rlray.buffer.evaluation import evaluation_result, set_metrics
 from rlray.buffer.messages import BufferState, Heartbeat, Result
-from rlray.buffer.results import evaluation_result
 from rlray.tasks.seeds import SeededTasks
 from rlray.weights.update import PolicyVersion, WeightUpdate
 from tests.groups import make_group
@@ -79,10 +78,10 @@ def test_a_step_waits_for_its_slowest_task_and_says_so():
     slow, *others = ask(buffer).leases
     for lease in others:
         hand_in(buffer, lease)
-    delivery = buffer.collect(1)
-    assert (delivery.batch, delivery.awaited) == (None, f"the batch of step 1 (task {slow.task.id} on a)")
+    assert buffer.take_batch(1) is None
+    assert buffer.awaited(1) == f"the batch of step 1 (task {slow.task.id} on a)"
     hand_in(buffer, slow)
-    assert [result.group_id for result in buffer.collect(1).batch.results] == [0, 1]
+    assert [result.group_id for result in buffer.take_batch(1).results] == [0, 1]
 
 
 def test_heartbeats_renew_a_lease_and_silence_has_it_reissued_unchanged():
@@ -121,8 +120,8 @@ def test_a_cut_keeps_finished_groups_unless_they_are_newer_than_its_weights():
     leases = ask(buffer).leases
     for lease, version in zip(leases, [0, 0, 1, 2], strict=False):
         hand_in(buffer, lease, version)
-    buffer.collect(1)
-    assert places(ask(start(buffer.cut()), version=1)) == [(3, 2), (4, 3), (5, 3), (6, 4), (7, 4)]
+    buffer.take_batch(1)
+    assert places(ask(start(buffer.state()), version=1)) == [(3, 2), (4, 3), (5, 3), (6, 4), (7, 4)]
 
 
 def test_an_evaluation_pins_its_generator_and_a_replacement_continues_on_the_same_version():
@@ -136,7 +135,7 @@ def test_an_evaluation_pins_its_generator_and_a_replacement_continues_on_the_sam
     assert ask(buffer, "b", version=None).weights.version.number == 0
     (rest,) = ask(buffer, "b", room=1).leases
     hand_in(buffer, rest)
-    assert buffer.collect(None).evaluations[0].items() >= {"reward": 1, "tasks": 2}.items()
+    assert buffer.take_evaluations()[0].items() >= {"reward": 1, "tasks": 2}.items()
     assert ask(buffer, "b").weights.version.number == 1
 
 
@@ -145,7 +144,7 @@ def test_an_evaluation_says_why_a_task_was_left_out(caplog):
     first, second, *_ = ask(buffer).leases
     hand_in(buffer, first)
     buffer.submit(second.id, Result(second.group_id, "task 2: too long", None))
-    assert buffer.collect(None).evaluations[0]["failed"] == 1 and "task 2: too long" in caplog.text
+    assert buffer.take_evaluations()[0]["failed"] == 1 and "task 2: too long" in caplog.text
 
 
 def play(buffer, fails=lambda draw: False, flat=lambda draw: False):
@@ -155,7 +154,7 @@ def play(buffer, fails=lambda draw: False, flat=lambda draw: False):
         while True:
             for lease in ask(buffer, version=step - 1).leases:
                 hand_in(buffer, lease, step - 1, "broken" if fails(lease.group_id) else None, flat(lease.group_id))
-            if batch := buffer.collect(step).batch:
+            if batch := buffer.take_batch(step):
                 break
         batches.append([result.group_id for result in batch.results])
         buffer.publish(WeightUpdate(PolicyVersion(1, step), []), False)
@@ -164,7 +163,7 @@ def play(buffer, fails=lambda draw: False, flat=lambda draw: False):
 
 def test_a_minority_of_failing_tasks_does_not_stop_the_run_even_if_they_return_first():
     play(buffer := start(groups_per_step=64), lambda draw: draw % 3 == 0)
-    assert buffer.cut().step == 40
+    assert buffer.state().step == 40
 
 
 @pytest.mark.parametrize("fails", [lambda draw: draw % 3, lambda draw: draw > 60])
@@ -205,6 +204,6 @@ def test_pass_at_k_is_unbiased_and_follows_the_correct_part_where_there_is_one()
     groups = [make_group(0, [1, 0.9, 0, 0, 0, 0]), make_group(1, [0.5, 1.5, None, None, None, None])]
     for play, correct in zip(groups[1].trajectories, [1.0, 1.0], strict=False):
         play.parts = {"gsm8k/correct": correct}
-    row = set_figures(list(map(evaluation_result, groups)))
+    row = set_metrics(list(map(evaluation_result, groups)))
     expected = {"pass@1": (1 / 6 + 1) / 2, "pass@2": (2 / 6 + 1) / 2, "pass@4": 4 / 6, "pass@6": 1}
     assert {key: value for key, value in row.items() if "@" in key} == pytest.approx(expected)

@@ -150,16 +150,16 @@ class Run(RuleBasedStateMachine):
     @rule(checkpoint=st.booleans())
     def learn(self, checkpoint):
         step = len(self.batches) + 1
-        delivery = self.buffer.collect(step if step <= STEPS else None)
-        for evaluation in delivery.evaluations:
+        batch = self.buffer.take_batch(step) if step <= STEPS else None
+        for evaluation in self.buffer.take_evaluations():
             assert evaluation["tasks"] == HELD_OUT and evaluation["step"] not in self.evaluated
             self.evaluated.add(evaluation["step"])
-        if delivery.batch:
-            self.batches.append(delivery.batch)
+        if batch:
+            self.batches.append(batch)
             self.weights.append(PolicyVersion(self.restart_id, step))
             self.publish(step)
         if checkpoint:
-            self.saved = self.buffer.cut()
+            self.saved = self.buffer.state()
 
     @rule()
     def round(self):
@@ -174,7 +174,7 @@ class Run(RuleBasedStateMachine):
 
     @invariant()
     def nothing_is_lost_or_counted_twice(self):
-        cut = self.buffer.cut()
+        cut = self.buffer.state()
         closed = [r.group_id for batch in self.batches for r in batch.results + batch.rejected if len(r.steps) < 2]
         assert Counter([*closed, *cut.steps]) == Counter(range(cut.cursor))
 
@@ -194,7 +194,7 @@ class Run(RuleBasedStateMachine):
                 assert list(result.steps) == uses[result.group_id] == sorted(set(result.steps))
                 assert len(result.steps) <= self.config.train.max_uses
                 assert not (result.flat and self.config.loss.replace_flat)
-        assert all(list(result.steps) == uses[result.group_id] for result in self.buffer.cut().results)
+        assert all(list(result.steps) == uses[result.group_id] for result in self.buffer.state().results)
 
     def teardown(self):
         """No deadlock: once the faults stop, the run ends."""
@@ -203,7 +203,7 @@ class Run(RuleBasedStateMachine):
         self.time_passes(TIMEOUT + 1)
         for _ in range(10 * STEPS):
             self.round()
-        assert len(self.batches) == STEPS and not self.buffer.cut().steps
+        assert len(self.batches) == STEPS and not self.buffer.state().steps
         assert self.evaluated == set(range(0, STEPS + 1, self.config.eval.every))
         self.nothing_is_lost_or_counted_twice()
         self.batches_are_whole_fresh_and_from_surviving_weights()

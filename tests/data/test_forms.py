@@ -1,12 +1,15 @@
+import pickle
+
 import pyarrow.parquet as pq
 import pytest
 
-from rlray.data.arrow import from_table, group_rows, to_table
+from rlray.data import arrow
+from rlray.data.arrow import from_parquet, group_rows, read_groups, to_parquet, to_table, to_tables
 from rlray.data.history import History, ToolCall, assistant, system, user
+from rlray.data.packed import TokenCounts, pack_group, unpack_group
 from rlray.data.task import derive_seed
-from rlray.data.tensors import from_tensordict, to_tensordict
-from rlray.data.trajectory import EnvStep, Group
-from tests.groups import make_group
+from rlray.data.trajectory import EnvStep, Group, Segment
+from tests.groups import chain, make_group
 
 MESSAGES = [
     {"role": "user", "content": "Weather?"},
@@ -42,28 +45,45 @@ def test_a_malformed_message_is_refused(message):
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_a_group_survives_its_unpadded_tensordict(group):
-    data = to_tensordict(group)
-    assert len(data["tokens"]) == sum(len(s.token_ids) for play in group.trajectories for s in play.segments)
-    assert from_tensordict(data) == group
+def test_a_packed_group_unpacks_to_an_equal_one(group):
+    assert unpack_group(pickle.loads(pickle.dumps(pack_group(group)))) == group
+
+
+def test_a_packed_token_takes_13_bytes_and_the_summary_does_not_grow_with_the_tokens():
+    short = pack_group(Group("t", 0, [chain([5] * 1000, [-1.0] * 1000)]))
+    long = pack_group(Group("t", 0, [chain([5] * 3000, [-1.0] * 3000)]))
+    assert len(long.tokens[0]) - len(short.tokens[0]) == 13 * 2000
+    assert len(pickle.dumps(long.summary)) == len(pickle.dumps(short.summary))
+
+
+def test_token_counts_tell_shared_prefixes_from_the_rest():
+    one_segment = chain([3, 4, 5], [-1.0] * 3)
+    two_segments = chain([3, 6], [-1.0] * 2)
+    two_segments.segments.append(Segment([1, 7, 8], [False, False, True], [0, 0, -1], [-1, -1, 0]))
+    counts = pack_group(Group("t", 0, [one_segment, two_segments])).counts
+    assert counts == TokenCounts(common=2, distinct=[5, 5], total=[5, 7])
 
 
 def test_raw_observations_stay_on_the_generator():
     group = make_group(0, [1.0])
     group.trajectories[0].env_steps = [EnvStep({"board": "secret"}, 1.0)]
-    assert "secret" not in to_tensordict(group).get_non_tensor("about")
+    assert b"secret" not in pickle.dumps(pack_group(group))
 
 
-def test_groups_survive_parquet(tmp_path):
-    pq.write_table(to_table(row for group in GROUPS for row in group_rows(group)), tmp_path / "groups.parquet")
+@pytest.mark.parametrize(("table_tokens", "row_groups"), [(2**20, 1), (1, 5)])
+def test_groups_survive_parquet_in_one_row_group_or_several(tmp_path, monkeypatch, table_tokens, row_groups):
+    monkeypatch.setattr(arrow, "TABLE_TOKENS", table_tokens)
+    data = to_parquet(to_tables(row for group in GROUPS for row in group_rows(pack_group(group))))
+    assert len(list(from_parquet(data))) == row_groups
+    assert list(read_groups(from_parquet(data))) == GROUPS
+    (tmp_path / "groups.parquet").write_bytes(data)
     table = pq.read_table(tmp_path / "groups.parquet")
-    assert from_table(table) == GROUPS
     assert table["status"].to_pylist() == ["ready"] * 3 + ["set_aside"] + ["filtered"] * 2
     assert table.schema.metadata[b"rlray.trajectories.version"] == b"1"
 
 
 def test_the_rows_of_a_trained_group():
-    first, unscored, _ = to_table(group_rows(GROUPS[0], 7, [0.5, None, -0.5])).to_pylist()
+    first, unscored, _ = to_table(group_rows(pack_group(GROUPS[0]), 7, [0.5, None, -0.5])).to_pylist()
     assert (first["status"], first["step"], first["steps"], first["turns"][0]["advantage"]) == ("trained", 7, [7], 0.5)
     assert (unscored["status"], unscored["step"], unscored["steps"], unscored["reward"]) == ("unscored", None, [], None)
     (segment,) = first["segments"]
@@ -71,7 +91,7 @@ def test_the_rows_of_a_trained_group():
 
 
 def test_each_turn_has_its_own_advantage_and_the_row_that_of_the_first():
-    *_, row = to_table(group_rows(GROUPS[0], 7, [[0.5], None, [1.0, 2.0, 3.0]])).to_pylist()
+    *_, row = to_table(group_rows(pack_group(GROUPS[0]), 7, [[0.5], None, [1.0, 2.0, 3.0]])).to_pylist()
     assert (row["advantage"], [turn["advantage"] for turn in row["turns"]]) == (1, [1, 2, 3])
 
 

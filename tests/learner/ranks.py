@@ -1,4 +1,4 @@
-"""A program that runs a learner on two real ranks over gloo, for test_ranks.py: `python -m ... FOLDER RANK`."""
+"""One rank of a learner on two real ranks over gloo, for test_ranks.py: `python -m ... FOLDER RANK`."""
 
 import pickle
 import sys
@@ -8,29 +8,54 @@ import torch
 
 from rlray.learner import sharding
 from rlray.learner.learner import Learner
-from rlray.learner.ranks import Ranks, on_every_rank
+from rlray.learner.publisher import send_weights
+from rlray.learner.ranks import Ranks
+from rlray.learner.shares import LocalTokens
 from rlray.store.run_folder import RunFolder
-from tests.groups import backward, gradient_of
+from rlray.weights.update import PolicyVersion
+from tests.groups import flat_gradient
 
 
-@on_every_rank
-def look(self):
-    """The gradient, which is then dropped, and how many elements each rank holds."""
-    parameters = [parameter for parameter in self.model.module.parameters() if parameter.requires_grad]
-    gradient = gradient_of(self.model.module)
-    return gradient, self.team.collect(sum(sharding.local(parameter).numel() for parameter in parameters))
+class WatchedTokens(LocalTokens):
+    """Notes which episodes this rank loads."""
+
+    def __init__(self):
+        self.loaded = []
+
+    def segments(self, episodes):
+        self.loaded += [(episode.group.id, episode.index) for episode in episodes]
+        return super().segments(episodes)
 
 
-def lead(case, team):
-    learner = Learner(case["config"], case["spec"], case.get("checkpoint"), team)
-    results = {"shares": learner.model.shares_prefixes, "gradients": [], "steps": []}
-    for batch in case.get("gradients", []):
-        results["gradients"].append((backward(learner, *batch), *learner.look()))
+class RestartingSender:
+    """An injected fault: it gives up after one bucket and reads the weights again, as a failed broadcast does."""
+
+    def send(self, version, weights, lasting):
+        next(weights.buckets())
+        return {name: tensor for bucket in weights.buckets() for name, tensor in bucket.tensors()}
+
+
+def run_case(case, ranks):
+    learner = Learner(case["config"], case["spec"], case.get("checkpoint"), ranks)
+    trained = [parameter for parameter in learner.model.module.parameters() if parameter.requires_grad]
+    results = {
+        "shares": learner.model.shares_prefixes,
+        "held": ranks.all_gather(sum(sharding.local(parameter).numel() for parameter in trained)),
+        "gradients": [],
+        "loaded": [],
+        "steps": [],
+    }
+    for groups, advantages in case.get("gradients", []):
+        tokens = WatchedTokens()
+        metrics = learner.backward(groups, advantages, tokens)
+        results["gradients"].append((metrics, flat_gradient(learner)))
+        results["loaded"].append(ranks.all_gather(tokens.loaded))
     if "penalised" in case:
-        results["penalised"] = learner.with_kl_in_rewards(case["penalised"])[1]
-    for batch in case.get("steps", []):
-        results["steps"].append(learner.step(*batch, 1))
-    results["weights"] = {name: t for bucket in learner.weights().buckets() for name, t in bucket.tensors()}
+        groups, metrics = learner.with_kl_in_rewards(case["penalised"])
+        results["penalised"] = ([reward for group in groups for reward in group.rewards], metrics)
+    for groups, advantages in case.get("steps", []):
+        results["steps"].append(learner.step(groups, advantages, 1))
+    results["weights"] = send_weights(learner, RestartingSender(), PolicyVersion(1, 1), lasting=False)
     results["probe"] = learner.score([5, 6, 7, 8])
     if "save" in case:
         learner.save(RunFolder(case["save"]).root)
@@ -40,18 +65,9 @@ def lead(case, team):
 
 
 def main(folder, rank):
-    Learner.look = look
-    team = Ranks.join(rank, 2, "127.0.0.1", str(folder / "meeting"), 300)
-    results = {}
-    for name, case in pickle.loads((folder / "cases").read_bytes()).items():
-        if rank == 0:
-            results[name] = lead(case, team)
-            team.share(None)
-            continue
-        team.share()
-        learner = Learner(case["config"], case["spec"], team=team)
-        while order := team.share():  # As `follow` does, but each case has a config of its own.
-            getattr(learner, order[0])(*order[1], **order[2])
+    ranks = Ranks.join(rank, 2, "127.0.0.1", str(folder / "rendezvous"), 300)
+    cases = pickle.loads((folder / "cases").read_bytes())
+    results = {name: run_case(case, ranks) for name, case in cases.items()}
     if rank == 0:
         torch.save(results, folder / "results")
 

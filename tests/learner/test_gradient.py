@@ -17,7 +17,7 @@ from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 from tests import tiny as t
 from tests.architectures import ARCHITECTURES
-from tests.groups import advantages_of, backward, chain, gradient_of, make_group
+from tests.groups import advantages_of, chain, flat_gradient, make_group
 
 pytestmark = pytest.mark.gpu
 REWARDS = [[1, 0, 0.5, 0.2, 1, 0], [0.3, 0.3, 0.3], [0, None, 1, 0.25, 0.5, 0.1], [2, 0]]
@@ -33,7 +33,7 @@ def padded_gradient(model, groups):
     def pad(values):
         return torch.nn.utils.rnn.pad_sequence([torch.tensor(value) for value in values], batch_first=True)
 
-    ids, present = pad([s.token_ids for s, _ in rows]), pad([[1] * len(s.token_ids) for s, _ in rows])
+    ids, present = pad([s.token_ids for s, _ in rows]).long(), pad([[1] * len(s.token_ids) for s, _ in rows])
     mask, old = pad([s.loss_mask for s, _ in rows])[:, 1:], pad([s.logprobs for s, _ in rows])[:, 1:]
     advantages = torch.tensor([float(advantage) for _, advantage in rows])[:, None]
     logits = model(input_ids=ids, attention_mask=present).logits[:, :-1] / 0.7
@@ -48,8 +48,8 @@ def compare(config, folder, prompt=30):
     groups = [make_group(id, rewards, plain, prompt=prompt) for id, rewards in enumerate(REWARDS)]
     loss, expected = padded_gradient(plain, groups)
     learner = Learner(config, t.spec_of(folder))
-    figures = backward(learner, groups, advantages_of(groups, config))
-    gradient = gradient_of(learner.model.module)
+    figures = learner.backward(groups, advantages_of(groups, config))
+    gradient = flat_gradient(learner)
     assert (gradient - expected).norm() / expected.norm() < 1e-4
     assert figures["loss"] == pytest.approx(loss, abs=1e-5)
     assert 0.1 < figures["clip_share"] < 0.9
@@ -70,7 +70,7 @@ def test_nor_under_any_preset(configure, tiny, name):
     for budget in (100_000, 64, 1):
         config = configure(loss={"type": name}, learner={"micro_batch_tokens": budget})
         learner = Learner(config, t.spec_of(tiny))
-        found.append((backward(learner, groups, advantages_of(groups, config)), gradient_of(learner.model.module)))
+        found.append((learner.backward(groups, advantages_of(groups, config)), flat_gradient(learner)))
     (whole, expected), *others = found
     for figures, gradient in others:
         assert (gradient - expected).norm() / expected.norm() < 1e-5
@@ -93,9 +93,9 @@ def test_in_bf16_it_is_close_and_uses_a_fused_attention_kernel(configure, tiny, 
     groups = [make_group(id, rewards, plain) for id, rewards in enumerate(REWARDS)]
     learner = Learner(config, t.spec_of(tiny, dtype=torch.bfloat16))
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        backward(learner, groups, advantages_of(groups, config))
+        learner.backward(groups, advantages_of(groups, config))
     assert learner.model.shares_prefixes
-    assert torch.cosine_similarity(gradient_of(learner.model.module), padded_gradient(plain, groups)[1], 0) > 0.95
+    assert torch.cosine_similarity(flat_gradient(learner), padded_gradient(plain, groups)[1], 0) > 0.95
 
 
 def test_nor_on_compiling(configure, tiny):
@@ -143,7 +143,7 @@ def test_8192_tokens_take_far_less_memory_than_one_copy_of_their_logits(configur
     process = psutil.Process()
     before = peak = process.memory_info().rss
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(backward, learner, [group], [[1.0] * 16])
+        running = pool.submit(learner.backward, [group], [[1.0] * 16])
         while wait([running], 0.01).not_done:
             peak = max(peak, process.memory_info().rss)
     assert running.result()["trained_tokens"] == 8192 and peak - before < 8192 * vocab * 4 / 2

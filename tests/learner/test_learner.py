@@ -5,12 +5,11 @@ import torch
 
 from rlray.config import TrainConfig
 from rlray.errors import RunError
-from rlray.learner.learner import Learner
-from rlray.learner.optimizer import learning_rate
-from rlray.learner.probe import make_probe
+from rlray.learner.learner import Learner, learning_rate
+from rlray.learner.publisher import make_probe
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
-from tests.groups import backward, gradient_of, make_group
+from tests.groups import flat_gradient, make_group
 
 ADVANTAGES = [[1.0, -1.0]]
 
@@ -33,8 +32,8 @@ def test_sgd_takes_a_plain_step_for_each_part_of_the_batch_at_the_steps_rate(con
     split, plain = (Learner(configure(train=train | {"updates_per_step": n}), t.spec_of(tiny)) for n in (2, 1))
     groups = [make_group(id, [1, 0], t.load_plain(tiny)) for id in range(2)]
     for group in groups:
-        backward(plain, [group], ADVANTAGES)
-        expected = weights(plain) - 0.01 * gradient_of(plain.model.module).to(t.DEVICE)
+        plain.backward([group], ADVANTAGES)
+        expected = weights(plain) - 0.01 * flat_gradient(plain).to(t.DEVICE)
         plain.step([group], ADVANTAGES, 1)
         assert torch.allclose(weights(plain), expected, atol=1e-7)
     assert split.step(groups, ADVANTAGES * 2, 1)["lr"] == 0.01

@@ -224,7 +224,10 @@ async def test_only_the_newest_checkpoints_stay_without_keep_best(configure, gam
 async def test_a_stop_writes_a_checkpoint_of_the_last_step(configure):
     config, loops = configure(train={"steps": 6}), []
     assert not await runs.train(config, lambda row: row["step"] == 2 and loops[0].stop(), loops.append)
-    assert kept(config) == [2] and not (config.output / "model").exists()
+    # Step 2 is recorded in the background, so the learner may have begun step 3 when it is told to stop.
+    assert kept(config) == [metrics(config)[-1]["step"]]
+    assert kept(config) in ([2], [3])
+    assert not (config.output / "model").exists()
 
 
 async def test_a_damaged_checkpoint_falls_back_to_the_one_before(configure, caplog):

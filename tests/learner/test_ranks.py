@@ -10,13 +10,16 @@ import torch
 from transformers import Gemma2Config, Qwen3MoeConfig
 
 from rlray import Config
+from rlray.algorithms.aggregation import Episode
 from rlray.config import PRESETS, LoraConfig
+from rlray.data.trajectory import Group
 from rlray.learner.learner import Learner
-from rlray.learner.packing import Sample, balance, pack
+from rlray.learner.packing import Sample, pack
+from rlray.learner.shares import LocalTokens, divide
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
-from tests.groups import advantages_of, backward, gradient_of, make_group
+from tests.groups import advantages_of, chain, flat_gradient, make_group
 
 MODELS = ["tied", "recomputed", "experts", "soft-capped"]
 LORAS = {"lora": (torch.float32, None), "nf4": (torch.float32, "nf4"), "bf16 lora": (torch.bfloat16, None)}
@@ -89,7 +92,7 @@ def two(tmp_path_factory, tiny, untied):
     cases["from one"] = plain | {"checkpoint": folder / "alone"}
     cases["from two"] = plain | {"checkpoint": cases["tied"]["save"]}
     cases["bf16"] = plain | {"spec": ModelSpec(tiny, dtype=torch.bfloat16), "gradients": cases["tied"]["steps"]}
-    # The policy starts from a checkpoint, so that it differs from its reference. One episode's segments span the ranks.
+    # The policy starts from a checkpoint, so that it differs from its reference. The lone episode has two segments.
     model = t.load_plain(tiny)
     mixed = [make_group(0, [1, 0, 3, None, 2, 0.5], model), make_group(1, [1, 1], model), make_group(2, [0, 1], model)]
     lone, idle = ([make_group(4, [0, 0, 1], model)], [[None, None, [1.0, -1.0, 2.0]]]), batches(tiny)["idle rank"]
@@ -118,8 +121,8 @@ def two(tmp_path_factory, tiny, untied):
 
 def alone(case, batch):
     learner = Learner(case["config"], case["spec"], case.get("checkpoint"))
-    figures = backward(learner, *batch)
-    return learner, figures, gradient_of(learner.model.module)
+    figures = learner.backward(*batch)
+    return learner, figures, flat_gradient(learner)
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["uneven", "idle rank"])
@@ -127,7 +130,8 @@ def alone(case, batch):
 def test_two_ranks_give_the_gradient_of_one_and_each_holds_half(two, name, index):
     case = two[name]
     learner, expected_figures, expected = alone(case, case["gradients"][index])
-    figures, gradient, held = case["found"]["gradients"][index]
+    figures, gradient = case["found"]["gradients"][index]
+    held = case["found"]["held"]
     assert (gradient - expected).norm() / expected.norm() < 1e-4
     for key in ("loss", "logprob_gap", "clip_share", "trained_tokens"):
         assert figures[key] == pytest.approx(expected_figures[key], abs=1e-5)
@@ -139,20 +143,31 @@ def test_two_ranks_give_the_gradient_of_one_and_each_holds_half(two, name, index
 @pytest.mark.parametrize("name", LOSSES)
 def test_so_they_do_under_any_preset(two, name):
     case = two[name]
-    for batch, (figures, gradient, _) in zip(case["gradients"], case["found"]["gradients"], strict=True):
+    for batch, (figures, gradient) in zip(case["gradients"], case["found"]["gradients"], strict=True):
         _, expected_figures, expected = alone(case, batch)
         assert (gradient - expected).norm() <= 1e-5 * expected.norm()
         for key in ("loss", "entropy", "kl", "sampler_kl", "clip_share", "ess", "trained_tokens"):
             assert (figures[key] or 0) == pytest.approx(expected_figures[key] or 0, rel=1e-5, abs=1e-5)
     assert name != "all terms" or figures["kl"] > 1e-3
-    split = case["found"]["gradients"][1]
-    assert split[0]["busiest_rank_tokens"] < split[0]["computed_tokens"] and split[1].norm() > 0
+    metrics, gradient = case["found"]["gradients"][0]
+    assert metrics["busiest_rank_tokens"] < metrics["computed_tokens"]
+    assert gradient.norm() > 0
+
+
+def test_each_rank_loads_the_tokens_of_its_own_episodes_only(two):
+    first, second = two["tied"]["found"]["loaded"][0]
+    # The unscored episode and the flat group are loaded by neither.
+    assert first == [(0, 0), (0, 1), (0, 2), (0, 4), (0, 5)]
+    assert second == [(1, 0), (1, 1)]
 
 
 def test_two_ranks_take_the_same_kl_from_the_reward_and_the_same_sgd_step(two):
     case = two["reward"]
     learner = Learner(case["config"], case["spec"])
-    assert case["found"]["penalised"] == pytest.approx(learner.with_kl_in_rewards(case["penalised"])[1], abs=1e-5)
+    groups, expected_metrics = learner.with_kl_in_rewards(case["penalised"])
+    rewards, metrics = case["found"]["penalised"]
+    assert rewards == pytest.approx([reward for group in groups for reward in group.rewards], abs=1e-5)
+    assert metrics == pytest.approx(expected_metrics, abs=1e-5)
     learner.step(*case["steps"][0], 1)
     assert torch.allclose(flat(named_weights(learner.model.module)), flat(case["found"]["weights"]), atol=1e-7, rtol=0)
 
@@ -209,11 +224,25 @@ def test_two_ranks_resume_from_any_checkpoint(two, name):
     assert (flat(named_weights(unbroken.model.module)) - flat(case["found"]["weights"])).abs().mean() < 1e-6
 
 
+def tree_size(episodes):
+    samples = [Sample(segment, 1.0) for episode in episodes for segment in episode.trajectory.segments]
+    return sum(len(tree.token_ids) for tree in pack(samples, 10**6))
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_ranks_get_about_equal_tokens_however_unequal_the_groups(ranks):
     groups = [make_group(id, [0] * 16, prompt=5 + 60 * (id % 3)) for id in range(8)]
-    samples = [Sample(segment, 1.0) for group in groups for play in group.trajectories for segment in play.segments]
-    hands = balance(samples, ranks, sharing=True)
-    loads = [sum(len(tree.token_ids) for tree in pack(hand, 10**6)) for hand in hands]
-    assert sorted(id(sample) for hand in hands for sample in hand) == sorted(map(id, samples))
-    assert len(loads) == ranks and max(loads) < 1.15 * sum(loads) / ranks
+    episodes = [Episode(group, index) for group in groups for index in range(16)]
+    shares = divide(episodes, LocalTokens(), ranks, shares_prefixes=True)
+    assert len(shares) == ranks
+    assert [position for share in shares for position in share] == list(range(len(episodes)))
+    loads = [tree_size(episodes[share.start : share.stop]) for share in shares]
+    assert max(loads) < 1.15 * sum(loads) / ranks
+
+
+@pytest.mark.parametrize("shares_prefixes", [True, False])
+@pytest.mark.parametrize(("size", "expected"), [(0, [0, 0, 0, 0]), (2, [1, 1, 0, 0]), (8, [2, 2, 2, 2])])
+def test_one_group_is_spread_over_more_ranks_than_there_are_groups(size, expected, shares_prefixes):
+    group = Group("task", 0, [chain([10 + index] * 20, [-1.0] * 20) for index in range(size)])
+    episodes = [Episode(group, index) for index in range(size)]
+    assert [len(share) for share in divide(episodes, LocalTokens(), 4, shares_prefixes)] == expected

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from rlray.buffer.metrics import wait_metrics
 from rlray.cli import main
 from rlray.data.trajectory import Group
 from rlray.engines.transformers import TransformersEngine
 from rlray.generator.group_runner import Stopwatch
 from rlray.learner.learner import Learner
-from rlray.learner.metrics import wait_metrics
 from rlray.monitor.diagnosis import Symptoms, find_bottleneck
 from tests import runs
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from playwright.async_api import async_playwright, expect
 
@@ -17,6 +18,7 @@ from rlray.cli import main
 from rlray.cluster import launch
 from rlray.data.arrow import group_rows, to_table
 from rlray.data.history import History, Message, ToolCall, assistant, user
+from rlray.data.packed import pack_group
 from rlray.data.trajectory import WAITS, Group, Segment, Trajectory, Turn
 from rlray.monitor.report import sample
 from rlray.monitor.report.curves import learning_trend
@@ -78,7 +80,9 @@ def make_episode(reply, reward, versions=(0, 0), finish="stop", before=()):
 def trained(step, id, *episodes):
     """The stored rows of a group that was trained at `step`."""
     advantages = [None if each.reward is None else each.reward - 0.5 for each in episodes]
-    return group_rows(Group(f"task-{id}", id, list(episodes), "generator-0", step, step + 0.5), step, advantages)
+    return group_rows(
+        pack_group(Group(f"task-{id}", id, list(episodes), "generator-0", step, step + 0.5)), step, advantages
+    )
 
 
 def train_row(step, **metrics):
@@ -94,7 +98,9 @@ def write(tmp_path):
         folder = RunFolder(output)
         with folder.driving(rlray.Config(model="a/model", output=output, env={"url": "http://127.0.0.1:1"})):
             for step, rows in enumerate(steps, 1):
-                folder.write_trajectories(step, rows if isinstance(rows, pa.Table) else to_table(rows))
+                sink = pa.BufferOutputStream()
+                pq.write_table(rows if isinstance(rows, pa.Table) else to_table(rows), sink)
+                folder.trajectories(step).write(bytes(sink.getvalue()))
             for row in metrics or [train_row(step + 1) for step in range(len(steps))]:
                 folder.append_metrics(row)
         return output
@@ -149,7 +155,7 @@ async def test_a_real_run_has_curves_a_timeline_and_conversations(configure, gam
 
 
 async def test_the_filters_combine(write, show):
-    failed = group_rows(Group("task-9", 9, [], error="the server broke"))
+    failed = group_rows(pack_group(Group("task-9", 9, [], error="the server broke")))
     run = write(
         [
             trained(1, 0, make_episode("a cat", 0.0), make_episode("a Dog (big)", 1.0)),
@@ -195,8 +201,10 @@ async def test_markup_stays_text_wherever_it_comes_from(write, show):
     episodes = [make_episode(MARKUP, 1.0), make_episode(call, 0.0, before=[Message(MARKUP, MARKUP)])]
     episodes[0].parts = {MARKUP: 1.0, "other": None}
     episodes[0].extras = {MARKUP: float("nan")}
-    rows = group_rows(Group(MARKUP, 0, episodes, MARKUP, 1.0, 1.5), 1, [1.0, -1.0])
-    run = write([rows + group_rows(Group("1", 1, [], error=MARKUP))], [train_row(1, **{MARKUP: 1, "__proto__": 2})])
+    rows = group_rows(pack_group(Group(MARKUP, 0, episodes, MARKUP, 1.0, 1.5)), 1, [1.0, -1.0])
+    run = write(
+        [rows + group_rows(pack_group(Group("1", 1, [], error=MARKUP)))], [train_row(1, **{MARKUP: 1, "__proto__": 2})]
+    )
     status = RunFolder(run).status
     with status.showing(1):
         status.end("failed", error=MARKUP + "\ud800")

@@ -8,14 +8,14 @@ import pytest
 from pydantic import ValidationError
 
 from rlray import RunError, UserError
-from rlray.buffer.evaluation import set_figures
-from rlray.buffer.results import evaluation_result
+from rlray.buffer.evaluation import evaluation_result, set_metrics
+from rlray.buffer.messages import Batch, training_result
+from rlray.buffer.metrics import batch_metrics
 from rlray.config import RewardSettings
 from rlray.data.history import History, assistant, user
 from rlray.data.task import Task
 from rlray.data.trajectory import Group, Segment, Trajectory, Turn
 from rlray.errors import TaskError
-from rlray.learner.metrics import batch_metrics
 from rlray.rewards.scorer import Scorer
 from tests.runs import REWARDS
 
@@ -124,7 +124,7 @@ async def test_weighted_functions_are_summed_and_their_parts_logged_apart():
     assert [trajectory.turns[0].rewards[0] for trajectory in group.trajectories] == [0, -2]
     assert group.trajectories[0].parts == {"gsm8k": 1, "gsm8k/correct": 1, "gsm8k/format": 0, "style": 0.5}
     result = evaluation_result(group)
-    for row in batch_metrics(1, [group], [], ()), set_figures([result]):
+    for row in batch_metrics(Batch(1, [training_result(group)], [])), set_metrics([result]):
         assert {name: value for name, value in row.items() if name.startswith("reward/")} == {
             "reward/gsm8k": 0.5,
             "reward/gsm8k/correct": 0.5,
@@ -153,7 +153,7 @@ async def test_none_for_every_episode_skips_the_function_and_none_for_some_leave
 async def test_the_unscored_share_is_logged_in_all_and_by_function_with_filtered_groups(score_columns):
     trained = await score_columns(a=[1, 1, 1], b=[1, 1, None], logged=[0, 0, 0])
     filtered = await score_columns(a=[1, 1, 1], b=[1, None, None], logged=[0, 0, 0])
-    row = batch_metrics(1, [trained], [filtered], ())
+    row = batch_metrics(Batch(1, [training_result(trained)], [training_result(filtered)]))
     assert {name: value for name, value in row.items() if "unscored" in name} == {
         "unscored_share": 0.5,
         "unscored_share/b": 0.5,

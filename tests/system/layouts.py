@@ -50,7 +50,7 @@ def place(settings):
 
 
 if __name__ == "__main__":
-    supervisor.BufferActor = supervisor.LearnerActor = supervisor.FollowerActor = supervisor.GeneratorActor = Idle
+    supervisor.BufferActor = supervisor.LearnerActor = supervisor.GeneratorActor = Idle
     ray.init(os.environ["RAY_ADDRESS"], log_to_driver=False, logging_level="ERROR")
     results = {}
     for name, settings in json.loads(sys.argv[1]).items():

@@ -123,7 +123,7 @@ def test_a_leaving_generator_hands_back_what_it_cannot_finish_in_time(start, con
     run = start(config)
     run.advance(1)
     run.until(
-        lambda: [(a["version"], a["activity"]) for a in run.actors("generator")] == [(1, "playing 4 episodes")] * 2
+        lambda: [(a["version"], a["activity"]) for a in run.actors("generator")] == [(1, "running 4 episodes")] * 2
     )
     assert main(["scale", str(config.output), "1"]) == 0
     run.finish()

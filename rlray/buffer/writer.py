@@ -1,0 +1,129 @@
+"""Writes a run's records: trajectories, metrics and the ledger. It also removes old checkpoints.
+
+It runs in the buffer's process, which is the only one that has all tokens of a batch.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from rlray.buffer import checkpoint
+from rlray.buffer.messages import Batch, BufferState, StepReport
+from rlray.buffer.metrics import batch_metrics, fresh_groups, wait_metrics
+from rlray.config import Config
+from rlray.data.arrow import from_parquet, group_rows, to_parquet, to_tables
+from rlray.store.checkpoints import Checksums, add_files
+from rlray.store.location import Location
+from rlray.store.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+class RunWriter:
+    """Its methods block, and are called one at a time. `roll_back` comes first."""
+
+    def __init__(self, config: Config, report: Callable[[dict[str, Any]], None]) -> None:
+        """`report` gets each row of metrics.jsonl once it is written."""
+        self._config = config
+        self._report = report
+        self._folder = RunFolder(config.output)
+        self._first_step = 1
+        """The first step after the restore."""
+        self._started = time.monotonic()
+        """The time at which the `elapsed` metric would have been 0."""
+        self._eval_rewards: dict[int, float] = {}
+        """By weight version."""
+
+    def roll_back(self, step: int, claim: str) -> frozenset[int]:
+        """Removes all that was recorded after `step`. Returns the versions whose evaluation is still recorded."""
+        self._folder = RunFolder(self._config.output, claim)
+        self._folder.confirm_writing()
+        rows = self._folder.roll_back(step)
+        self._forget_replays_after(step)
+        self._first_step = step + 1
+        self._started = time.monotonic() - max((row["elapsed"] for row in rows), default=0.0)
+        self._eval_rewards = {row["step"]: row["reward"] for row in rows if row["kind"] == "eval"}
+        return frozenset(self._eval_rewards)
+
+    def record_step(self, batch: Batch, report: StepReport) -> None:
+        """Writes a step's file of trajectories, and then its row of metrics."""
+        for result in batch.rejected:
+            if result.problem is not None:
+                logger.warning("Not trained: %s", result.problem)
+        self._folder.confirm_writing()
+        self._folder.trajectories(batch.step).write(to_parquet(to_tables(_trajectory_rows(batch, report))))
+        self._record_replays(batch)
+
+        row = batch_metrics(batch) | report.metrics
+        # The first wait is for the generators to start, which says nothing about the run's pace.
+        if batch.step > self._first_step:
+            row |= wait_metrics(row["wait_seconds"], fresh_groups(batch))
+        self._append_metrics(row)
+
+    def record_evaluation(self, row: dict[str, Any], evaluating: Collection[int]) -> None:
+        self._folder.confirm_writing()
+        self._append_metrics(row)
+        self._eval_rewards[row["step"]] = row["reward"]
+        self.prune_checkpoints(evaluating)
+
+    def save_state(self, state: BufferState, folder: Location) -> Checksums:
+        return add_files(folder, lambda local: checkpoint.save_state(state, local))
+
+    def prune_checkpoints(self, evaluating: Collection[int]) -> None:
+        """Removes all checkpoints but the newest, the best, and those of the versions in `evaluating`."""
+        self._folder.confirm_writing()
+        settings = self._config.checkpoint
+        steps = self._folder.checkpoints.steps()
+        keep = {*steps[-settings.keep :], *evaluating}
+        evaluated = [step for step in steps if step in self._eval_rewards]
+        if settings.keep_best and evaluated:
+            keep.add(max(evaluated, key=lambda step: (self._eval_rewards[step], step)))
+        for step in set(steps) - keep:
+            self._folder.checkpoints.remove(step)
+
+    def _append_metrics(self, row: dict[str, Any]) -> None:
+        elapsed = time.monotonic() - self._started
+        self._report(self._folder.append_metrics(row | {"elapsed": elapsed}))
+
+    def _record_replays(self, batch: Batch) -> None:
+        """Updates the `steps` column of replayed episodes, whose only row is in the file of their first step."""
+        uses = {result.group_id: list(result.steps) for result in batch.results if result.replayed}
+
+        def updated(group_id: int, steps: list[int]) -> list[int]:
+            was_trained = bool(steps)
+            return uses.get(group_id, steps) if was_trained else steps
+
+        for first_step in sorted({steps[0] for steps in uses.values()}):
+            self._rewrite_steps(first_step, updated)
+
+    def _forget_replays_after(self, step: int) -> None:
+        """Removes later steps from the `steps` column. Only groups within the staleness bound can have any."""
+        train = self._config.train
+        if train.max_uses == 1:
+            return
+        for first_step in range(max(1, step + 1 - train.max_staleness), step + 1):
+            self._rewrite_steps(first_step, lambda _, steps: [use for use in steps if use <= step])
+
+    def _rewrite_steps(self, step: int, change: Callable[[int, list[int]], list[int]]) -> None:
+        file = self._folder.trajectories(step)
+        data = file.read()
+        if data is None:  # A branch has no files from before its start, and a user may remove old ones.
+            return
+
+        def changed(table: pa.Table) -> pa.Table:
+            steps = list(map(change, table["group_id"].to_pylist(), table["steps"].to_pylist()))
+            field = table.schema.field("steps")
+            return table.set_column(table.schema.get_field_index("steps"), field, pa.array(steps, field.type))
+
+        file.write(to_parquet(map(changed, from_parquet(data))))
+
+
+def _trajectory_rows(batch: Batch, report: StepReport) -> Iterator[dict[str, Any]]:
+    for result, advantages in zip(batch.results, report.advantages, strict=True):
+        if not result.replayed:
+            yield from group_rows(result.packed, batch.step, advantages)
+    for result in batch.rejected:
+        yield from group_rows(result.packed, filtered=True)
