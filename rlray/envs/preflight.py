@@ -10,7 +10,7 @@ from rlray.envs.openenv.web import fetch_action_schema, secret_headers
 from rlray.errors import UserError
 from rlray.rewards.scorer import Scorer
 from rlray.tasks.mix import naming_the_env
-from rlray.tasks.sources import source_files
+from rlray.tasks.readers import source_files
 from rlray.tools.toolbox import Tools
 
 

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from rlray.errors import UserError
 
 HEADER_WITHIN = 30
+"""The header is looked for in this many lines."""
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 csv.field_size_limit(2**31 - 1)  # The default is shorter than a long prompt.
 
@@ -20,22 +21,24 @@ def column_name(header: str) -> str:
 
 
 def read_csv(path: Path, file: TextIO, column: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Rows are numbered as a spreadsheet shows them. The header is the first row that names `column`, if given."""
+    """Yields (row number, row) pairs, numbered as a spreadsheet shows them.
+
+    The header is the first row that names `column`. Without a column it is the first row with text.
+    """
     head = list(itertools.islice(file, HEADER_WITHIN))
     if not "".join(head).strip():
         return
-    separator, above = _find_header(path, head, column and column_name(column))
-    records = _records(path, itertools.chain(head, file), separator, above)
-    _, header = next(records)
-    names = list(map(column_name, header))
-    if not any(names):
-        raise UserError(f"{path}, row {above + 1} should be the header, but it names no column")
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise UserError(f"{path}, row {above + 1}: the column {repeated[0]!r} is repeated")
+    separator, header_index = _find_header(path, head, column)
+    records = _records(path, itertools.chain(head, file), separator, header_index)
+    header_number, header = next(records)
+    names = _column_names(path, header_number, header)
+    # Cells after the last named column may be left out.
     width = max(index for index, name in enumerate(names, 1) if name)
-    unnamed = [index for index, name in enumerate(names) if index and not name]  # pandas puts its index first.
+    # The first column may have values and no name, which is how pandas saves its index.
+    unnamed = [index for index, name in enumerate(names) if index > 0 and not name]
     for number, cells in records:
-        if not any(map(str.strip, cells)) or cells == header:  # Files that were joined repeat their header.
+        is_blank = not "".join(cells).strip()
+        if is_blank or cells == header:  # Files that were joined repeat their header.
             continue
         if not width <= len(cells) <= len(names):
             raise UserError(
@@ -51,29 +54,59 @@ def read_csv(path: Path, file: TextIO, column: str | None) -> Iterator[tuple[int
         yield number, {name: value for name, value in zip(names, values, strict=False) if name}
 
 
+def _column_names(path: Path, number: int, header: list[str]) -> list[str]:
+    names = [column_name(cell) for cell in header]
+    if not any(names):
+        raise UserError(f"{path}, row {number} should be the header, but it names no column")
+    for name in names:
+        if name and names.count(name) > 1:
+            raise UserError(f"{path}, row {number}: the column {name!r} is repeated")
+    return names
+
+
 def _find_header(path: Path, head: list[str], column: str | None) -> tuple[str, int]:
-    """The separator, and the number of rows above the header."""
-    tables = {
-        separator: [[column_name(cell) for cell in cells if cell.strip()] for cells in _reader(head, separator)]
-        for separator in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")
-    }
-    if column is None:
-        above = next(index for index, line in enumerate(head) if line.strip())
-        return max(tables, key=lambda separator: len(tables[separator][above])), above
-    found = [(key, index) for key, rows in tables.items() for index, names in enumerate(rows) if column in names]
-    if not found:
-        widest = max((names for rows in tables.values() for names in rows[:5]), key=len)
+    """Returns the separator and the header's row index, from the first lines of a file."""
+    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"  # The earlier one wins a tie.
+    tables = {separator: _rows_as_names(head, separator) for separator in separators}
+    if column is not None:
+        return _find_header_with(column_name(column), path, tables)
+    header_index = next(index for index, line in enumerate(head) if line.strip())
+    separator = max(tables, key=lambda separator: len(tables[separator][header_index]))
+    return separator, header_index
+
+
+def _rows_as_names(head: list[str], separator: str) -> list[list[str]]:
+    """For each row, the column names that it would give as a header."""
+    rows = []
+    for cells in _reader(head, separator):
+        rows.append([column_name(cell) for cell in cells if cell.strip()])
+    return rows
+
+
+def _find_header_with(column: str, path: Path, tables: dict[str, list[list[str]]]) -> tuple[str, int]:
+    """Returns the separator and the index of the row that names `column`. `tables` has the rows by separator."""
+    candidates = []
+    for separator, rows in tables.items():
+        candidates += [(separator, index) for index, names in enumerate(rows) if column in names]
+    if not candidates:
+        first_rows = itertools.chain.from_iterable(rows[:5] for rows in tables.values())
+        widest = max(first_rows, key=len)
         raise UserError(f"{path} has no column {column!r}. Its header seems to be {widest!s:.200}")
-    # A row with nothing but that name may be a title.
-    separator, above = min(found, key=lambda at: (len(tables[at[0]][at[1]]) == 1, at[1]))
+
+    def preference(candidate: tuple[str, int]) -> tuple[bool, int]:
+        separator, index = candidate
+        may_be_title = len(tables[separator][index]) == 1
+        return may_be_title, index
+
+    separator, header_index = min(candidates, key=preference)
     rows = tables[separator]
-    for number, names in enumerate(rows[:above], 1):
-        if len(names) >= max(2, len(rows[above])):
+    for number, names in enumerate(rows[:header_index], 1):
+        if len(names) >= max(2, len(rows[header_index])):
             raise UserError(
-                f"{path}: row {number} looks like the header, but {column!r} is in row {above + 1}. "
+                f"{path}: row {number} looks like the header, but {column!r} is in row {header_index + 1}. "
                 "Remove the rows above the header."
             )
-    return separator, above
+    return separator, header_index
 
 
 def _reader(lines: Iterator[str] | list[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
@@ -81,9 +114,10 @@ def _reader(lines: Iterator[str] | list[str], separator: str, strict: bool = Fal
 
 
 def _records(path: Path, lines: Iterator[str], separator: str, skip: int) -> Iterator[tuple[int, list[str]]]:
+    """Yields (row number, cells) pairs, after the first `skip` rows."""
     number = skip
     for _ in itertools.islice(_reader(lines, separator), skip):
-        pass  # A title's quotes need not be in order.
+        pass  # These are not read strictly, since a title may have stray quotes.
     try:
         for number, cells in enumerate(_reader(lines, separator, strict=True), skip + 1):
             yield number, cells

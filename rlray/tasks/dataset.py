@@ -1,9 +1,8 @@
-"""Holds a dataset's rows, and deals them as tasks."""
+"""Holds a dataset's rows, and serves them as tasks in shuffled epochs."""
 
 import functools
 import hashlib
 import heapq
-import itertools
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,54 +16,59 @@ from rlray.rewards.function import RESERVED
 from rlray.tasks.prompts import Prompts
 from rlray.tasks.readers import Row, read_rows
 
-ROUNDS = 40
+_SHUFFLE_ROUNDS = 40
 
 
-def shuffled(place: int, count: int, *seed: int | str) -> int:
-    """The number at `place` in a shuffle of range(count). Checkpoints depend on it, so it may never change.
+def shuffled(position: int, count: int, *seed: int | str) -> int:
+    """The number at `position` in a shuffle of range(count). Checkpoints depend on it, so it may never change.
 
-    This is the swap-or-not shuffle: each round pairs up all numbers, and each pair tosses a coin to trade places.
+    This is the swap-or-not shuffle: each round pairs up all numbers, and a seeded bit decides whether a pair swaps.
     """
     key = derive_seed(*seed)
-    for turn, pivot in enumerate(_pivots(key)):
-        partner = (pivot - place) % count
-        if derive_seed(key, turn, max(place, partner)) & 1:
-            place = partner
-    return place
+    for round_index, pivot in enumerate(_pivots(key)):
+        partner = (pivot - position) % count
+        if derive_seed(key, round_index, max(position, partner)) & 1:
+            position = partner
+    return position
 
 
 @functools.lru_cache
 def _pivots(key: int) -> list[int]:
-    return [derive_seed(key, turn) for turn in range(ROUNDS)]
+    return [derive_seed(key, round_index) for round_index in range(_SHUFFLE_ROUNDS)]
 
 
 class Dataset:
     """The checked rows of one source. A task's id is `prefix` and its row's index, from 0."""
 
     def __init__(self, config: OneEnv, source: str, seed: int, prefix: str = "") -> None:
-        self._seed, self._prefix, self._prompts = seed, prefix, Prompts(config, config.system_prompt)
+        self._seed = seed
+        self._prefix = prefix
+        self._prompts = Prompts(config, config.system_prompt)
         self._rows: list[bytes] = []  # As JSON, which takes a fraction of the memory of dicts.
         self._files: list[Path] = []
-        self._numbers, self._sizes = array("L"), array("L")
+        self._row_numbers = array("L")
+        self._prompt_sizes = array("L")
         self.columns: dict[str, None] = {}
-        """What every payload has. A column that only other rows have is None, so a reward's arguments never vary."""
+        """The keys of every payload. A row gets None for a column it lacks, so a reward's arguments never vary."""
         digest = hashlib.sha256()
         for row in read_rows(source, self._prompts.needed_column):
             self._rows.append(to_json(row.values))
             self._files.append(row.file)
-            self._numbers.append(row.number)
+            self._row_numbers.append(row.number)
             digest.update(self._rows[-1])
             self._check(row)
         self.digest = digest.hexdigest()
 
     def _check(self, row: Row) -> None:
+        """Checks the row's prompt and column names, and records the prompt's size and any new columns."""
         try:
             prompt = self._prompts.take(row.values)
-            self._sizes.append(len(to_json(prompt)))
+            self._prompt_sizes.append(len(to_json(prompt)))
         except ValueError as error:
             raise UserError(f"{row.where}: {error}") from None
         if not row.values.keys() <= self.columns.keys():
-            if clashes := RESERVED & row.values.keys():
+            clashes = RESERVED & row.values.keys()
+            if clashes:
                 raise UserError(f"{row.where}: rename the column {min(clashes)!r}; rewards get that argument")
             self.columns |= dict.fromkeys(row.values)
 
@@ -72,43 +76,56 @@ class Dataset:
         return len(self._rows)
 
     def __iter__(self) -> Iterator[tuple[str, Task]]:
-        """Every task in file order, after where it came from."""
-        return map(self._located, range(len(self)))
+        """Yields (location, task) pairs for all rows, in file order."""
+        for index in range(len(self)):
+            yield self._located(index)
 
     def longest(self, count: int) -> Iterator[tuple[str, Task]]:
-        """The first task, and the `count` with the most bytes of prompt."""
-        return map(self._located, sorted({0, *heapq.nlargest(count, range(len(self)), self._sizes.__getitem__)}))
+        """Yields (location, task) pairs for the first row and the `count` rows with the most bytes of prompt."""
+        longest = heapq.nlargest(count, range(len(self)), key=lambda index: self._prompt_sizes[index])
+        for index in sorted({0, *longest}):
+            yield self._located(index)
 
-    def lowest(self, count: int) -> list[int]:
-        """The rows with the lowest hashes of their values. Adding or moving rows leaves the rest's ranks in order."""
-        return heapq.nsmallest(count, range(len(self)), lambda index: hashlib.sha256(self._rows[index]).digest())
+    def lowest_hashes(self, count: int) -> list[int]:
+        """The indices of the rows whose values have the lowest hashes. Adding or moving rows reorders no others."""
+        return heapq.nsmallest(count, range(len(self)), key=lambda index: hashlib.sha256(self._rows[index]).digest())
 
     def _located(self, index: int) -> tuple[str, Task]:
-        return Row(self._files[index], self._numbers[index], {}).where, self.task(index)
+        row = Row(self._files[index], self._row_numbers[index], values={})
+        return row.where, self.task(index)
 
     def task(self, index: int, epoch: int | str = "eval") -> Task:
-        row, id = from_json(self._rows[index]), f"{self._prefix}{index}"
-        prompt = self._prompts.take(row)
-        return Task(id, derive_seed(self._seed, epoch, id), self.columns | row, prompt)
+        """The task of a row. Its seed differs between epochs."""
+        values = from_json(self._rows[index])
+        prompt = self._prompts.take(values)
+        task_id = f"{self._prefix}{index}"
+        seed = derive_seed(self._seed, epoch, task_id)
+        return Task(task_id, seed, payload=self.columns | values, prompt=prompt)
 
     def first(self, count: int) -> list[Task]:
         return [self.task(index) for index in range(min(count, len(self)))]
 
 
 class DatasetTasks:
-    """The rows of `env.path` as one endless stream of shuffled epochs, and those held out of it."""
+    """A `TaskSource` of the rows of `env.path`: an endless stream of shuffled epochs, and the held-out tasks."""
 
     def __init__(self, config: OneEnv, seed: int) -> None:
         assert config.path, "without a path the tasks are seeds"
         self._seed = seed
         self._rows = Dataset(config, config.path, seed)
-        self._evaluation = Dataset(config, config.eval_path, seed, "eval-") if config.eval_path else None
-        if self._evaluation:
-            self._rows.columns = self._evaluation.columns = self._rows.columns | self._evaluation.columns
+        self._evaluation: Dataset | None = None
+        if config.eval_path:
+            self._evaluation = Dataset(config, config.eval_path, seed, prefix="eval-")
+            columns = self._rows.columns | self._evaluation.columns
+            self._rows.columns = columns
+            self._evaluation.columns = columns
+
+        # The holdout does not depend on the run's seed, so that runs can be compared. Checkpoints depend on it.
         count = len(self._rows)
-        # They do not depend on the run's seed, so that runs can be compared. Checkpoints depend on this choice.
-        self._held = self._rows.lowest(max(1, round(config.holdout * count))) if config.holdout else []
-        self._training = array("L", itertools.filterfalse(set(self._held).__contains__, range(count)))
+        holdout_count = max(1, round(config.holdout * count)) if config.holdout else 0
+        self._held = self._rows.lowest_hashes(holdout_count)
+        held = set(self._held)
+        self._training = array("L", (index for index in range(count) if index not in held))
         if not self._training:
             raise UserError(f"env.holdout leaves none of the {count} rows of {config.path} for training")
         self.fingerprint = f"rows:{seed}:{len(self._held)}:{self._rows.digest}"
@@ -117,14 +134,20 @@ class DatasetTasks:
         return f"{len(self._training)} rows"
 
     def preflight_tasks(self, longest: int | None) -> Iterator[tuple[str, Task]]:
-        """Those of `env.path` and then of `env.eval_path`, in file order."""
-        for rows in filter(None, (self._rows, self._evaluation)):
-            yield from rows if longest is None else rows.longest(longest)
+        """Yields (location, task) pairs of `env.path`, then of `env.eval_path`: all, or the first and the longest."""
+        for rows in (self._rows, self._evaluation):
+            if rows is None:
+                continue
+            if longest is None:
+                yield from rows
+            else:
+                yield from rows.longest(longest)
 
     def task_at(self, index: int) -> Task:
         count = len(self._training)
-        epoch, place = divmod(index, count)
-        return self._rows.task(self._training[shuffled(place, count, self._seed, epoch)], epoch)
+        epoch, position = divmod(index, count)
+        row_index = self._training[shuffled(position, count, self._seed, epoch)]
+        return self._rows.task(row_index, epoch)
 
     def held_out(self, count: int) -> list[Task]:
         if self._evaluation:

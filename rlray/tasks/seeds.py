@@ -9,7 +9,7 @@ FIRST_EVAL_SEED = 2**30
 
 
 class SeededTasks:
-    """A task is a reset seed."""
+    """A `TaskSource` in which each task is only a reset seed. Training seeds count up from a derived start."""
 
     def __init__(self, seed: int) -> None:
         self._first = derive_seed(seed, "reset")
@@ -23,7 +23,8 @@ class SeededTasks:
         return [Task(str(seed), seed) for seed in range(FIRST_EVAL_SEED, FIRST_EVAL_SEED + count)]
 
     def preflight_tasks(self, longest: int | None) -> Iterator[tuple[str, Task]]:
-        yield f"reset seed {self.task_at(0).seed}", self.task_at(0)
+        task = self.task_at(0)
+        yield f"reset seed {task.seed}", task
 
     def __str__(self) -> str:
-        return "a reset seed for each draw"
+        return "a reset seed for each group"

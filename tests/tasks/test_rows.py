@@ -10,8 +10,7 @@ import pytest
 from rlray import UserError
 from rlray.config import DatasetConfig
 from rlray.tasks.dataset import DatasetTasks
-from rlray.tasks.readers import read_rows
-from rlray.tasks.sources import source_files
+from rlray.tasks.readers import read_rows, source_files
 
 ROWS = [{"prompt": 'Café, "noir"\nà deux', "answer": "007"}, {"prompt": "a\u2028b; c", "answer": "1,200"}]
 BODY = '"Café, ""noir""\nà deux",007\na\u2028b; c,"1,200"\n'
