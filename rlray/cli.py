@@ -1,37 +1,39 @@
-"""The `rlray` command."""
+"""The `rlray` command: parses the arguments, and calls the command that they name.
+
+Each command's module is imported on use, so that `--help` and the quick commands wait for neither torch nor Ray.
+"""
 
 import argparse
-import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import rlray
-from rlray.cluster.job_context import in_package, lasting_folder, take_secrets
-from rlray.commands.export import export
-from rlray.config import load_config, run_location
+from rlray.cluster.job_context import take_secrets
+from rlray.config import Config, load_config
 from rlray.errors import RunError, UserError
 from rlray.extras import broken_install
-from rlray.monitor.diagnosis import Diagnosis
-from rlray.store.run_folder import RunFolder
 from rlray.text import printable
+
+Handler = Callable[[argparse.Namespace], int]
+"""Runs a command, and returns its exit status."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 when done, 2 when the user's input is wrong, and 1 for anything else."""
+    """Runs a command. Returns 0 when done, 2 when the user's input is wrong, and 1 for anything else."""
     parser = make_parser()
-    # Overrides may stand before and after the options, which argparse takes for two lists.
+    # Overrides may stand before and after the options. argparse leaves the later ones in `rest`.
     arguments, rest = parser.parse_known_args(argv)
-    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+    takes_config = "overrides" in arguments
+    if rest and (not takes_config or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         take_secrets()
-        if "overrides" in arguments:
+        if takes_config:
             arguments.config = load_config(arguments.config, [*arguments.overrides, *rest])
-        return arguments.command(arguments) or 0
+        return arguments.command(arguments)
     except (UserError, RunError) as error:
         print(printable(f"rlray: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -53,70 +55,105 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"rlray {rlray.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, summary: str, command: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(command=command)
-        return sub
+    def add_command(name: str, summary: str, handler: Handler) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(command=handler)
+        return command
 
-    def on_config(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        sub.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a shipped recipe")
-        sub.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in train.lr=1e-5")
-        return sub
-
-    def as_job(sub: argparse.ArgumentParser, required: bool) -> argparse.ArgumentParser:
-        sub.add_argument("--address", metavar="URL", required=required, help="the dashboard of the cluster to run on")
-        sub.add_argument("--runtime-env", metavar="FILE", help="a Ray runtime_env, as a YAML file or as JSON")
-        many: dict[str, Any] = {"action": "append", "default": []}
-        sub.add_argument("--secret", metavar="NAME", help="an environment variable to hand over unrecorded", **many)
-        sub.add_argument("--include", metavar="PATH", type=Path, help="a further file or folder to ship", **many)
-        return sub
-
-    def on_run(sub: argparse.ArgumentParser, remote: bool) -> argparse.ArgumentParser:
-        sub.add_argument("run", metavar="RUN", help="the run's folder or URI")
-        if remote:
-            sub.add_argument("--address", metavar="URL", help="ask this cluster's head, where only it sees the folder")
-        return sub
-
-    on_config(add("train", "train, or resume the run in the config's output", _train))
-    on_config(add("eval", "evaluate the config's model without training", _eval))
-    check = as_job(on_config(add("check", "check a config without loading weights", _check)), required=False)
-    how = check.add_mutually_exclusive_group()
-    how.add_argument("--tasks", action="store_true", help="only print the dataset's rows as parsed, as JSON lines")
-    how.add_argument("--smoke", action="store_true", help="run two steps at full length, and report what they need")
-    score = add("score", "score the `completion` column of a file", _score)
-    score.add_argument("--reward", metavar="NAME", required=True, help="gsm8k, ifeval, math or file.py:function")
-    score.add_argument("file", metavar="FILE", help="in any form that a dataset may have")
-    submit = as_job(on_config(add("submit", "train as a job on a Ray cluster", _submit)), required=True)
-    submit.add_argument("--no-wait", action="store_true", help="return once the job is submitted")
-    status = on_run(add("status", "show a run's state, actors, bottleneck and warnings", _status), remote=True)
-    status.add_argument("--json", action="store_true", help="print one JSON object")
-    on_run(add("report", "write a run's curves, timeline and conversations to RUN/report.html", _report), remote=True)
-    scale = on_run(add("scale", "set a running run's generator count", _scale), remote=True)
-    scale.add_argument("count", metavar="N", type=int)
-    export = on_run(add("export", "write a checkpoint as a Hugging Face model folder", _export), remote=False)
-    export.add_argument("target", metavar="DIR", type=Path, help="a new or empty folder")
-    export.add_argument("--step", metavar="N", type=int, help="by default the newest checkpoint")
-    export.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter for PEFT, without merging")
+    _add_config_arguments(add_command("train", "train, or resume the run in the config's output", _train))
+    _add_config_arguments(add_command("eval", "evaluate the config's model without training", _eval))
+    _add_check_arguments(add_command("check", "check a config without loading weights", _check))
+    _add_score_arguments(add_command("score", "score the `completion` column of a file", _score))
+    _add_submit_arguments(add_command("submit", "train as a job on a Ray cluster", _submit))
+    _add_status_arguments(add_command("status", "show a run's state, actors, bottleneck and warnings", _status))
+    _add_run_arguments(
+        add_command("report", "write a run's curves, timeline and conversations to RUN/report.html", _report)
+    )
+    _add_scale_arguments(add_command("scale", "set a running run's generator count", _scale))
+    _add_export_arguments(add_command("export", "write a checkpoint as a Hugging Face model folder", _export))
     return parser
 
 
-def _train(arguments: argparse.Namespace) -> None:
+def _add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a shipped recipe")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in train.lr=1e-5")
+
+
+def _add_job_arguments(parser: argparse.ArgumentParser, needs_address: bool) -> None:
+    parser.add_argument(
+        "--address", metavar="URL", required=needs_address, help="the dashboard of the cluster to run on"
+    )
+    parser.add_argument("--runtime-env", metavar="FILE", help="a Ray runtime_env, as a YAML file or as JSON")
+    parser.add_argument(
+        "--secret", metavar="NAME", action="append", default=[], help="an environment variable to pass on unrecorded"
+    )
+    parser.add_argument(
+        "--include", metavar="PATH", type=Path, action="append", default=[], help="a further file or folder to ship"
+    )
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser, takes_address: bool = True) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run's folder or URI")
+    if takes_address:
+        parser.add_argument("--address", metavar="URL", help="ask this cluster's head, where only it sees the folder")
+
+
+def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_config_arguments(parser)
+    _add_job_arguments(parser, needs_address=False)
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--tasks", action="store_true", help="only print the dataset's rows as parsed, as JSON lines")
+    mode.add_argument("--smoke", action="store_true", help="run two steps at full length, and report what they need")
+
+
+def _add_score_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--reward", metavar="NAME", required=True, help="gsm8k, ifeval, math or file.py:function")
+    parser.add_argument("file", metavar="FILE", help="in any form that a dataset may have")
+
+
+def _add_submit_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_config_arguments(parser)
+    _add_job_arguments(parser, needs_address=True)
+    parser.add_argument("--no-wait", action="store_true", help="return once the job is submitted")
+
+
+def _add_status_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _add_scale_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser)
+    parser.add_argument("count", metavar="N", type=int)
+
+
+def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser, takes_address=False)
+    parser.add_argument("target", metavar="DIR", type=Path, help="a new or empty folder")
+    parser.add_argument("--step", metavar="N", type=int, help="by default the newest checkpoint")
+    parser.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter for PEFT, without merging")
+
+
+def _train(arguments: argparse.Namespace) -> int:
     rlray.train(arguments.config)
+    return 0
 
 
-def _eval(arguments: argparse.Namespace) -> None:
+def _eval(arguments: argparse.Namespace) -> int:
     print(json.dumps(rlray.evaluate(arguments.config)))
+    return 0
 
 
-# From here on, what is slow to import is imported on use, so that the other commands answer at once.
-def _check(arguments: argparse.Namespace) -> int | None:
+def _check(arguments: argparse.Namespace) -> int:
     if (arguments.include or arguments.runtime_env) and not arguments.address:
         raise UserError("--include and --runtime-env are for a job, and need --address")
     if arguments.tasks and arguments.address:
         raise UserError("--tasks reads the rows on this machine, so it takes no --address")
     if arguments.address:
-        return _as_job(["check", *["--smoke"] * arguments.smoke], arguments, wait=True)
-    config = _with_secrets(arguments)
+        command = ["check", "--smoke"] if arguments.smoke else ["check"]
+        return _run_as_job(command, arguments, wait=True)
+
+    config = _config_with_secrets(arguments)
     if arguments.tasks:
         from rlray.commands.check import parsed_rows
 
@@ -126,107 +163,84 @@ def _check(arguments: argparse.Namespace) -> int | None:
         from rlray.commands.smoke import smoke
 
         for line in smoke(config):
-            _say(line)
+            _print_line(line)
     else:
         from rlray.commands.check import check
 
-        check(config, _say)
-    return None
+        check(config, _print_line)
+    return 0
 
 
-def _say(text: str) -> None:
-    print(printable(text), flush=True)
-
-
-def _score(arguments: argparse.Namespace) -> None:
+def _score(arguments: argparse.Namespace) -> int:
     from rlray.commands.score import score_file
 
     for row in score_file(arguments.reward, arguments.file):
         print(json.dumps(row))
+    return 0
 
 
 def _submit(arguments: argparse.Namespace) -> int:
-    return _as_job(["train"], arguments, wait=not arguments.no_wait)
-
-
-def _as_job(command: list[str], arguments: argparse.Namespace, wait: bool) -> int:
-    from rlray.commands.submit import submit
-
-    return submit(command, _with_secrets(arguments), arguments.address, arguments.runtime_env, arguments.include, wait)
-
-
-def _with_secrets(arguments: argparse.Namespace) -> rlray.Config:
-    config: rlray.Config = arguments.config
-    if bad := [name for name in arguments.secret if not name.isidentifier()]:
-        raise UserError(f"--secret takes the name of an environment variable, not {bad[0].partition('=')[0]}=...")
-    names = list(dict.fromkeys([*config.cluster.secrets, *arguments.secret]))
-    return config.model_copy(update={"cluster": config.cluster.model_copy(update={"secrets": names})})
-
-
-def _ask(address: str, *command: str) -> int:
-    from rlray.commands.submit import ask
-
-    return ask(command, address)
-
-
-@contextlib.contextmanager
-def _run_folder(run: str) -> Iterator[RunFolder]:
-    try:
-        where = run_location(run)
-    except ValueError as error:
-        raise UserError(f"RUN: {error}") from None
-    if isinstance(where, Path) and not where.is_absolute() and in_package():
-        where = lasting_folder() / where
-    try:
-        if not (folder := RunFolder(where)).is_run:
-            raise UserError(f"{folder} is no rlray run")
-        yield folder
-    except OSError as error:
-        raise UserError(f"Cannot use {error.filename or run}: {error.strerror or error}") from None
+    return _run_as_job(["train"], arguments, wait=not arguments.no_wait)
 
 
 def _status(arguments: argparse.Namespace) -> int:
     if arguments.address:
-        return _ask(arguments.address, "status", *["--json"] * arguments.json, "--", arguments.run)
-    with _run_folder(arguments.run) as folder:
-        status, diagnosis = folder.status.read(), Diagnosis.of(folder.metrics(), folder.saved_config())
-    if arguments.json:
-        print(json.dumps(status | diagnosis.to_dict()))
-        return 0
-    lines = [f"{status['state']} at step {status['step']}" + (f" of {status['steps']}" if "steps" in status else "")]
-    for actor in status["actors"]:
-        version = "" if actor.get("version") is None else f" on version {actor['version']}"
-        leaving = ", leaving" if actor["leaving"] else ""
-        lines.append(
-            f"{actor['name']:<14}{actor['node']:<16}pid {actor['pid']:<9}{actor['activity']}{version}{leaving}"
-        )
-    print(printable("\n".join([*lines, *diagnosis.lines(), status.get("error", "")]).rstrip()))
+        options = ["--json"] if arguments.json else []
+        return _run_on_head(["status", *options, "--", arguments.run], arguments.address)
+    from rlray.commands.runs import show_status
+
+    show_status(arguments.run, as_json=arguments.json)
     return 0
 
 
 def _report(arguments: argparse.Namespace) -> int:
     if arguments.address:
-        return _ask(arguments.address, "report", "--", arguments.run)
-    from rlray.monitor.report import write_report
+        return _run_on_head(["report", "--", arguments.run], arguments.address)
+    from rlray.commands.runs import report_run
 
-    with _run_folder(arguments.run) as folder:
-        _say(f"Wrote {write_report(folder)}")
+    report_run(arguments.run)
     return 0
 
 
 def _scale(arguments: argparse.Namespace) -> int:
     if arguments.address:
-        return _ask(arguments.address, "scale", "--", arguments.run, str(arguments.count))
-    with _run_folder(arguments.run) as folder:
-        folder.status.request_generators(arguments.count)
-    print(f"Asked for {arguments.count} generators.")
+        return _run_on_head(["scale", "--", arguments.run, str(arguments.count)], arguments.address)
+    from rlray.commands.runs import scale_run
+
+    scale_run(arguments.run, arguments.count)
     return 0
 
 
-def _export(arguments: argparse.Namespace) -> None:
-    target: Path = arguments.target.absolute()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} already holds something. Choose a new or empty folder.")
-    with _run_folder(arguments.run) as folder:
-        step = export(folder, arguments.step, target, arguments.adapter)
-    print(printable(f"Wrote step {step} to {target}"))
+def _export(arguments: argparse.Namespace) -> int:
+    from rlray.commands.runs import export_run
+
+    export_run(arguments.run, arguments.target, arguments.step, arguments.adapter)
+    return 0
+
+
+def _run_as_job(command: list[str], arguments: argparse.Namespace, wait: bool) -> int:
+    from rlray.commands.submit import submit
+
+    config = _config_with_secrets(arguments)
+    return submit(command, config, arguments.address, arguments.runtime_env, arguments.include, wait)
+
+
+def _run_on_head(command: list[str], address: str) -> int:
+    from rlray.commands.submit import run_on_head
+
+    return run_on_head(command, address)
+
+
+def _config_with_secrets(arguments: argparse.Namespace) -> Config:
+    """The loaded config, with the names of `--secret` added to `cluster.secrets`."""
+    for name in arguments.secret:
+        if not name.isidentifier():  # What follows a `=` may be the secret, so it is not shown.
+            raise UserError(f"--secret takes the name of an environment variable, not {name.partition('=')[0]}=...")
+    config: Config = arguments.config
+    names = list(dict.fromkeys([*config.cluster.secrets, *arguments.secret]))
+    cluster = config.cluster.model_copy(update={"secrets": names})
+    return config.model_copy(update={"cluster": cluster})
+
+
+def _print_line(text: str) -> None:
+    print(printable(text), flush=True)

@@ -1,4 +1,4 @@
-"""Checks all that can be checked without weights, and shows the first prompt."""
+"""`rlray check`: checks all that can be checked without weights, and shows the first prompt."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ from rlray.envs.preflight import check_env
 from rlray.envs.tasks import RunTasks
 from rlray.errors import TaskError, UserError
 from rlray.extras import require
-from rlray.generator.env_runner import EnvRunner, EnvRunners, open_env_runners
+from rlray.generator.env_runner import EnvRunner, open_env_runners
 from rlray.generator.preflight import check_tasks
 from rlray.models.spec import ModelSpec
 from rlray.monitor.progress import Progress
@@ -43,55 +43,144 @@ from rlray.tasks.mix import MixedTasks, naming_the_env
 logger = logging.getLogger(__name__)
 
 
+def check(config: Config, say: Callable[[str], None]) -> None:
+    """Raises a UserError for what would stop `train`, and reports through `say`. It leaves nothing in `output`."""
+    config = with_lasting_paths(config)
+    check_trainable(config)
+    secret_values(config)  # Raises for a variable that is not set.
+    check_trackers(config)
+    with Progress(0, sys.stderr) as progress, contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = RunFolder(config.output)
+        step = folder.check(config)
+        resuming = f", resuming from step {step}" if step else ""
+        say(f"Output: {config.output}{resuming}")
+
+        check_env(config.env)
+        # These import the user's own advantage and objective.
+        make_estimator(config.loss)
+        Loss(config.loss)
+        needs, generator_count = _check_resources(config, scratch)
+        say(f"Resources: {describe_needs(needs, generator_count)}")
+
+        config, servers = stack.enter_context(run_servers(config, scratch))
+        for server in servers:
+            server.wait_until_up()
+        tasks = RunTasks(config)
+        if step:
+            fingerprint = saved_fingerprint(folder.checkpoints.of(step).location)
+            if fingerprint not in (None, tasks.training.fingerprint):
+                raise other_tasks(config, step)
+        asyncio.run(_check_model_and_tasks(config, tasks, say))
+    say("Nothing would stop the run, but read the warnings." if progress.warned else "No problems found.")
+
+
 def parsed_rows(config: Config) -> Iterator[dict[str, Any]]:
-    """Each row of `env.path`, with the columns that a reward gets. One that a template has built gains `prompt`."""
+    """Yields each row of `env.path` for `--tasks`: its prompt, and the columns that a reward gets.
+
+    A prompt that a template has built is under the key `prompt`.
+    """
     envs = members(resolve(config).env)
     if not any(env.path for env in envs.values()):
         raise UserError("--tasks prints a dataset's rows, and this config's env is no dataset")
     for name, env in envs.items():
+        if not env.path:
+            continue
         column = "prompt" if env.prompt_template else env.prompt_column
         with naming_the_env(name):
-            rows = Dataset(env, env.path, config.seed) if env.path else ()
-        for _, task in rows:
-            yield ({} if task.prompt is None else {column: task.prompt}) | task.payload
+            dataset = Dataset(env, env.path, config.seed)
+        for _, task in dataset:
+            if task.prompt is None:
+                yield task.payload
+            else:
+                yield {column: task.prompt} | task.payload
 
 
-async def try_envs(
-    config: Config, tasks: TaskSource, env_runners: EnvRunners, chat: Renderer, say: Callable[[str], None]
-) -> None:
-    sources = tasks.sources if isinstance(tasks, MixedTasks) else {UNMIXED: tasks}
-    for name in members(config.env):
-        runner, (where, task) = env_runners[HELD_OUT, name], next(sources[name].preflight_tasks(0))
-        with naming_the_env(name):
-            try:
-                history = await _first_prompt(runner, task)
-                size, text, of = len(chat.token_ids(history)), chat.show(history), name and f" of {name}"
-                say(f"The first prompt{of}, of {size} tokens ({where}):\n{'-' * 40}\n{text}\n{'-' * 40}")
-                where = "comparing resets"
-                for warning in await _compare(runner, sources[name]):
-                    logger.warning("%s%s", name and f"env.mix.{name}: ", warning)
-            except TaskError as error:
-                raise UserError(f"{where}: {error}") from None
+def _check_resources(config: Config, scratch: Path) -> tuple[Needs, int]:
+    """Refuses a run that does not fit. Returns what its actors need, and how many generators it would start."""
+    count = config.generators.count
+    if on_a_cluster():
+        with ray_session(config, scratch):
+            placement = Placement(config, training=True)
+        if count == "auto":
+            count = placement.automatic_count
+        return placement.needs, count
+
+    check_extras(config)
+    nodes = [Node("", os.cpu_count() or 1, torch.cuda.device_count())]
+    needs = needs_of(config, nodes, training=True)
+    if config.generators.engine == "auto" and needs.generator.gpus:
+        require("vllm")
+    required_count = 1 if count == "auto" else count
+    # This machine's labels are known only to a running Ray, so they are not checked.
+    layout = make_layout(needs.anywhere(), nodes, required_count)
+    if count == "auto" and needs.generator.gpus:
+        return needs, len(layout.generators)
+    return needs, required_count
 
 
-async def _first_prompt(runner: EnvRunner, task: Task) -> History:
+async def _check_model_and_tasks(config: Config, tasks: RunTasks, say: Callable[[str], None]) -> None:
+    async with open_env_runners(config) as env_runners:
+        spec = ModelSpec.from_config(config, weights=False)
+        spec.shapes()  # Finds an architecture that cannot be built, and wrong lora.targets.
+        renderer = Renderer(spec.tokenizer, config.chat.arguments)
+        say(f"Model: {config.model}, with a context of {spec.context} tokens")
+        say(f"Tasks: {tasks.training}. Evaluation: {_describe_evaluation(tasks)}")
+
+        sources = tasks.training.sources if isinstance(tasks.training, MixedTasks) else {UNMIXED: tasks.training}
+        for name in members(config.env):
+            runner = env_runners[HELD_OUT, name]
+            with naming_the_env(name):
+                say(await _describe_first_prompt(name, runner, sources[name], renderer))
+                await _warn_about_resets(name, runner, sources[name])
+        await check_tasks(tasks.preflight_tasks(None), env_runners, renderer, spec.context)
+
+
+def _describe_evaluation(tasks: RunTasks) -> str:
+    parts = []
+    for name, set_tasks in tasks.evaluation.items():
+        if set_tasks:
+            parts.append(f"{len(set_tasks)} {name or 'held-out'} tasks")
+    return ", ".join(parts) or "none"
+
+
+async def _describe_first_prompt(name: str, runner: EnvRunner, tasks: TaskSource, renderer: Renderer) -> str:
+    """The prompt of an environment's first task, as the model will see it."""
+    where, task = next(tasks.preflight_tasks(0))
     try:
-        async with asyncio.timeout(timeout := runner.config.episode_timeout):
-            return await runner.first_prompt(task)
-    except TimeoutError:
-        raise TaskError(f"there was no prompt after {timeout:g} s (env.episode_timeout)") from None
+        history = await _first_prompt(runner, task)
+        token_count = len(renderer.token_ids(history))
+        text = renderer.show(history)
+    except TaskError as error:
+        raise UserError(f"{where}: {error}") from None
+    of_env = "" if name == UNMIXED else f" of {name}"
+    rule = "-" * 40
+    return f"The first prompt{of_env}, of {token_count} tokens ({where}):\n{rule}\n{text}\n{rule}"
 
 
-async def _compare(runner: EnvRunner, tasks: TaskSource) -> list[str]:
-    """A server is probed with actions. Of the user's own code, only the first prompts can be compared."""
+async def _warn_about_resets(name: str, runner: EnvRunner, tasks: TaskSource) -> None:
+    """Warns if one task starts differently each time, or if all tasks start alike."""
     if runner.config.type == "dataset":
-        return []
-    if runner.config.type == "openenv":
-        return await compare_resets(runner.config, tasks)
-    first, *same = [await _first_prompt(runner, tasks.task_at(0)) for _ in range(REPEATS)]
-    if any(prompt != first for prompt in same):
+        return
+    try:
+        if runner.config.type == "openenv":  # A server is also probed with actions.
+            warnings = await compare_resets(runner.config, tasks)
+        else:
+            warnings = await _compare_first_prompts(runner, tasks)
+    except TaskError as error:
+        raise UserError(f"comparing resets: {error}") from None
+    prefix = "" if name == UNMIXED else f"env.mix.{name}: "
+    for warning in warnings:
+        logger.warning("%s%s", prefix, warning)
+
+
+async def _compare_first_prompts(runner: EnvRunner, tasks: TaskSource) -> list[str]:
+    """Returns the warnings for the user's own code, of which only the first prompts can be compared."""
+    first, *repeats = [await _first_prompt(runner, tasks.task_at(0)) for _ in range(REPEATS)]
+    if any(prompt != first for prompt in repeats):
         return [f"The same task gave different first prompts. {NO_BASELINE}"]
-    if all([await _first_prompt(runner, tasks.task_at(index)) == first for index in range(1, TASKS)]):
+    others = [await _first_prompt(runner, tasks.task_at(index)) for index in range(1, TASKS)]
+    if all(prompt == first for prompt in others):
         return [
             f"{TASKS} different tasks gave the same first prompt. That is right if their hidden parts come from the "
             "task's seed or row. Otherwise they are one task repeated, which GRPO would learn by heart."
@@ -99,53 +188,10 @@ async def _compare(runner: EnvRunner, tasks: TaskSource) -> list[str]:
     return []
 
 
-def check(config: Config, say: Callable[[str], None]) -> None:
-    """Raises a UserError for what would stop `train`. It leaves nothing in `output`."""
-    config = with_lasting_paths(config)
-    check_trainable(config)
-    secret_values(config)
-    check_trackers(config)
-    with Progress(0, sys.stderr) as progress, contextlib.ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        step = (folder := RunFolder(config.output)).check(config)
-        say(f"Output: {config.output}" + (f", resuming from step {step}" if step else ""))
-        check_env(config.env)
-        make_estimator(config.loss), Loss(config.loss)  # They import the user's own.
-        needs, count = _resources(config, scratch)
-        say(f"Resources: {describe_needs(needs, count)}")
-        config, servers = stack.enter_context(run_servers(config, scratch))
-        for server in servers:
-            server.wait_until_up()
-        tasks = RunTasks(config)
-        if step and saved_fingerprint(folder.checkpoints.of(step).location) not in (None, tasks.training.fingerprint):
-            raise other_tasks(config, step)
-        asyncio.run(_check_tasks(config, tasks, say))
-    say("Nothing would stop the run, but read the warnings." if progress.warned else "No problems found.")
-
-
-def _resources(config: Config, scratch: Path) -> tuple[Needs, int]:
-    count = config.generators.count
-    if on_a_cluster():
-        with ray_session(config, scratch):
-            placement = Placement(config, training=True)
-        return placement.needs, placement.automatic_count if count == "auto" else count
-    check_extras(config)
-    nodes = [Node("", os.cpu_count() or 1, torch.cuda.device_count())]
-    needs = needs_of(config, nodes, training=True)
-    if config.generators.engine == "auto" and needs.generator.gpus:
-        require("vllm")
-    # This machine's labels are known only to a running Ray.
-    plan = make_layout(needs.anywhere(), nodes, 1 if count == "auto" else count)
-    return needs, (len(plan.generators) if needs.generator.gpus else 1) if count == "auto" else count
-
-
-async def _check_tasks(config: Config, tasks: RunTasks, say: Callable[[str], None]) -> None:
-    async with open_env_runners(config) as env_runners:
-        spec = ModelSpec.from_config(config, weights=False)
-        spec.shapes()  # Finds an architecture that cannot be built, and wrong lora.targets.
-        chat = Renderer(spec.tokenizer, config.chat.arguments)
-        say(f"Model: {config.model}, with a context of {spec.context} tokens")
-        evaluated = [f"{len(each)} {name or 'held-out'} tasks" for name, each in tasks.evaluation.items() if each]
-        say(f"Tasks: {tasks.training}. Evaluation: {', '.join(evaluated) or 'none'}")
-        await try_envs(config, tasks.training, env_runners, chat, say)
-        await check_tasks(tasks.preflight_tasks(None), env_runners, chat, spec.context)
+async def _first_prompt(runner: EnvRunner, task: Task) -> History:
+    timeout = runner.config.episode_timeout
+    try:
+        async with asyncio.timeout(timeout):
+            return await runner.first_prompt(task)
+    except TimeoutError:
+        raise TaskError(f"there was no prompt after {timeout:g} s (env.episode_timeout)") from None

@@ -1,4 +1,4 @@
-"""Two steps at full length, on the run's own cluster and storage, to see what it needs before it is started."""
+"""`rlray check --smoke`: runs two steps at full length on the run's own cluster and storage, to see what they need."""
 
 import contextlib
 import sys
@@ -15,23 +15,26 @@ STEPS = 2
 
 
 def smoke_config(config: Config) -> Config:
+    """The config of the smoke run, which has a folder of its own inside the run's."""
     data = config.to_dict()
     data |= {"output": f"{config.output}/{SMOKE}", "init_from": None, "checkpoint": {}}
-    # Without staleness the gap is that of the arithmetic alone, and each step waits for a weight update.
+    # Without staleness the log-prob gap comes from the arithmetic alone, and each step waits for a weight update.
     data["train"] |= {"steps": STEPS, "max_staleness": 0}
-    # Every reply is cut by length and most groups are flat, and all of them have to be trained.
+    # Every reply is cut off at its length limit and most groups are flat, and all of them have to be trained.
     data["loss"] |= {"replace_flat": False, "mask_truncated": False}
     data["eval"]["tasks"] = 0
     return Config.model_validate(data)
 
 
 def smoke(config: Config) -> Iterator[str]:
-    """The lines of the report. The run's own folder is left as it is."""
+    """Runs the two steps, and yields the lines of the report. What the run's own folder holds is left as it is."""
     config = with_lasting_paths(config)
     check_trainable(config)
-    (run := RunFolder(config.output)).create()
+    run = RunFolder(config.output)
+    run.create()
     config = smoke_config(config)
-    folder, rows = RunFolder(config.output), list[dict[str, Any]]()
+    folder = RunFolder(config.output)
+    rows: list[dict[str, Any]] = []
     (run.root / SMOKE).remove()
     with contextlib.ExitStack() as stack:
         stack.enter_context(folder.driving(config))
@@ -40,18 +43,32 @@ def smoke(config: Config) -> Iterator[str]:
         while supervisor.outcome is None:
             supervisor.tick()
         memory = {member.name: member.memory() for member in supervisor.members if member.health}
-        updates = [seconds for member in supervisor.members if (seconds := member.state.update_seconds)]
+        updates = [member.state.update_seconds for member in supervisor.members if member.state.update_seconds]
     (run.root / SMOKE).remove()  # After a failure it stays, with its logs.
+    yield from _report_lines(config, rows, max(updates), memory)
 
+
+def _report_lines(
+    config: Config, rows: list[dict[str, Any]], update_seconds: float, memory: dict[str, dict[str, int]]
+) -> Iterator[str]:
+    """`rows` has the steps' metrics, `update_seconds` is the slowest generator's, and `memory` is by actor."""
     last = rows[-1]
     yield f"{STEPS} steps ran, of {last['sampled_tokens']} sampled tokens, in replies of {config.sampling.max_tokens}"
     yield f"Log-prob gap: {max(row['logprob_gap'] for row in rows):.1e}"
     yield f"Step {STEPS}: {last['wait_seconds']:.2f} s for its batch, and {last['train_seconds']:.2f} s of training"
     yield (
-        f"Weight update: {last['publish_seconds']:.2f} s on the learner, and up to {max(updates):.2f} s on a generator "
-        f"({last['weight_transport']}, {last['weight_bytes'] / 2**20:.1f} MiB)"
+        f"Weight update: {last['publish_seconds']:.2f} s on the learner, and up to {update_seconds:.2f} s on a "
+        f"generator ({last['weight_transport']}, {last['weight_bytes'] / 2**20:.1f} MiB)"
     )
     yield "Peak memory:"
     for name, peaks in memory.items():
-        gpu = f", GPU {peaks['gpu'] / 2**30:.1f} of {peaks['gpu_total'] / 2**30:.1f} GiB" if "gpu" in peaks else ""
-        yield f"  {name:<14}" + (f"host {peaks['host'] / 2**30:.2f} GiB{gpu}" if peaks else "did not answer")
+        yield f"  {name:<14}{_describe_memory(peaks)}"
+
+
+def _describe_memory(peaks: dict[str, int]) -> str:
+    if not peaks:
+        return "did not answer"
+    text = f"host {peaks['host'] / 2**30:.2f} GiB"
+    if "gpu" in peaks:
+        text += f", GPU {peaks['gpu'] / 2**30:.1f} of {peaks['gpu_total'] / 2**30:.1f} GiB"
+    return text

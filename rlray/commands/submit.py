@@ -25,53 +25,74 @@ CONFIG_NAME = "rlray-job.yaml"
 def submit(
     command: Sequence[str], config: Config, address: str, runtime_env: str | None, include: Sequence[Path], wait: bool
 ) -> int:
-    """Runs `rlray COMMAND` with the config and its files, and gives the job's exit status."""
+    """Runs `rlray COMMAND` as a job with the config and its files. Returns its exit status, or 0 without `wait`."""
     check_trainable(config)
-    secrets, settings, package = secret_values(config), _runtime_env(runtime_env), Package()
+    secrets = secret_values(config)
+    settings = _read_runtime_env(runtime_env)
+    package = Package()
     with Progress(0, sys.stdout):
         jobs = Jobs(address)
-        if folder := settings.pop("working_dir", None):
-            if not Path(folder).is_dir() or not Path(folder).samefile("."):
-                raise UserError("--runtime-env: working_dir can only be `.`. Name further files with --include.")
-            package.include(Path(), settings.get("excludes") or ())
+        _include_working_dir(package, settings)
         for path in include:
             package.include(path)
-        texts = {CONFIG_NAME: yaml.safe_dump(package.take(config).to_dict(), sort_keys=False)}
-        job = jobs.submit([*command, CONFIG_NAME], package, texts, settings, secrets, config.recovery.stop_timeout + 30)
+        shipped_config = package.take(config)
+        texts = {CONFIG_NAME: yaml.safe_dump(shipped_config.to_dict(), sort_keys=False)}
+        grace = config.recovery.stop_timeout + 30  # A stopped job needs time for its checkpoint.
+        job = jobs.submit([*command, CONFIG_NAME], package, texts, settings, secrets, grace)
         logger.info("Submitted %s. To stop it: ray job stop %s --address %s", job, job, jobs.address)
-        if isinstance(config.output, Path) and not config.output.expanduser().is_absolute() and not wait:
-            logger.info(
-                "Run folder: %s, if the head has this working folder. Otherwise the job's log names it.",
-                os.path.abspath(config.output),
-            )
-        elif not wait:
-            logger.info("Run folder: %s", config.output)
+        if not wait:
+            _log_run_folder(config.output)
     if not wait:
         return 0
     try:
-        return jobs.follow(job, _show)
+        return jobs.follow(job, _print_job_line)
     except KeyboardInterrupt:
-        _show(f"The job goes on. To follow it again: ray job logs {job} --follow --address {jobs.address}")
+        _print_job_line(f"The job goes on. To follow it again: ray job logs {job} --follow --address {jobs.address}")
         return 1
 
 
-def ask(command: Sequence[str], address: str) -> int:
+def run_on_head(command: Sequence[str], address: str) -> int:
     """Runs a short command on the head, for a run whose folder this machine cannot see."""
     jobs = Jobs(address)
-    return jobs.follow(jobs.submit(command, Package(), {}, {}, {}, grace=5), _show)
+    job = jobs.submit(command, Package(), {}, {}, {}, grace=5)
+    return jobs.follow(job, _print_job_line)
 
 
-def _show(line: str) -> None:
-    print(printable(line), file=sys.stderr if line.startswith("rlray: ") else sys.stdout, flush=True)
+def _include_working_dir(package: Package, settings: dict[str, Any]) -> None:
+    """Moves a runtime_env's `working_dir` into the package, which becomes the job's working folder."""
+    folder = settings.pop("working_dir", None)
+    if not folder:
+        return
+    if not Path(folder).is_dir() or not Path(folder).samefile("."):
+        raise UserError("--runtime-env: working_dir can only be `.`. Name further files with --include.")
+    package.include(Path(), settings.get("excludes") or ())
 
 
-def _runtime_env(source: str | None) -> dict[str, Any]:
+def _log_run_folder(output: Path | str) -> None:
+    if isinstance(output, Path) and not output.expanduser().is_absolute():
+        logger.info(
+            "Run folder: %s, if the head has this working folder. Otherwise the job's log names it.",
+            os.path.abspath(output),
+        )
+    else:
+        logger.info("Run folder: %s", output)
+
+
+def _print_job_line(line: str) -> None:
+    """Prints a line of a job's log. The job's error message goes to stderr, as that of a local command does."""
+    stream = sys.stderr if line.startswith("rlray: ") else sys.stdout
+    print(printable(line), file=stream, flush=True)
+
+
+def _read_runtime_env(source: str | None) -> dict[str, Any]:
+    """Parses `--runtime-env`, which is JSON text or the name of a YAML file."""
     if source is None:
         return {}
     try:
         text = source if source.lstrip().startswith("{") else Path(source).read_bytes()
     except OSError as error:
         raise UserError(f"--runtime-env: cannot read {source}: {error.strerror}") from None
-    if not isinstance(settings := parse_yaml(text, "--runtime-env"), dict):
+    settings = parse_yaml(text, "--runtime-env")
+    if not isinstance(settings, dict):
         raise UserError("--runtime-env should hold keys such as `pip` or `env_vars`")
     return settings

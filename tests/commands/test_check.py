@@ -14,14 +14,16 @@ from tests.runs import GAMES
 
 @pytest.fixture
 def rlray(capsys, tmp_path, monkeypatch):
-    """Runs a command, with any config saved to a file. Gives the status, the output and the errors."""
+    """Runs a command, with any config saved to a file. Returns the exit status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
 
     def run(verb, config, *arguments):
         if not isinstance(config, str):
             (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.to_dict()))
             config = "config.yaml"
-        return main([verb, config, *arguments]), *capsys.readouterr()
+        status = main([verb, config, *arguments])
+        out, err = capsys.readouterr()
+        return status, out, err
 
     return run
 
@@ -36,9 +38,10 @@ def test_the_first_prompt_is_shown_as_the_model_will_see_it_and_nothing_is_writt
     assert out.endswith("No problems found.\n") and not config.output.exists()
 
 
-def test_a_resume_is_checked_for_its_rows(rlray, configure, dataset):
+def test_check_refuses_a_resume_with_other_rows(rlray, configure, dataset):
+    config = configure(train={"steps": 1})
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        runner.run(runs.train(config := configure(train={"steps": 1})))
+        runner.run(runs.train(config))
     assert "resuming from step 1" in rlray("check", config)[1]
     status, _, err = rlray("check", configure(env=dataset(3)))
     assert status == 2 and "The training data differs" in err
@@ -71,7 +74,7 @@ def test_a_long_row_and_a_missing_column_are_reported_together_with_file_and_row
         ("eval={tasks: 1, sets: {hard: {path: rows.jsonl, reward: math}}}", "eval.sets.hard: env.reward"),
     ],
 )
-def test_other_problems(rlray, configure, override, message):
+def test_check_refuses_a_setting_that_would_stop_the_run(rlray, configure, override, message):
     status, _, err = rlray("check", configure(), override)
     assert status == 2 and message in err
 
@@ -82,7 +85,7 @@ def test_tasks_prints_only_the_rows_as_parsed(rlray, tmp_path):
     )
     status, out, err = rlray("check", "gsm8k", "--tasks", "env.path=*.csv")
     assert (status, err) == (0, "")
-    assert list(map(json.loads, out.splitlines())) == [
+    assert [json.loads(line) for line in out.splitlines()] == [
         {"question": "Agent?", "answer": "007"},
         {"question": "1;2", "answer": "1,200"},
     ]
@@ -99,7 +102,8 @@ def test_score_takes_the_users_function_and_names_a_bad_row(rlray, tmp_path):
 
 @needs_data
 def test_score_reproduces_every_gsm8k_label(rlray):
-    status, out, _ = rlray("score", str(path := DATA / "gsm8k/solutions_6b.jsonl"), "--reward", "gsm8k")
+    path = DATA / "gsm8k/solutions_6b.jsonl"
+    status, out, _ = rlray("score", str(path), "--reward", "gsm8k")
     with path.open() as file:
         labels = [json.loads(line)["is_correct"] for line in file]
     assert status == 0 and [json.loads(line)["correct"] for line in out.splitlines()] == labels and len(labels) == 2638

@@ -1,3 +1,5 @@
+"""A dataset as tasks: order, holdout, fingerprint and prompts."""
+
 import collections
 import json
 import tracemalloc
@@ -18,17 +20,19 @@ def tasks_of(env, seed=0):
 
 def test_each_epoch_is_another_shuffle_of_all_rows_with_new_seeds(dataset):
     tasks = tasks_of(dataset(20))
-    drawn = [tasks.task_at(index) for index in range(60)]
-    epochs = [[task.id for task in drawn[start : start + 20]] for start in (0, 20, 40)]
+    stream = [tasks.task_at(index) for index in range(60)]
+    ids = [task.id for task in stream]
+    epochs = [ids[:20], ids[20:40], ids[40:]]
     assert all(sorted(map(int, epoch)) == list(range(20)) for epoch in epochs)
-    assert epochs[0] != epochs[1] and len({task.seed for task in drawn}) == 60
-    assert [tasks_of(dataset(20)).task_at(index) for index in (41, 3)] == [drawn[41], drawn[3]]
+    assert epochs[0] != epochs[1] and len({task.seed for task in stream}) == 60
+    assert [tasks_of(dataset(20)).task_at(index) for index in (41, 3)] == [stream[41], stream[3]]
     assert [tasks_of(dataset(20), seed=1).task_at(index).id for index in range(20)] != epochs[0]
     assert tasks.held_out(5) == []
 
 
-def test_held_out_rows_are_never_drawn_and_are_the_same_under_every_seed(dataset):
-    tasks, other = (tasks_of(dataset(20, holdout=0.25), seed) for seed in (0, 1))
+def test_held_out_rows_are_never_trained_and_are_the_same_under_every_seed(dataset):
+    tasks = tasks_of(dataset(20, holdout=0.25), seed=0)
+    other = tasks_of(dataset(20, holdout=0.25), seed=1)
     held_out = {task.id for task in tasks.held_out(64)}
     assert len(held_out) == 5 and held_out == {task.id for task in other.held_out(64)}
     assert not held_out & {tasks.task_at(index).id for index in range(45)}
@@ -36,9 +40,9 @@ def test_held_out_rows_are_never_drawn_and_are_the_same_under_every_seed(dataset
 
 def test_rows_stay_on_their_side_of_the_holdout_when_the_file_is_shuffled_and_grows(dataset):
     def held_out(numbers):
-        return {
-            task.prompt for task in tasks_of(dataset([{"prompt": str(n)} for n in numbers], holdout=0.05)).held_out(99)
-        }
+        rows = [{"prompt": str(number)} for number in numbers]
+        tasks = tasks_of(dataset(rows, holdout=0.05))
+        return {task.prompt for task in tasks.held_out(99)}
 
     assert held_out(range(1000)) == held_out(reversed(range(1000)))
     assert len(held_out(range(1001)) - held_out(range(1000))) <= 1
@@ -51,11 +55,14 @@ def test_a_holdout_that_leaves_nothing_is_refused(dataset):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 64, 257])
 def test_a_shuffle_has_each_row_once(count):
-    assert sorted(shuffled(place, count, 0) for place in range(count)) == list(range(count))
+    assert sorted(shuffled(position, count, 0) for position in range(count)) == list(range(count))
 
 
-def test_all_orders_are_about_as_likely():
-    orders = collections.Counter(tuple(shuffled(place, 3, seed) for place in range(3)) for seed in range(600))
+def test_all_orders_of_a_shuffle_are_about_equally_likely():
+    orders = collections.Counter()
+    for seed in range(600):
+        order = tuple(shuffled(position, 3, seed) for position in range(3))
+        orders[order] += 1
     assert len(orders) == 6 and min(orders.values()) > 70
 
 
@@ -70,7 +77,8 @@ def test_the_fingerprint_follows_the_rows_and_not_the_file(dataset, tmp_path):
     env = dataset([{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": "2"}])
     (tmp_path / "same.csv").write_text("Prompt;Answer\na;1\nb;2\n")
     (tmp_path / "other.csv").write_text("prompt,answer\na,1\nb,3\n")
-    same, other = (tasks_of(env | {"path": tmp_path / name}).fingerprint for name in ("same.csv", "other.csv"))
+    same = tasks_of(env | {"path": tmp_path / "same.csv"}).fingerprint
+    other = tasks_of(env | {"path": tmp_path / "other.csv"}).fingerprint
     assert tasks_of(env).fingerprint == same
     assert same not in (other, tasks_of(env, seed=1).fingerprint, tasks_of(env | {"holdout": 0.5}).fingerprint)
 
@@ -84,13 +92,14 @@ def test_the_rows_take_little_more_memory_than_their_file(dataset, tmp_path):
     assert peak < 1.5 * (tmp_path / "rows.jsonl").stat().st_size
 
 
-def test_every_task_is_listed_in_file_order_with_where_it_came_from(dataset, tmp_path):
+def test_every_task_is_listed_in_file_order_with_its_location(dataset, tmp_path):
     (tmp_path / "held.csv").write_text("prompt,level\n\nc,1\n")
     tasks = tasks_of(dataset([{"prompt": "a"}, {"prompt": "b"}], eval_path=tmp_path / "held.csv"))
-    assert [
+    listed = [
         (where.removeprefix(f"{tmp_path}/"), task.id, task.prompt, task.payload)
         for where, task in tasks.preflight_tasks(None)
-    ] == [
+    ]
+    assert listed == [
         ("rows.jsonl, row 1", "0", "a", {"level": None}),
         ("rows.jsonl, row 2", "1", "b", {"level": None}),
         ("held.csv, row 3", "eval-0", "c", {"level": "1"}),
@@ -98,7 +107,7 @@ def test_every_task_is_listed_in_file_order_with_where_it_came_from(dataset, tmp
     assert tasks.held_out(5) == [list(tasks.preflight_tasks(None))[2][1]]
 
 
-def test_another_source_opens_with_the_same_settings(dataset):
+def test_a_second_source_is_read_with_the_settings_of_the_first(dataset):
     config = DatasetConfig(**dataset(prompt_template="Q: {{prompt}}"))
     other = Dataset(config, dataset([{"prompt": "x"}, {"prompt": "y"}], "other.jsonl")["path"], 0, "other-")
     assert [(task.id, task.prompt) for task in other.first(1)] == [("other-0", "Q: x")]
@@ -158,9 +167,10 @@ async def test_a_prompt_becomes_the_first_messages(dataset, prompt, system_promp
         ({"prompt": [{"role": "user", "content": "a"}]}, {"prompt_template": "{{prompt}}"}, "needs text"),
     ],
 )
-def test_a_bad_row_is_named_with_its_file_and_number_before_any_is_drawn(dataset, row, settings, message):
+def test_a_bad_row_is_named_with_its_file_and_number_when_the_dataset_is_read(dataset, row, settings, message):
+    good = {"prompt": "a", "hint": "h"}
     with pytest.raises(UserError, match=f"rows.jsonl, row 3: .*{message}"):
-        tasks_of(dataset([*[{"prompt": "a", "hint": "h"}] * 2, row], **settings))
+        tasks_of(dataset([good, good, row], **settings))
 
 
 @needs_data
@@ -170,5 +180,5 @@ def test_a_bad_row_is_named_with_its_file_and_number_before_any_is_drawn(dataset
 )
 def test_public_datasets_load_as_written(dataset, name, column):
     tasks = tasks_of(dataset(path=DATA / name, prompt_column=column))
-    rows = list(map(json.loads, (DATA / name).read_bytes().splitlines()))
+    rows = [json.loads(line) for line in (DATA / name).read_bytes().splitlines()]
     assert [task.payload | {column: task.prompt} for _, task in tasks.preflight_tasks(None)] == rows

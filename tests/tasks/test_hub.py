@@ -41,21 +41,37 @@ def sha(text):
     return hashlib.sha1(text.encode()).hexdigest()
 
 
+def find_repository(name, revision):
+    """The key in REPOSITORIES for a dataset at a branch, tag or commit, or None."""
+    for known_name, known_revision in REPOSITORIES:
+        if known_name == name and revision in (known_revision, sha(known_revision)):
+            return known_name, known_revision
+    return None
+
+
 class Hub(BaseHTTPRequestHandler):
+    """Serves REPOSITORIES. Each data file holds one row, whose prompt is the file's name."""
+
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append(path)
         parts = re.fullmatch(r"(?:/api)?/datasets/org/(\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?", path)
-        name, route, revision, file = parts.groups() if parts else [None] * 4
-        key = next((key for key in REPOSITORIES if key[0] == name and (revision or "main") in (key[1], sha(key[1]))), 0)
-        if not key:
+        key = find_repository(parts[1], parts[3] or "main") if parts else None
+        if key is None:
             return self.answer(404, "", {"X-Error-Code": "RepoNotFound"})
+        dataset, route, _, file = parts.groups()
+        commit = sha(key[1])
         card, names = REPOSITORIES[key]
-        files = {name: json.dumps({"prompt": name}) for name in names} | ({"README.md": card} if card else {})
+        files = {name: json.dumps({"prompt": name}) for name in names}
+        if card:
+            files["README.md"] = card
+
         if route == "resolve":
-            return self.answer(200, files[file], {"X-Repo-Commit": sha(key[1]), "ETag": sha(files[file])})
-        tree = [{"type": "file", "path": name, "size": len(text), "oid": sha(text)} for name, text in files.items()]
-        return self.answer(200, json.dumps(tree if route == "tree" else {"id": f"org/{name}", "sha": sha(key[1])}), {})
+            return self.answer(200, files[file], {"X-Repo-Commit": commit, "ETag": sha(files[file])})
+        if route == "tree":
+            tree = [{"type": "file", "path": name, "size": len(text), "oid": sha(text)} for name, text in files.items()]
+            return self.answer(200, json.dumps(tree), {})
+        return self.answer(200, json.dumps({"id": f"org/{dataset}", "sha": commit}), {})
 
     do_HEAD = do_GET
 
@@ -73,17 +89,20 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def requests(tmp_path, monkeypatch):
+    """Points the hub's client at the stand-in, and returns the list of the paths that it requests."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, url = [], f"http://127.0.0.1:{server.server_port}"
+        server.requests = []
+        url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        for name, value in {
+        settings = {
             "ENDPOINT": url,
             "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_TELEMETRY": True,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }.items():
+        }
+        for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         yield server.requests
         server.shutdown()
@@ -114,7 +133,8 @@ def test_only_the_files_of_a_split_are_downloaded_and_only_once(requests, source
     assert prompts(source) == files
     assert {path.split("/", 6)[6] for path in requests if "/resolve/" in path} - {"README.md"} == set(files)
     requests.clear()
-    assert (prompts(source), requests) == (files, [])
+    assert prompts(source) == files
+    assert requests == []
 
 
 def test_a_split_that_is_partly_cached_is_completed():

@@ -45,21 +45,22 @@ def mixed(**weights):
     return MixedTasks({name: SeededTasks(0) for name in weights}, weights)
 
 
-def test_the_order_never_changes():
+def test_the_order_of_a_mix_is_the_one_that_checkpoints_were_saved_with():
     assert "".join(mixed(b=1, a=3, c=0).task_at(index).env for index in range(8)) == "aabaaaba"
 
 
 @given(st.lists(st.sampled_from([0.1, 0.35, 1, 2, 7]), min_size=1, max_size=4), st.sampled_from([0, 3, 10**7]))
-def test_any_stretch_has_the_shares_and_skips_no_task(weights, start):
+def test_any_stretch_of_a_mix_has_the_shares_and_skips_no_task(weights, start):
     weights = dict(zip("abcd", weights, strict=False))
-    tasks = list(map(mixed(**weights).task_at, range(start, start + 40)))
+    source = mixed(**weights)
+    tasks = [source.task_at(index) for index in range(start, start + 40)]
     for name, weight in weights.items():
         seeds = [task.seed for task in tasks if task.env == name]
         assert abs(len(seeds) - 40 * weight / sum(weights.values())) <= len(weights)
         assert seeds == [seeds[0] + index for index in range(len(seeds))]
 
 
-async def test_a_mix_trains_resumes_and_has_figures_for_each_environment(configure, dataset, games):
+async def test_a_mix_trains_resumes_and_has_metrics_for_each_environment(configure, dataset, games):
     mix = {
         "rows": dataset(4, holdout=0.25),
         "game": {"url": games, "reset": {"turns": 1}},
@@ -76,24 +77,28 @@ async def test_a_mix_trains_resumes_and_has_figures_for_each_environment(configu
         await train(config, crash_after(2))
     await train(config)
     assert_accounted(config)
-    played = episodes(config)
-    assert Counter(row["task_id"] for row in played if "rows" in row["task_id"]).most_common()[-1][1] == 8
+    recorded = episodes(config)
+    counts = Counter(episode["task_id"] for episode in recorded if "rows" in episode["task_id"])
+    assert min(counts.values()) == 8
     for row in metrics(config):
+        of_step = [episode for episode in recorded if episode["step"] == row["step"]]
         for name, count in {"rows": 8, "game": 4, "mine": 4}.items():
-            rewards = [e["reward"] for e in played if e["step"] == row["step"] and e["task_id"].startswith(name)]
+            rewards = [episode["reward"] for episode in of_step if episode["task_id"].startswith(name)]
             assert len(rewards) == count and row[f"reward/{name}"] == pytest.approx(statistics.fmean(rewards))
         assert (row["reward/mine/turns"], row["reward/rows/ascii_share"]) == (2, row["reward/rows"])
     for row in metrics(config, "eval"):
         assert row["tasks"] == 7 and {f"reward/{name}" for name in mix} <= row.keys()
 
     def fingerprint(**weights):
-        return RunTasks(configure(env={"mix": dict(reversed(mix.items())), "weights": weights})).training.fingerprint
+        reordered = configure(env={"mix": dict(reversed(mix.items())), "weights": weights})
+        return RunTasks(reordered).training.fingerprint
 
     assert fingerprint(rows=2, unseen=0) == RunTasks(config).training.fingerprint != fingerprint(unseen=0)
 
 
-def test_every_file_is_found_beside_the_config_and_shipped(load, tmp_path, monkeypatch):
-    config, package = load(), Package()
+def test_every_file_of_a_mix_is_found_beside_the_config_and_shipped(load, tmp_path, monkeypatch):
+    config = load()
+    package = Package()
     assert config.env.mix["mine"].code == f"{tmp_path}/agent.py:run"
     monkeypatch.chdir(tmp_path)
     shipped = package.take(config)
@@ -101,7 +106,7 @@ def test_every_file_is_found_beside_the_config_and_shipped(load, tmp_path, monke
     assert str(tmp_path) not in str(shipped.to_dict()) and changed_meaning(config.to_dict(), shipped) == []
 
 
-def test_the_secrets_that_it_names_go_to_the_actors(load, monkeypatch):
+def test_the_secrets_that_a_mix_names_go_to_the_actors(load, monkeypatch):
     monkeypatch.setenv("GAME_KEY", "a")
     with pytest.raises(UserError, match="TOOL_KEY is not set"):
         secret_values(load())
@@ -110,7 +115,7 @@ def test_the_secrets_that_it_names_go_to_the_actors(load, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("override", "matters"),
+    ("override", "refused"),
     [
         ("env.mix.game.url=http://c", False),
         ("env.mix.mine.block_timeout=1", False),
@@ -121,8 +126,8 @@ def test_the_secrets_that_it_names_go_to_the_actors(load, monkeypatch):
         ("env.weights.game=2", True),
     ],
 )
-def test_only_changes_of_meaning_stop_a_resume(load, override, matters):
-    assert bool(changed_meaning(load().to_dict(), load(override))) == matters
+def test_only_a_change_to_a_fixed_key_stops_the_resume_of_a_mix(load, override, refused):
+    assert bool(changed_meaning(load().to_dict(), load(override))) == refused
 
 
 @pytest.mark.parametrize(
@@ -139,7 +144,7 @@ def test_only_changes_of_meaning_stop_a_resume(load, override, matters):
         ("env.mix.mine.think_again_below=1", "an agent writes its own turns"),
     ],
 )
-def test_a_mistake_is_named(load, override, message):
+def test_a_mistake_in_a_mix_is_refused_with_its_cause(load, override, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load(override)
 

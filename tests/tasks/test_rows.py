@@ -1,3 +1,5 @@
+"""Reading rows from files: formats, encodings, folders and globs."""
+
 import datetime
 import decimal
 import json
@@ -26,7 +28,8 @@ def values(source):
 @pytest.fixture
 def save(tmp_path):
     def save(name, content=JSONL):
-        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return path
 
@@ -94,7 +97,7 @@ def test_a_file_that_could_be_misread_is_refused_with_the_cause(save, name, cont
         values(save(name, content))
 
 
-def test_where_no_column_is_needed_the_header_is_the_first_line_with_text(save):
+def test_the_header_is_the_first_line_with_text_if_no_column_is_needed(save):
     assert [row.values for row in read_rows(str(save("a.csv", "\n\n" + SEMICOLONS)), None)] == ROWS
 
 
