@@ -1,4 +1,4 @@
-"""Whole runs of the real parts inside one process, without Ray, and readers for what a run leaves."""
+"""Complete runs of the real parts inside one process, without Ray, and readers for what a run leaves."""
 
 import asyncio
 import contextlib
@@ -102,23 +102,33 @@ def versions(episode):
     return {version for segment in episode["segments"] for version in segment["versions"]} - {-1}
 
 
+def read_weights(folder):
+    tensors = {}
+    for file in Path(folder).glob("*.safetensors"):
+        tensors |= load_file(file)
+    return tensors
+
+
 def weight_distance(a, b):
-    left, right = ({k: v for f in Path(side).glob("*.safetensors") for k, v in load_file(f).items()} for side in (a, b))
+    """The largest difference between the weights in two folders."""
+    left = read_weights(a)
+    right = read_weights(b)
     assert left.keys() == right.keys()
     return max((left[name] - right[name]).abs().max().item() for name in left)
 
 
 def assert_accounted(config, rows=None):
-    """Every step once, every draw once and whole, the bound kept, and each row once per finished epoch."""
-    steps, size = config.train.steps, config.train.groups_per_step
+    """Every step once, every group once and complete, the bound kept, and each row once per finished epoch."""
+    steps = config.train.steps
+    size = config.train.groups_per_step
     assert [row["step"] for row in metrics(config)] == list(range(1, steps + 1))
-    played = episodes(config)
-    assert {row["status"] for row in played} == {"trained"}
-    assert Counter(row["group_id"] for row in played) == dict.fromkeys(range(steps * size), config.train.group_size)
-    for row in played:
+    recorded = episodes(config)
+    assert {row["status"] for row in recorded} == {"trained"}
+    assert Counter(row["group_id"] for row in recorded) == dict.fromkeys(range(steps * size), config.train.group_size)
+    for row in recorded:
         assert row["steps"] == [row["step"]] == [row["group_id"] // size + 1]
         assert row["step"] - 1 - config.train.max_staleness <= min(versions(row)) <= max(versions(row)) < row["step"]
-    tasks = [task for _, task in sorted({(row["group_id"], row["task_id"]) for row in played})]
+    tasks = [task for _, task in sorted({(row["group_id"], row["task_id"]) for row in recorded})]
     for start in range(0, len(tasks) - rows + 1, rows) if rows else ():
         assert sorted(map(int, tasks[start : start + rows])) == list(range(rows))
 
@@ -142,7 +152,9 @@ def running(process):
 
 def wait_for(condition, timeout=300, pause=0.05):
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        value = condition()
+        if value:
+            return value
         assert time.monotonic() < deadline, "the awaited condition did not come true"
         time.sleep(pause)
-    return value

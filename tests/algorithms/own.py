@@ -2,7 +2,7 @@
 
 
 def above_half(group):
-    return [[float((play.reward or 0) > 0.5)] * len(play.turns) for play in group.trajectories]
+    return [[float((episode.reward or 0) > 0.5)] * len(episode.turns) for episode in group.trajectories]
 
 
 def reinforce(tokens):

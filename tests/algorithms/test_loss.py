@@ -32,14 +32,15 @@ def token(sampler=0.2, advantage=1.0, **settings):
     tokens = TensorDict({name: torch.tensor([math.log(value)]) for name, value in values.items()})
     tokens.update({"advantages": torch.tensor([advantage]), "entropies": torch.tensor([2.0])})
     logprobs = tokens["logprobs"].requires_grad_()
-    losses, figures = Loss(LossConfig(**settings))(tokens)
-    assert not any(figure.requires_grad for figure in figures.values())
+    losses, metrics = Loss(LossConfig(**settings))(tokens)
+    assert not any(metric.requires_grad for metric in metrics.values())
     return losses.item(), torch.autograd.grad(losses.sum(), logprobs)[0].item()
 
 
 def on_policy(tiny, *lengths, finish="stop"):
     """A group whose ratios are 1, so that a token's loss is minus its advantage."""
-    model, rows = t.load_plain(tiny), [[10 + length] * length for length in lengths]
+    model = t.load_plain(tiny)
+    rows = [[10 + length] * length for length in lengths]
     return Group("t", 0, [chain(ids, t.plain_logprobs(model, [1, 7, *ids], 0.7)[2:], finish) for ids in rows])
 
 
@@ -65,7 +66,7 @@ def test_senseless_settings_are_refused(configure, section, settings):
         configure(**{section: settings})
 
 
-def test_advantages():
+def test_each_estimator_gives_the_advantages_worked_out_by_hand():
     for kind in ("standardized", "centered", "leave_one_out", "best"):
         assert advantages([0.35] * 8, advantage=kind) == [0.0] * 8
     assert max(map(abs, advantages([0.35] * 7 + [0]))) < 3
@@ -78,7 +79,7 @@ def test_advantages():
     assert make_group(0, [1, None]).problem
 
 
-def test_advantages_per_turn():
+def test_with_a_discount_each_turn_gets_its_own_advantage():
     # Each turn but the last earns 0.5, so the rewards-to-go are [2] and [1, 1].
     assert advantages([2, 1.5, None], advantage="leave_one_out", discount=0.5) == [[1], [-1, -1], None]
     assert advantages([2, 1.5], type="sft", discount=0.5) == [[1], [0, 0]]
@@ -108,7 +109,7 @@ def test_advantages_per_turn():
         ({"advantage": 0.0, "sampler_kl": 1}, 2 * (math.log(2) - 0.5), 2 * math.log(2)),
     ],
 )
-def test_one_tokens_loss(settings, loss, slope):
+def test_a_tokens_loss_and_slope_are_those_worked_out_by_hand(settings, loss, slope):
     assert token(**settings) == pytest.approx((loss, slope), abs=1e-6)
 
 
@@ -129,42 +130,49 @@ def test_the_effective_sample_size_is_a_share_of_the_tokens():
     ("aggregation", "alone", "beside"),
     [("token", 0.1, 1 / 14), ("sequence", 0.5, 1 / 4), ("group", 0.1, 1 / 20), ("constant", 1 / 12, 1 / 24)],
 )
-def test_one_token_of_loss_1_and_nine_of_0_in_two_micro_batches(configure, tiny, aggregation, alone, beside):
+def test_each_aggregation_averages_over_the_batch_and_not_over_micro_batches(
+    configure, tiny, aggregation, alone, beside
+):
     learner = Learner(configure(loss={"aggregation": aggregation}, learner={"micro_batch_tokens": 1}), t.spec_of(tiny))
-    group, flat = on_policy(tiny, 1, 9), on_policy(tiny, 2, 2)
+    group = on_policy(tiny, 1, 9)
+    flat = on_policy(tiny, 2, 2)
     assert learner.backward([group], [[-1.0, 0.0]])["loss"] == pytest.approx(alone, abs=1e-5)
-    figures = learner.backward([group, flat], [[-1.0, 0.0], [0.0, 0.0]])
-    assert (figures["loss"], figures["trained_tokens"], figures["ess"]) == pytest.approx((beside, 10, 1), abs=1e-5)
+    metrics = learner.backward([group, flat], [[-1.0, 0.0], [0.0, 0.0]])
+    assert (metrics["loss"], metrics["trained_tokens"], metrics["ess"]) == pytest.approx((beside, 10, 1), abs=1e-5)
 
 
 @pytest.mark.parametrize(("settings", "loss", "tokens"), [({"mask_truncated": True}, 1, 1), ({}, 2.5, 4)])
 def test_a_reply_cut_by_length_can_be_left_out(configure, tiny, settings, loss, tokens):
     group = on_policy(tiny, 1)
     group.trajectories += on_policy(tiny, 3, finish="length").trajectories
-    figures = Learner(configure(loss=settings), t.spec_of(tiny)).backward([group], [[-1.0, -3.0]])
-    assert (figures["loss"], figures["sampled_tokens"]) == pytest.approx((loss, tokens), abs=1e-4)
+    metrics = Learner(configure(loss=settings), t.spec_of(tiny)).backward([group], [[-1.0, -3.0]])
+    assert (metrics["loss"], metrics["sampled_tokens"]) == pytest.approx((loss, tokens), abs=1e-4)
 
 
 def test_sft_is_the_cross_entropy_of_the_chosen_episodes(configure, tiny):
     group = on_policy(tiny, 3, 5)
-    figures = Learner(configure(loss={"type": "sft"}), t.spec_of(tiny)).backward([group], [[1.0, 0.0]])
-    assert figures["loss"] == pytest.approx(-sum(group.trajectories[0].segments[0].logprobs) / 3, abs=1e-4)
+    metrics = Learner(configure(loss={"type": "sft"}), t.spec_of(tiny)).backward([group], [[1.0, 0.0]])
+    assert metrics["loss"] == pytest.approx(-sum(group.trajectories[0].segments[0].logprobs) / 3, abs=1e-4)
 
 
-def test_each_turn_trains_with_its_own_advantage_and_gspo_with_its_whole_episodes_ratio(configure, tiny):
-    group = make_group(0, [None, None, 1], model := t.load_plain(tiny))
-    play, values = group.trajectories[2], [1.0, -2.0, 5.0]
-    assert len(play.segments) == 2
+def test_each_turn_trains_with_its_own_advantage_and_gspo_with_the_ratio_of_its_entire_episode(configure, tiny):
+    model = t.load_plain(tiny)
+    group = make_group(0, [None, None, 1], model)
+    episode = group.trajectories[2]
+    values = [1.0, -2.0, 5.0]
+    assert len(episode.segments) == 2
     log_ratio = sum(
         now - then
-        for s in play.segments
+        for s in episode.segments
         for now, then, trained in zip(t.plain_logprobs(model, s.token_ids, 0.7), s.logprobs, s.loss_mask, strict=True)
         if trained
     )
-    credit = sum(value * (turn.end - turn.start) for value, turn in zip(values, play.turns, strict=True))
+    credit = sum(value * (turn.end - turn.start) for value, turn in zip(values, episode.turns, strict=True))
     config = configure(loss={"type": "gspo", "clip": 0.9, "clip_high": 9}, learner={"micro_batch_tokens": 1})
     loss = Learner(config, t.spec_of(tiny)).backward([group], [[None, None, values]])["loss"]
-    assert loss == pytest.approx(-math.exp(log_ratio / play.sampled_tokens) * credit / play.sampled_tokens, abs=1e-4)
+    assert loss == pytest.approx(
+        -math.exp(log_ratio / episode.sampled_tokens) * credit / episode.sampled_tokens, abs=1e-4
+    )
 
 
 def test_kl_in_the_reward_is_taken_from_each_turn(configure, tiny):
@@ -174,7 +182,7 @@ def test_kl_in_the_reward_is_taken_from_each_turn(configure, tiny):
         configure(loss={"kl": 0.5, "kl_in": "reward"}, learner={"micro_batch_tokens": 50}), t.spec_of(tiny)
     )
     learner.model.module.load_state_dict(t.perturbed(tiny, 0).state_dict())
-    changed, figures = learner.with_kl_in_rewards(groups)
+    changed, metrics = learner.with_kl_in_rewards(groups)
     total = tokens = 0
     for before, after in zip(*([p for g in each for p in g.trajectories] for each in (groups, changed)), strict=True):
         if before.reward is None:
@@ -186,42 +194,50 @@ def test_kl_in_the_reward_is_taken_from_each_turn(configure, tiny):
         kls = [gaps[turn.segment][turn.start : turn.end].sum().item() for turn in before.turns]
         assert [sum(turn.rewards) for turn in after.turns] == pytest.approx([0.5 - 0.5 * kl for kl in kls], abs=1e-4)
         assert after.reward == pytest.approx(before.reward - 0.5 * sum(kls), abs=1e-4)
-        total, tokens = total + sum(kls), tokens + before.sampled_tokens
-    assert figures["kl"] == pytest.approx(total / tokens, abs=1e-5)
+        total = total + sum(kls)
+        tokens = tokens + before.sampled_tokens
+    assert metrics["kl"] == pytest.approx(total / tokens, abs=1e-5)
 
 
 @pytest.mark.parametrize(
     ("settings", "loads", "runs_flat"),
     [({}, 1, False), ({"kl": 0.1}, 2, True), ({"entropy": 0.1}, 1, True), ({"sampler_kl": 0.1}, 1, True)],
 )
-def test_only_what_is_asked_for_is_loaded_and_run(configure, tiny, monkeypatch, settings, loads, runs_flat):
-    loaded, passes, load = [], [], ModelSpec.load
+def test_the_reference_is_loaded_and_flat_groups_are_run_only_if_the_loss_needs_them(
+    configure, tiny, monkeypatch, settings, loads, runs_flat
+):
+    loaded = []
+    passes = []
+    load = ModelSpec.load
     monkeypatch.setattr(ModelSpec, "load", lambda *arguments: loaded.append(load(*arguments)) or loaded[-1])
     learner = Learner(configure(loss=settings), t.spec_of(tiny))
     for model in loaded:
         model.model.register_forward_hook(lambda *_: passes.append(1))
     groups, _ = learner.with_kl_in_rewards([make_group(0, [1, 0, 2]), make_group(1, [1, 1])])
-    figures = learner.step(groups, [[1.0, -1.0, 1.0], [0.0, 0.0]], 1)
-    assert len(loaded) == len(passes) == loads and (figures["kl"] is None) == (loads == 1)
-    assert (figures["trained_tokens"] == figures["sampled_tokens"]) == runs_flat
+    metrics = learner.step(groups, [[1.0, -1.0, 1.0], [0.0, 0.0]], 1)
+    assert len(loaded) == len(passes) == loads
+    assert (metrics["kl"] is None) == (loads == 1)
+    assert (metrics["trained_tokens"] == metrics["sampled_tokens"]) == runs_flat
 
 
 @pytest.mark.parametrize("weight", [0, 0.1])
 def test_entropy_is_computed_a_chunk_at_a_time_and_has_a_gradient_only_as_a_bonus(configure, tiny, monkeypatch, weight):
-    group, found = make_group(0, [1, 0, 2, 3]), []
+    group = make_group(0, [1, 0, 2, 3])
+    found = []
     learner = Learner(configure(loss={"entropy": weight}), t.spec_of(tiny))
     for rows in (1000, 5):
         monkeypatch.setattr(model_module, "CHUNK_LOGITS", rows * t.VOCAB)
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x, kept=kept: kept.append(x) or x, lambda x: x):
-            figures = learner.backward([group], [[1e-30] * 4])
-        found.append((figures["entropy"], flat_gradient(learner)))
+            metrics = learner.backward([group], [[1e-30] * 4])
+        found.append((metrics["entropy"], flat_gradient(learner)))
     assert sum(len(x) for x in kept if x.ndim == 2 and x.shape[1] == t.VOCAB and len(x) != 128) <= (20 if weight else 5)
-    assert found[0][0] == pytest.approx(found[1][0]) and torch.allclose(found[0][1], found[1][1], atol=1e-6)
+    assert found[0][0] == pytest.approx(found[1][0])
+    assert torch.allclose(found[0][1], found[1][1], atol=1e-6)
     assert (found[0][1].abs().max() > 1e-20) == bool(weight)
 
 
-def test_a_users_advantage():
+def test_a_users_advantage_function_gives_each_turn_its_value():
     assert advantages([1, 0, None], advantage=f"{OWN}:above_half") == [[1], [0, 0], None]
 
 
@@ -237,14 +253,17 @@ def test_a_users_advantage():
     ],
 )
 def test_a_users_faulty_function_is_named(configure, tiny, key, function, message):
-    config, groups = configure(loss={key: f"{OWN}:{function}"}), [make_group(0, [1, 0])]
+    config = configure(loss={key: f"{OWN}:{function}"})
+    groups = [make_group(0, [1, 0])]
     with pytest.raises(UserError, match=f"loss.{key}: .*{message}"):
         Learner(config, t.spec_of(tiny)).step(groups, advantages_of(groups, config), 1)
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_a_smoke_run_trains_flat_and_truncated_groups_whole(configure, tiny, name):
+def test_a_smoke_run_trains_flat_and_truncated_groups_at_full_length(configure, tiny, name):
     config = smoke_config(configure(loss={"type": name, "mask_truncated": True}))
     group = on_policy(tiny, 6, 6, 6, finish="length")
-    figures = Learner(config, t.spec_of(tiny)).step([group], [alternating(group)], 1)
-    assert figures["trained_tokens"] == 18 and figures["grad_norm"] > 0 and not config.loss.replace_flat
+    metrics = Learner(config, t.spec_of(tiny)).step([group], [alternating(group)], 1)
+    assert metrics["trained_tokens"] == 18
+    assert metrics["grad_norm"] > 0
+    assert not config.loss.replace_flat

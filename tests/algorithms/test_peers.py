@@ -37,12 +37,13 @@ PROMPT = 12
 @pytest.fixture(scope="module")
 def batch(tiny):
     """A policy that has left its reference, groups of one or two turns, and the same as trl's padded inputs."""
-    policy, reference = t.load_plain(tiny), t.load_plain(tiny)
+    policy = t.load_plain(tiny)
+    reference = t.load_plain(tiny)
     for moved, far in zip(policy.parameters(), t.perturbed(tiny, 0).parameters(), strict=True):
         moved.data.lerp_(far.data, 0.1)
     rewards = [[1, 0, 0.5, 0.2], [0.3] * 4, [0, 2, 1, 0]]
     groups = [make_group(id, each, policy, turns=2, prompt=PROMPT - 4) for id, each in enumerate(rewards)]
-    segments = [segment for group in groups for play in group.trajectories for segment in play.segments]
+    segments = [segment for group in groups for episode in group.trajectories for segment in episode.segments]
 
     def padded(values):
         return torch.nn.utils.rnn.pad_sequence([torch.tensor(each[PROMPT:]) for each in values], batch_first=True)
@@ -56,17 +57,20 @@ def batch(tiny):
         "old_per_token_logps": padded(segment.logprobs for segment in segments),
         "ref_per_token_logps": padded(t.plain_logprobs(reference, segment.token_ids, 0.7) for segment in segments),
     }
-    assert len(segments) == 12 and inputs["tool_mask"].sum() < inputs["completion_mask"].sum()
+    assert len(segments) == 12
+    assert inputs["tool_mask"].sum() < inputs["completion_mask"].sum()
     return policy.state_dict(), groups, inputs | {"num_items_in_batch": inputs["tool_mask"].sum()}
 
 
 @pytest.mark.parametrize("name", MATCHING)
 def test_loss_and_gradient_match_trl(configure, tiny, tmp_path, batch, name):
-    (ours, theirs), (weights, groups, inputs) = MATCHING[name], batch
+    (ours, theirs) = MATCHING[name]
+    (weights, groups, inputs) = batch
     config = configure(loss={"kl": 0.1} | ours, sampling={"max_tokens": 40}, learner={"micro_batch_tokens": 64})
-    learner, advantages = Learner(config, ModelSpec(tiny)), advantages_of(groups, config)
+    learner = Learner(config, ModelSpec(tiny))
+    advantages = advantages_of(groups, config)
     learner.model.module.load_state_dict(weights)
-    figures = learner.backward(groups, advantages)
+    metrics = learner.backward(groups, advantages)
 
     settings = {"beta": 0.1, "temperature": 0.7, "max_completion_length": 40, "use_bias_correction_kl": True} | theirs
     arguments = GRPOConfig(tmp_path, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[], **settings)
@@ -79,11 +83,14 @@ def test_loss_and_gradient_match_trl(configure, tiny, tmp_path, batch, name):
 
     gradient = flat_gradient(learner)
     expected = torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()])
-    assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
-    assert (gradient - expected).abs().max() < 1e-5 and (gradient - expected).norm() / expected.norm() < 1e-5
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert (gradient - expected).abs().max() < 1e-5
+    assert (gradient - expected).norm() / expected.norm() < 1e-5
     for key in ("kl", "entropy"):
-        assert figures[key] == pytest.approx(trainer._metrics["eval"][key][-1], abs=1e-5) and figures[key] > 0.01
-    assert figures["logprob_gap"] > 0.1 and (figures["clip_share"] > 0.02 or name == "cispo")
+        assert metrics[key] == pytest.approx(trainer._metrics["eval"][key][-1], abs=1e-5)
+        assert metrics[key] > 0.01
+    assert metrics["logprob_gap"] > 0.1
+    assert metrics["clip_share"] > 0.02 or name == "cispo"
 
 
 def test_the_clipped_objective_matches_torchrl():
@@ -99,8 +106,8 @@ def test_the_clipped_objective_matches_torchrl():
 def episodes(rewards):
     """A group whose turns earn these rewards, and the same as torchrl's steps."""
     group = make_group(0, [sum(each) for each in rewards])
-    for play, each in zip(group.trajectories, rewards, strict=True):
-        for turn, reward in zip(play.turns, each, strict=True):
+    for episode, each in zip(group.trajectories, rewards, strict=True):
+        for turn, reward in zip(episode.turns, each, strict=True):
             turn.rewards = [reward]
     done = torch.tensor([[index == len(each) - 1] for each in rewards for index in range(len(each))])
     after = {"reward": torch.tensor([[float(reward)] for each in rewards for reward in each]), "done": done}
@@ -109,7 +116,7 @@ def episodes(rewards):
 
 def test_rewards_to_go_stop_at_each_episodes_end():
     group, steps = episodes([[1], [0, 5], [1, 0, 2]])
-    assert [rewards_to_go(play, 0.5) for play in group.trajectories[::-1]] == [[1.5, 1, 2], [2.5, 5], [1]]
+    assert [rewards_to_go(episode, 0.5) for episode in group.trajectories[::-1]] == [[1.5, 1, 2], [2.5, 5], [1]]
     assert DensifyReward(discount=0.5)(steps)["next", "reward"].flatten().tolist() == [1, 2.5, 5, 1.5, 1, 2]
 
 
@@ -119,7 +126,7 @@ def test_advantages_match_torchrl(discount):
     ours = make_estimator(LossConfig(discount=discount))(group)
     if discount is None:
         theirs = MCAdvantage(4, trajectory_return="sum").inv(steps)
-        ours = [[value] * len(play.turns) for value, play in zip(ours, group.trajectories, strict=True)]
+        ours = [[value] * len(episode.turns) for value, episode in zip(ours, group.trajectories, strict=True)]
     else:
         theirs = MCAdvantage(4).inv(DensifyReward(discount=discount)(steps))
     assert [x for row in ours for x in row] == pytest.approx(theirs["advantage"].flatten().tolist(), abs=1e-5)

@@ -14,8 +14,10 @@ from rlray.buffer.messages import BufferState, Heartbeat, Result
 from rlray.envs.tasks import RunTasks
 from rlray.weights.update import PolicyVersion, WeightUpdate
 
-STEPS, HELD_OUT, TIMEOUT = 7, 3, 10
-seats = st.integers(0, 2)
+STEPS = 7
+HELD_OUT = 3
+TIMEOUT = 10
+slots = st.integers(0, 2)
 
 
 @dataclass
@@ -23,7 +25,7 @@ class SimulatedGenerator:
     name: str
     serving: PolicyVersion | None = None
     loading: PolicyVersion | None = None
-    playing: dict = field(default_factory=dict)
+    running: dict = field(default_factory=dict)
     """For each lease: the lease, and every set of weights that was served while it was held."""
 
 
@@ -48,11 +50,17 @@ class Run(RuleBasedStateMachine):
             eval={"tasks": HELD_OUT, "every": every},
             recovery={"heartbeat_timeout": TIMEOUT},
         )
-        self.names, self.now, self.restart_id = map(str, itertools.count()), 0, 0
+        self.names = map(str, itertools.count())
+        self.now = 0
+        self.restart_id = 0
         self.generators = [SimulatedGenerator(next(self.names)) for _ in range(3)]
-        self.saved, self.batches, self.evaluated = BufferState(), [], set()
-        self.weights = [PolicyVersion(0, 0)]  # The surviving history: which incarnation made each version.
-        self.late, self.seeds, self.failures = [], {}, 0
+        self.saved = BufferState()
+        self.batches = []
+        self.evaluated = set()
+        self.weights = [PolicyVersion(0, 0)]  # The surviving history: which restart made each version.
+        self.late = []
+        self.seeds = {}
+        self.failures = 0
         self.restore()
         for _ in range(warm):
             self.round()
@@ -63,7 +71,8 @@ class Run(RuleBasedStateMachine):
         step = self.saved.step
         del self.batches[step:], self.weights[step + 1 :]
         self.evaluated = {version for version in self.evaluated if version <= step}
-        self.steps, self.accepted = dict(self.saved.steps), {result.group_id for result in self.saved.results}
+        self.steps = dict(self.saved.steps)
+        self.accepted = {result.group_id for result in self.saved.results}
         tasks = RunTasks(self.config)
         self.buffer = Buffer(self.config, tasks.training, tasks.evaluation, self.restart_id)
         self.buffer.restore(self.saved, branch=False)
@@ -75,46 +84,52 @@ class Run(RuleBasedStateMachine):
         return version % self.config.eval.every == 0 and version not in self.evaluated
 
     def publish(self, version):
-        # A snapshot's handle says which weights it really holds.
+        # An update's refs say which weights it really holds.
         self.buffer.publish(
             WeightUpdate(PolicyVersion(self.restart_id, version), [self.weights[version]]), self.due(version)
         )
 
-    @rule(seat=seats, room=st.integers(0, 9), reply_arrives=st.sampled_from([True, True, True, False]))
-    def heartbeat(self, seat, room, reply_arrives):
-        g = self.generators[seat]
-        orders = self.buffer.heartbeat(Heartbeat(g.name, g.serving, g.loading, frozenset(g.playing), room), self.now)
-        for lease in orders.leases:
+    @rule(slot=slots, capacity=st.integers(0, 9), reply_arrives=st.sampled_from([True, True, True, False]))
+    def heartbeat(self, slot, capacity, reply_arrives):
+        generator = self.generators[slot]
+        assignment = self.buffer.heartbeat(
+            Heartbeat(generator.name, generator.serving, generator.loading, frozenset(generator.running), capacity),
+            self.now,
+        )
+        for lease in assignment.leases:
             assert self.seeds.setdefault((lease.evaluation, lease.group_id), lease.seeds) == lease.seeds
             assert lease.evaluation or self.steps.setdefault(lease.group_id, lease.step) == lease.step <= STEPS
         if not reply_arrives:
             return
-        self.late += [g.playing.pop(revoked) for revoked in orders.revoked]
-        g.playing |= {lease.id: (lease, {g.loaded}) for lease in orders.leases}
-        if orders.weights:
-            assert g.loading is None
-            g.loading, g.fetched = orders.weights.version, orders.weights.refs[0]
+        self.late += [generator.running.pop(revoked) for revoked in assignment.revoked]
+        generator.running |= {lease.id: (lease, {generator.loaded}) for lease in assignment.leases}
+        if assignment.weights:
+            assert generator.loading is None
+            generator.loading = assignment.weights.version
+            generator.fetched = assignment.weights.refs[0]
 
-    @rule(seat=seats)
-    def finish_loading(self, seat):
-        g = self.generators[seat]
-        if g.loading:
-            g.serving, g.loading, g.loaded = g.loading, None, g.fetched
-            for _, served in g.playing.values():
-                served.add(g.loaded)
+    @rule(slot=slots)
+    def finish_loading(self, slot):
+        generator = self.generators[slot]
+        if generator.loading:
+            generator.serving = generator.loading
+            generator.loading = None
+            generator.loaded = generator.fetched
+            for _, served in generator.running.values():
+                served.add(generator.loaded)
 
-    @rule(seat=seats, which=st.integers(0, 9), fails=st.sampled_from([False, False, False, True]))
-    def finish_playing(self, seat, which, fails):
-        g = self.generators[seat]
-        if g.playing:
-            lease, served = play = g.playing.pop(list(g.playing)[which % len(g.playing)])
+    @rule(slot=slots, which=st.integers(0, 9), fails=st.sampled_from([False, False, False, True]))
+    def finish_group(self, slot, which, fails):
+        generator = self.generators[slot]
+        if generator.running:
+            lease, served = running = generator.running.pop(list(generator.running)[which % len(generator.running)])
             fails = fails and not lease.evaluation and self.failures < 10
             self.failures += fails
             self.submit(lease, served, fails)
-            self.late.append(play)
+            self.late.append(running)
 
     def submit(self, lease, served, fails=False):
-        versions = [stamp.number for stamp in served]
+        versions = [version.number for version in served]
         result = Result(
             lease.group_id,
             "failed" if fails else None,
@@ -141,18 +156,19 @@ class Run(RuleBasedStateMachine):
         self.now += seconds
         self.buffer.expire(self.now)
 
-    @rule(seat=seats, noticed=st.booleans())
-    def replace_generator(self, seat, noticed):
+    @rule(slot=slots, noticed=st.booleans())
+    def replace_generator(self, slot, noticed):
         if noticed:
-            self.buffer.dismiss(self.generators[seat].name)
-        self.generators[seat] = SimulatedGenerator(next(self.names))
+            self.buffer.dismiss(self.generators[slot].name)
+        self.generators[slot] = SimulatedGenerator(next(self.names))
 
     @rule(checkpoint=st.booleans())
     def learn(self, checkpoint):
         step = len(self.batches) + 1
         batch = self.buffer.take_batch(step) if step <= STEPS else None
         for evaluation in self.buffer.take_evaluations():
-            assert evaluation["tasks"] == HELD_OUT and evaluation["step"] not in self.evaluated
+            assert evaluation["tasks"] == HELD_OUT
+            assert evaluation["step"] not in self.evaluated
             self.evaluated.add(evaluation["step"])
         if batch:
             self.batches.append(batch)
@@ -164,22 +180,22 @@ class Run(RuleBasedStateMachine):
     @rule()
     def round(self):
         """Everything works for a moment."""
-        for seat, g in enumerate(self.generators):
-            self.heartbeat(seat, 4, True)
-            self.finish_loading(seat)
-            self.heartbeat(seat, 4, True)
-            while g.playing:
-                self.finish_playing(seat, 0, False)
+        for slot, generator in enumerate(self.generators):
+            self.heartbeat(slot, 4, True)
+            self.finish_loading(slot)
+            self.heartbeat(slot, 4, True)
+            while generator.running:
+                self.finish_group(slot, 0, False)
         self.learn(False)
 
     @invariant()
     def nothing_is_lost_or_counted_twice(self):
-        cut = self.buffer.state()
+        state = self.buffer.state()
         closed = [r.group_id for batch in self.batches for r in batch.results + batch.rejected if len(r.steps) < 2]
-        assert Counter([*closed, *cut.steps]) == Counter(range(cut.cursor))
+        assert Counter([*closed, *state.steps]) == Counter(range(state.cursor))
 
     @invariant()
-    def batches_are_whole_fresh_and_from_surviving_weights(self):
+    def batches_are_complete_fresh_and_from_surviving_weights(self):
         for batch in self.batches:
             assert len(batch.results) == self.config.train.groups_per_step
             allowed = self.weights[max(0, batch.step - 1 - self.config.train.max_staleness) : batch.step]
@@ -203,10 +219,11 @@ class Run(RuleBasedStateMachine):
         self.time_passes(TIMEOUT + 1)
         for _ in range(10 * STEPS):
             self.round()
-        assert len(self.batches) == STEPS and not self.buffer.state().steps
+        assert len(self.batches) == STEPS
+        assert not self.buffer.state().steps
         assert self.evaluated == set(range(0, STEPS + 1, self.config.eval.every))
         self.nothing_is_lost_or_counted_twice()
-        self.batches_are_whole_fresh_and_from_surviving_weights()
+        self.batches_are_complete_fresh_and_from_surviving_weights()
 
 
 TestRun = Run.TestCase

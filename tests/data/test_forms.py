@@ -82,7 +82,7 @@ def test_groups_survive_parquet_in_one_row_group_or_several(tmp_path, monkeypatc
     assert table.schema.metadata[b"rlray.trajectories.version"] == b"1"
 
 
-def test_the_rows_of_a_trained_group():
+def test_the_rows_of_a_trained_group_have_its_step_status_and_advantages():
     first, unscored, _ = to_table(group_rows(pack_group(GROUPS[0]), 7, [0.5, None, -0.5])).to_pylist()
     assert (first["status"], first["step"], first["steps"], first["turns"][0]["advantage"]) == ("trained", 7, [7], 0.5)
     assert (unscored["status"], unscored["step"], unscored["steps"], unscored["reward"]) == ("unscored", None, [], None)

@@ -13,13 +13,14 @@ def begun(text):
 
 @pytest.mark.parametrize("last", [begun(""), begun("Because \n"), begun("<think>So")])
 def test_a_prompt_reads_back_with_its_unfinished_reply(last):
-    chat, history = Renderer(make_tokenizer()), History([*TALK, last])
-    assert History.from_text(chat.show(history)) == history
+    renderer = Renderer(make_tokenizer())
+    history = History([*TALK, last])
+    assert History.from_text(renderer.show(history)) == history
     assert History.from_dicts(history.to_dicts()) == history
 
 
 @pytest.mark.parametrize("end", ["", "<|endoftext|>"])
-def test_a_whole_conversation_reads_back(end):
+def test_a_finished_conversation_reads_back(end):
     text = make_tokenizer().apply_chat_template(History(TALK).to_dicts(), tokenize=False)
     assert History.from_text(text + end) == History(TALK)
 

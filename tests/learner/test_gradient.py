@@ -26,15 +26,18 @@ REWARDS = [[1, 0, 0.5, 0.2, 1, 0], [0.3, 0.3, 0.3], [0, None, 1, 0.25, 0.5, 0.1]
 def padded_gradient(model, groups):
     rows = []
     for group in groups:
-        mean, std = statistics.mean(group.rewards), statistics.stdev(group.rewards)
-        for play in (play for play in group.trajectories if play.reward is not None):
-            rows += [(segment, (play.reward - mean) / (std + 1e-6)) for segment in play.segments]
+        mean = statistics.mean(group.rewards)
+        std = statistics.stdev(group.rewards)
+        for episode in (episode for episode in group.trajectories if episode.reward is not None):
+            rows += [(segment, (episode.reward - mean) / (std + 1e-6)) for segment in episode.segments]
 
     def pad(values):
         return torch.nn.utils.rnn.pad_sequence([torch.tensor(value) for value in values], batch_first=True)
 
-    ids, present = pad([s.token_ids for s, _ in rows]).long(), pad([[1] * len(s.token_ids) for s, _ in rows])
-    mask, old = pad([s.loss_mask for s, _ in rows])[:, 1:], pad([s.logprobs for s, _ in rows])[:, 1:]
+    ids = pad([s.token_ids for s, _ in rows]).long()
+    present = pad([[1] * len(s.token_ids) for s, _ in rows])
+    mask = pad([s.loss_mask for s, _ in rows])[:, 1:]
+    old = pad([s.logprobs for s, _ in rows])[:, 1:]
     advantages = torch.tensor([float(advantage) for _, advantage in rows])[:, None]
     logits = model(input_ids=ids, attention_mask=present).logits[:, :-1] / 0.7
     ratio = (logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0] - old).exp()
@@ -48,38 +51,39 @@ def compare(config, folder, prompt=30):
     groups = [make_group(id, rewards, plain, prompt=prompt) for id, rewards in enumerate(REWARDS)]
     loss, expected = padded_gradient(plain, groups)
     learner = Learner(config, t.spec_of(folder))
-    figures = learner.backward(groups, advantages_of(groups, config))
+    metrics = learner.backward(groups, advantages_of(groups, config))
     gradient = flat_gradient(learner)
     assert (gradient - expected).norm() / expected.norm() < 1e-4
-    assert figures["loss"] == pytest.approx(loss, abs=1e-5)
-    assert 0.1 < figures["clip_share"] < 0.9
-    return learner, figures
+    assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
+    assert 0.1 < metrics["clip_share"] < 0.9
+    return learner, metrics
 
 
 @pytest.mark.parametrize("budget", [1, 40, 64, 100, 257, 100_000])
 @pytest.mark.parametrize("folder", ["tiny", "untied"])
-def test_the_gradient_does_not_depend_on_the_budget(request, configure, folder, budget):
+def test_the_gradient_does_not_depend_on_the_micro_batch_size(request, configure, folder, budget):
     learner, _ = compare(configure(learner={"micro_batch_tokens": budget}), request.getfixturevalue(folder))
     assert learner.model.shares_prefixes
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_nor_under_any_preset(configure, tiny, name):
-    plain, found = t.load_plain(tiny), []
+def test_the_gradient_of_each_preset_does_not_depend_on_the_micro_batch_size(configure, tiny, name):
+    plain = t.load_plain(tiny)
+    found = []
     groups = [make_group(id, rewards, plain) for id, rewards in enumerate(REWARDS)]
     for budget in (100_000, 64, 1):
         config = configure(loss={"type": name}, learner={"micro_batch_tokens": budget})
         learner = Learner(config, t.spec_of(tiny))
         found.append((learner.backward(groups, advantages_of(groups, config)), flat_gradient(learner)))
     (whole, expected), *others = found
-    for figures, gradient in others:
+    for metrics, gradient in others:
         assert (gradient - expected).norm() / expected.norm() < 1e-5
         for key in ("loss", "entropy", "sampler_kl", "clip_share", "ess"):
-            assert figures[key] == pytest.approx(whole[key], abs=1e-5)
+            assert metrics[key] == pytest.approx(whole[key], abs=1e-5)
 
 
 @pytest.mark.parametrize("block", [1, 7, 128])
-def test_nor_on_attention_blocks_and_logit_chunks(configure, tiny, monkeypatch, block):
+def test_the_gradient_does_not_depend_on_attention_blocks_or_logit_chunks(configure, tiny, monkeypatch, block):
     monkeypatch.setattr(tree_attention, "MIN_BLOCK", block)
     monkeypatch.setattr(tree_attention, "MAX_BLOCKS", 200)
     monkeypatch.setattr(model_module, "CHUNK_LOGITS", block * t.VOCAB)
@@ -87,9 +91,10 @@ def test_nor_on_attention_blocks_and_logit_chunks(configure, tiny, monkeypatch, 
 
 
 @pytest.mark.parametrize("option", [None, "activation_checkpointing", pytest.param("compile", marks=pytest.mark.slow)])
-def test_in_bf16_it_is_close_and_uses_a_fused_attention_kernel(configure, tiny, option):
+def test_the_bf16_gradient_is_close_and_uses_a_fused_attention_kernel(configure, tiny, option):
     """`compile` generates real kernels here, which on a CPU takes a C++ compiler."""
-    plain, config = t.load_plain(tiny), configure(learner={option: True} if option else {})
+    plain = t.load_plain(tiny)
+    config = configure(learner={option: True} if option else {})
     groups = [make_group(id, rewards, plain) for id, rewards in enumerate(REWARDS)]
     learner = Learner(config, t.spec_of(tiny, dtype=torch.bfloat16))
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
@@ -98,7 +103,7 @@ def test_in_bf16_it_is_close_and_uses_a_fused_attention_kernel(configure, tiny, 
     assert torch.cosine_similarity(flat_gradient(learner), padded_gradient(plain, groups)[1], 0) > 0.95
 
 
-def test_nor_on_compiling(configure, tiny):
+def test_the_gradient_does_not_depend_on_compilation(configure, tiny):
     """The backend is one that needs no C++ compiler."""
     graphs = []
 
@@ -121,14 +126,18 @@ def test_a_model_that_cannot_do_tree_attention_falls_back_with_a_notice(
 
 def test_logits_are_computed_only_where_a_token_is_trained_and_a_chunk_at_a_time(configure, tiny, monkeypatch):
     monkeypatch.setattr(model_module, "CHUNK_LOGITS", 10 * t.VOCAB)
-    learner, group, rows, kept = Learner(configure(), t.spec_of(tiny)), make_group(0, [1, 0, 2, 3]), [], []
+    learner = Learner(configure(), t.spec_of(tiny))
+    group = make_group(0, [1, 0, 2, 3])
+    rows = []
+    kept = []
     learner.model.module.lm_head.register_forward_hook(lambda _, inputs, logits: rows.append(len(logits)))
-    segments = [segment for play in group.trajectories for segment in play.segments]
+    segments = [segment for episode in group.trajectories for segment in episode.segments]
     (tree,) = learner.model.pack([model_module.Sample(segment, 1.0) for segment in segments], 4096)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         learner.model.logprobs(tree, 1.0)
     contexts = {tuple(s.token_ids[:i]) for s in segments for i, trained in enumerate(s.loss_mask) if trained}
-    assert max(rows) == 10 and sum(rows) == len(contexts) > 30
+    assert max(rows) == 10
+    assert sum(rows) == len(contexts) > 30
     assert sum(len(x) for x in kept if x.ndim == 2 and x.shape[1] == t.VOCAB and len(x) != 128) <= 10
 
 
@@ -146,4 +155,5 @@ def test_8192_tokens_take_far_less_memory_than_one_copy_of_their_logits(configur
         running = pool.submit(learner.backward, [group], [[1.0] * 16])
         while wait([running], 0.01).not_done:
             peak = max(peak, process.memory_info().rss)
-    assert running.result()["trained_tokens"] == 8192 and peak - before < 8192 * vocab * 4 / 2
+    assert running.result()["trained_tokens"] == 8192
+    assert peak - before < 8192 * vocab * 4 / 2

@@ -37,10 +37,11 @@ def test_sgd_takes_a_plain_step_for_each_part_of_the_batch_at_the_steps_rate(con
         plain.step([group], ADVANTAGES, 1)
         assert torch.allclose(weights(plain), expected, atol=1e-7)
     assert split.step(groups, ADVANTAGES * 2, 1)["lr"] == 0.01
-    assert torch.allclose(weights(split), weights(plain), atol=1e-7) and split.updates == 2
+    assert torch.allclose(weights(split), weights(plain), atol=1e-7)
+    assert split.updates == 2
 
 
-def test_adamw_without_memory_moves_each_weight_by_the_rate(configure, tiny):
+def test_adamw_with_zero_betas_moves_each_weight_by_the_rate(configure, tiny):
     learner = Learner(configure(train={"betas": (0, 0)}), t.spec_of(tiny))
     for id in range(2):
         before = weights(learner)
@@ -51,8 +52,8 @@ def test_adamw_without_memory_moves_each_weight_by_the_rate(configure, tiny):
 def test_a_step_of_flat_groups_runs_nothing_and_logs_a_null_gap(configure, tiny):
     learner = Learner(configure(train={"weight_decay": 0.5}), t.spec_of(tiny))
     before = weights(learner)
-    figures = learner.step([make_group(0, [1, 1])], [[0.0, 0.0]], 1)
-    assert (figures["logprob_gap"], figures["computed_tokens"], learner.updates) == (None, 0, 0)
+    metrics = learner.step([make_group(0, [1, 1])], [[0.0, 0.0]], 1)
+    assert (metrics["logprob_gap"], metrics["computed_tokens"], learner.updates) == (None, 0, 0)
     assert torch.equal(weights(learner), before)
 
 
@@ -73,7 +74,8 @@ def test_weight_decay_and_clipping_reach_the_optimizer(configure, tiny):
 
 
 def test_a_nan_gradient_is_skipped_and_counted_and_then_stops_the_run(configure, tiny):
-    learner, group = Learner(configure(), t.spec_of(tiny)), make_group(0, [1, 0])
+    learner = Learner(configure(), t.spec_of(tiny))
+    group = make_group(0, [1, 0])
     before = weights(learner)
     for _ in range(2):
         assert learner.step([group], [[math.nan, 1.0]], 1)["skipped_updates"] == 1
@@ -83,7 +85,8 @@ def test_a_nan_gradient_is_skipped_and_counted_and_then_stops_the_run(configure,
 
 
 def test_a_restored_learner_continues_bit_for_bit(configure, tiny, tmp_path):
-    config, group = configure(), make_group(0, [1, 0], t.load_plain(tiny))
+    config = configure()
+    group = make_group(0, [1, 0], t.load_plain(tiny))
     learner = Learner(config, t.spec_of(tiny))
     learner.step([group], ADVANTAGES, 1)
     torch.rand(3)
@@ -93,27 +96,34 @@ def test_a_restored_learner_continues_bit_for_bit(configure, tiny, tmp_path):
     assert torch.equal(torch.rand(3), expected)
     for each in (learner, restored):
         each.step([group], ADVANTAGES, 1)
-    assert torch.equal(weights(learner), weights(restored)) and restored.updates == 2
+    assert torch.equal(weights(learner), weights(restored))
+    assert restored.updates == 2
 
 
 def test_published_weights_are_a_copy_in_bounded_buckets_with_a_probe(configure, tiny):
     config = configure(weights={"bucket_mb": 0.1, "probe_tolerance": 0.5})
     learner = Learner(config, t.spec_of(tiny))
-    buckets, probe = list(learner.weights().buckets()), make_probe(learner, 3, config.weights)
+    buckets = list(learner.weights().buckets())
+    probe = make_probe(learner, 3, config.weights)
     torch.nn.init.zeros_(learner.model.module.lm_head.weight)
     assert all(bucket.data.nbytes <= 0.1 * 2**20 or len(bucket.entries) == 1 for bucket in buckets)
-    sent, plain = dict(pair for bucket in buckets for pair in bucket.tensors()), t.load_plain(tiny)
+    sent = dict(pair for bucket in buckets for pair in bucket.tensors())
+    plain = t.load_plain(tiny)
     assert sent.keys() == dict(plain.named_parameters()).keys()
     assert all(torch.equal(sent[name], parameter) for name, parameter in plain.named_parameters())
-    assert probe.gap(t.plain_logprobs(plain, probe.token_ids)[1:]) < 1e-5 and probe.tolerance == 0.5
+    assert probe.gap(t.plain_logprobs(plain, probe.token_ids)[1:]) < 1e-5
+    assert probe.tolerance == 0.5
 
 
 def test_activation_checkpointing_keeps_less_and_gives_the_same_weights(configure, tiny):
-    group, kept, ends = make_group(0, [1, 0], t.load_plain(tiny), prompt=200), [], []
+    group = make_group(0, [1, 0], t.load_plain(tiny), prompt=200)
+    kept = []
+    ends = []
     for recompute in (False, True):
         learner = Learner(configure(learner={"activation_checkpointing": recompute}), t.spec_of(tiny))
         kept.append([])
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept[-1].append(x.numel()) or x, lambda x: x):
             learner.step([group], ADVANTAGES, 1)
         ends.append(weights(learner))
-    assert sum(kept[1]) < sum(kept[0]) / 4 and torch.equal(*ends)
+    assert sum(kept[1]) < sum(kept[0]) / 4
+    assert torch.equal(*ends)

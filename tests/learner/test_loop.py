@@ -1,4 +1,4 @@
-"""Whole runs in one process: real engines, buffer, learner and files. A `Crash` stands in for a kill."""
+"""Complete runs in one process: real engines, buffer, learner and files. A `Crash` stands in for a kill."""
 
 import json
 import shutil
@@ -36,7 +36,7 @@ async def test_a_tiny_model_learns_and_the_saved_model_is_the_last_version(confi
     assert runs.weight_distance(config.output / "model", config.output / "checkpoints/step-000012/model") == 0
 
 
-async def test_five_prompts_two_a_step_run_all_ten_steps(configure, dataset):
+async def test_five_prompts_at_two_a_step_last_for_all_ten_steps(configure, dataset):
     config = configure(env=dataset(5), train={"steps": 10}, checkpoint={"snapshot_every": 1})
     await runs.train(config)
     runs.assert_accounted(config, rows=5)
@@ -59,7 +59,8 @@ async def test_multi_turn_episodes_are_on_policy_without_staleness(configure, ga
 
 async def test_a_server_kept_full_by_another_generator_is_waited_for(configure, games):
     env = {"url": games + "/single", "reset": {"delay": 4, "turns": 1}, "connect_timeout": 3}
-    await runs.train(config := configure(env=env, train={"steps": 1, "group_size": 2}, generators={"count": 2}))
+    config = configure(env=env, train={"steps": 1, "group_size": 2}, generators={"count": 2})
+    await runs.train(config)
     runs.assert_accounted(config)
     assert len({row["generator"] for row in episodes(config)}) == 2
 
@@ -68,9 +69,8 @@ async def test_a_group_has_distinct_seeds_that_are_the_same_on_a_rerun_with_othe
     seeds = []
     for name, count, seed in (("a", 2, 0), ("b", 1, 0), ("c", 1, 1)):
         train = {"steps": 1, "group_size": 8}
-        await runs.train(
-            config := configure(output=tmp_path / name, seed=seed, train=train, generators={"count": count})
-        )
+        config = configure(output=tmp_path / name, seed=seed, train=train, generators={"count": count})
+        await runs.train(config)
         seeds.append([(row["seed"], row["segments"][0]["token_ids"]) for row in episodes(config)])
     assert len({seed for seed, _ in seeds[0] + seeds[2]}) == 32
     assert seeds[0] == seeds[1]
@@ -87,11 +87,13 @@ async def test_failing_and_unscored_tasks_are_recorded_and_never_get_a_reward(co
         ("7", "filtered"),
         ("8", "set_aside"),
     }
-    draws = {row["group_id"]: row for row in episodes(config)}
-    assert sorted(draws) == list(range(len(draws))) and len(episodes(config, "trained")) == 6 * 2 * 4
-    assert all(row["reward"] is row["step"] is None for row in draws.values() if row["status"] != "trained")
-    broken = [row for row in draws.values() if row["task_id"] == "6"]
-    assert "this row is broken" in broken[0]["error"] and "this row is broken" in caplog.text
+    group_ids = {row["group_id"]: row for row in episodes(config)}
+    assert sorted(group_ids) == list(range(len(group_ids)))
+    assert len(episodes(config, "trained")) == 6 * 2 * 4
+    assert all(row["reward"] is row["step"] is None for row in group_ids.values() if row["status"] != "trained")
+    broken = [row for row in group_ids.values() if row["task_id"] == "6"]
+    assert "this row is broken" in broken[0]["error"]
+    assert "this row is broken" in caplog.text
     assert sum(row["reward_failures"] for row in metrics(config)) == 2 * len(broken)
 
 
@@ -100,7 +102,7 @@ async def test_a_reward_that_always_raises_stops_the_run_with_its_traceback(conf
         await runs.train(configure(env=dataset(reward="always_raises")))
 
 
-async def test_a_slow_task_is_played_once_and_trained_once(configure, dataset, tmp_path):
+async def test_a_slow_task_is_run_once_and_trained_once(configure, dataset, tmp_path):
     rows = [{"prompt": f"q{i}", "log": str(tmp_path / "log"), "sleep": 3 if i == 2 else 0.05} for i in range(8)]
     config = configure(env=dataset(rows, reward_workers=2), recovery={"heartbeat_timeout": 2})
     await runs.train(config)
@@ -146,21 +148,25 @@ async def test_when_a_receiver_dies_during_a_weight_transfer_the_others_go_on(co
         weights={"bucket_mb": 1e-6},
         recovery={"heartbeat_timeout": 2},
     )
-    await runs.train(config, transport=(transport := Fatal()))
+    transport = Fatal()
+    await runs.train(config, transport=(transport))
     runs.assert_accounted(config, rows=8)
     assert transport.fetched > 5 * BUCKETS
     assert len({row["generator"] for row in episodes(config) if row["step"] == 8}) == 1
 
 
-async def test_a_generator_plays_no_more_episodes_at_once_than_it_may(configure):
-    await runs.train(config := configure(generators={"max_episodes": 4}))
+async def test_a_generator_runs_at_most_max_episodes_at_once(configure):
+    config = configure(generators={"max_episodes": 4})
+    await runs.train(config)
     times = [time for pair in sorted({(row["started"], row["finished"]) for row in episodes(config)}) for time in pair]
-    assert len(times) == 16 and times == sorted(times)
+    assert len(times) == 16
+    assert times == sorted(times)
 
 
 async def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(configure, tmp_path):
     settings = {"train": {"steps": 8, "max_staleness": 0}, "checkpoint": {"every": 5}}
-    unbroken, broken = configure(output=tmp_path / "unbroken", **settings), configure(**settings)
+    unbroken = configure(output=tmp_path / "unbroken", **settings)
+    broken = configure(**settings)
     await runs.train(unbroken)
     await crash(broken, 2)  # Before any checkpoint.
     await crash(broken, 7)
@@ -172,7 +178,7 @@ async def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(configure,
     assert elapsed == sorted(elapsed)
 
 
-async def test_tasks_in_flight_at_a_checkpoint_are_trained_once_and_finished_ones_not_played_again(configure):
+async def test_tasks_in_flight_at_a_checkpoint_are_trained_once_and_finished_ones_not_run_again(configure):
     config = configure(checkpoint={"every": 1, "keep": 9, "snapshot_every": 1})
     await crash(config, 2)
     ledger = json.loads((config.output / "checkpoints/step-000001/ledger.json").read_text())
@@ -181,14 +187,14 @@ async def test_tasks_in_flight_at_a_checkpoint_are_trained_once_and_finished_one
     await runs.train(config)
     runs.assert_accounted(config, rows=8)
     runs.assert_exact(config)
-    assert saved and {(r["group_id"], r["finished"]) for r in saved} <= {
-        (r["group_id"], r["finished"]) for r in episodes(config)
-    }
+    assert saved
+    assert {(r["group_id"], r["finished"]) for r in saved} <= {(r["group_id"], r["finished"]) for r in episodes(config)}
 
 
 async def test_more_steps_extend_a_run_and_the_same_steps_change_nothing(configure):
     await runs.train(configure(train={"steps": 3}))
-    await runs.train(config := configure(train={"steps": 5}))
+    config = configure(train={"steps": 5})
+    await runs.train(config)
     before = metrics(config)
     await runs.train(config)
     runs.assert_accounted(config, rows=8)
@@ -202,9 +208,12 @@ async def test_evaluations_cut_short_are_done_after_a_resume_on_their_own_versio
         settings = {"train": {"steps": 3, "max_staleness": 2}, "eval": {"tasks": 1, "every": 1}}
         return configure(output=tmp_path / output, env=env, checkpoint={"keep": 1, "snapshot_every": 1}, **settings)
 
-    await crash(config := config_for("run", sleep=30), 3)
-    assert metrics(config, "eval") == [] and kept(config) == [1, 2]
-    await runs.train(config := config_for("run", sleep=0))
+    config = config_for("run", sleep=30)
+    await crash(config, 3)
+    assert metrics(config, "eval") == []
+    assert kept(config) == [1, 2]
+    config = config_for("run", sleep=0)
+    await runs.train(config)
     rewards = {row["step"]: row["reward"] for row in metrics(config, "eval")}
     assert len(metrics(config, "eval")) == len(rewards) == 4
     best = max((1, 2, 3), key=lambda step: (rewards[step], step))
@@ -222,7 +231,8 @@ async def test_only_the_newest_checkpoints_stay_without_keep_best(configure, gam
 
 
 async def test_a_stop_writes_a_checkpoint_of_the_last_step(configure):
-    config, loops = configure(train={"steps": 6}), []
+    config = configure(train={"steps": 6})
+    loops = []
     assert not await runs.train(config, lambda row: row["step"] == 2 and loops[0].stop(), loops.append)
     # Step 2 is recorded in the background, so the learner may have begun step 3 when it is told to stop.
     assert kept(config) == [metrics(config)[-1]["step"]]
@@ -253,9 +263,11 @@ async def test_changed_rows_are_refused_and_nothing_is_rolled_back(configure, da
 
 async def test_a_branch_keeps_the_optimizer_and_the_data_position(configure, tmp_path):
     train = {"steps": 4, "max_staleness": 0}
-    await runs.train(trunk := configure(train=train, checkpoint={"every": 2}))
+    trunk = configure(train=train, checkpoint={"every": 2})
+    await runs.train(trunk)
     start = f"{trunk.output}@2"
-    await runs.train(twin := configure(output=tmp_path / "twin", init_from=start, train=train))
+    twin = configure(output=tmp_path / "twin", init_from=start, train=train)
+    await runs.train(twin)
     assert runs.weight_distance(twin.output / "model", trunk.output / "model") < 1e-5
 
     frozen = configure(output=tmp_path / "frozen", init_from=start, train={"lr": 0, "groups_per_step": 3})
@@ -289,13 +301,15 @@ async def test_named_evaluation_sets_have_their_own_rows_sampling_samples_and_re
 async def test_a_run_on_a_server_is_evaluated_on_a_dataset_too(configure, dataset, games):
     rows = dataset(3)
     sets = {"rows": {"path": rows["path"], "reward": rows["reward"]}}
-    await runs.train(config := configure(env={"url": games}, train={"steps": 1}, eval={"tasks": 4, "sets": sets}))
+    config = configure(env={"url": games}, train={"steps": 1}, eval={"tasks": 4, "sets": sets})
+    await runs.train(config)
     assert [(row["tasks"], row["eval/rows/tasks"]) for row in metrics(config, "eval")] == [(4, 3)] * 2
 
 
 @pytest.mark.parametrize("name", ["float32", "bfloat16"])
 async def test_the_model_keeps_fp32_weights_and_loads_in_the_precision_that_it_was_trained_in(configure, name):
-    await runs.train(config := configure(train={"steps": 1}, precision={"dtype": name}))
+    config = configure(train={"steps": 1}, precision={"dtype": name})
+    await runs.train(config)
     assert str(AutoModelForCausalLM.from_pretrained(config.output / "model").dtype) == f"torch.{name}"
     weights = AutoModelForCausalLM.from_pretrained(config.output / "model", dtype="float32").lm_head.weight
     assert (weights != weights.bfloat16()).any()

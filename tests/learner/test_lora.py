@@ -1,4 +1,4 @@
-"""Whole LoRA runs of tiny models. PEFT and plain Transformers read what they leave."""
+"""Complete LoRA runs of tiny models. PEFT and plain Transformers read what they leave."""
 
 import json
 import shutil
@@ -91,34 +91,43 @@ async def test_in_bf16_the_base_is_bf16_and_the_gap_stays_small(configure, quant
     assert [row["logprob_gap"] < 0.05 for row in metrics(config)] == [True] * 3
     module = PolicyModel(ModelSpec.from_config(config)).module
     assert {(p.requires_grad, p.dtype) for p in module.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
-    held, weights = sum(tensor.nbytes for tensor in named_weights(module).values()), t.load_plain(config.model)
+    held = sum(tensor.nbytes for tensor in named_weights(module).values())
+    weights = t.load_plain(config.model)
     assert (held < weights.num_parameters() * 1.1) == (quantize == "nf4")
 
 
 def test_the_kl_reference_is_the_base_and_is_not_loaded_again(configure, monkeypatch):
     config = configure(lora=LORA, loss={"kl": 0.1, "kl_weighted": False}, train={"lr": 1e-2})
-    loads, load = [], ModelSpec.load
+    loads = []
+    load = ModelSpec.load
     monkeypatch.setattr(ModelSpec, "load", lambda *arguments: loads.append(1) or load(*arguments))  # It only counts.
-    learner, base = Learner(config, ModelSpec.from_config(config)), t.load_plain(config.model)
+    learner = Learner(config, ModelSpec.from_config(config))
+    base = t.load_plain(config.model)
     batch = [make_group(0, [0, 1], base, turns=1)], [[-1.0, 1.0]]
-    assert learner.step(*batch, 1)["kl"] == pytest.approx(0, abs=1e-7) and len(loads) == 1
+    assert learner.step(*batch, 1)["kl"] == pytest.approx(0, abs=1e-7)
+    assert len(loads) == 1
 
     learner.save_model(RunFolder(config.output).root)
-    policy, log_ratios = t.load_plain(config.output), []
-    for (segment,) in (play.segments for play in batch[0][0].trajectories):
+    policy = t.load_plain(config.output)
+    log_ratios = []
+    for (segment,) in (episode.segments for episode in batch[0][0].trajectories):
         new, old = (torch.tensor(t.plain_logprobs(model, segment.token_ids, 0.7)) for model in (policy, base))
         log_ratios.append((old - new)[torch.tensor(segment.loss_mask)])
     expected = (torch.cat(log_ratios).expm1() - torch.cat(log_ratios)).mean().item()
-    assert learner.step(*batch, 1)["kl"] == pytest.approx(expected, rel=1e-3) and expected > 0.01
+    assert learner.step(*batch, 1)["kl"] == pytest.approx(expected, rel=1e-3)
+    assert expected > 0.01
 
 
 async def test_a_resumed_run_and_a_branch_end_as_an_unbroken_run_does(configure, tmp_path):
     settings = {"lora": LORA, "train": {"max_staleness": 0}, "checkpoint": {"every": 2}}
-    await runs.train(unbroken := configure(output=tmp_path / "unbroken", **settings))
-    await crash(broken := configure(**settings), 3)
+    unbroken = configure(output=tmp_path / "unbroken", **settings)
+    await runs.train(unbroken)
+    broken = configure(**settings)
+    await crash(broken, 3)
     await runs.train(broken)
     start = f"{unbroken.output}@2"
-    await runs.train(branch := configure(output=tmp_path / "branch", init_from=start, **settings))
+    branch = configure(output=tmp_path / "branch", init_from=start, **settings)
+    await runs.train(branch)
     for config in (broken, branch):
         assert weight_distance(config.output / "model/adapter", unbroken.output / "model/adapter") < 1e-5
     for lora in ({}, {"rank": 4}):
@@ -129,21 +138,26 @@ async def test_a_resumed_run_and_a_branch_end_as_an_unbroken_run_does(configure,
 async def test_evaluations_cut_short_are_done_again_with_their_own_adapters(configure, dataset, tmp_path):
     def config_for(output, sleep):
         held_out = dataset([{"prompt": f"held out {i}", "sleep": sleep * (i == 0)} for i in range(4)], "eval.jsonl")
-        env, train = dataset(eval_path=held_out["path"], reward_workers=2), {"steps": 3, "lr": 1e-2}
+        env = dataset(eval_path=held_out["path"], reward_workers=2)
+        train = {"steps": 3, "lr": 1e-2}
         return configure(output=tmp_path / output, env=env, lora=LORA, train=train, eval={"tasks": 4, "every": 1})
 
-    await crash(config := config_for("run", sleep=30), 3)
+    config = config_for("run", sleep=30)
+    await crash(config, 3)
     assert metrics(config, "eval") == []
     assert main(["export", str(config.output), str(tmp_path / "first"), "--step", "1"]) == 0
-    await runs.train(config := config_for("run", sleep=0))
+    config = config_for("run", sleep=0)
+    await runs.train(config)
     rewards = {row["step"]: row["reward"] for row in metrics(config, "eval")}
-    await crash(fresh := config_for("fresh", sleep=0).model_copy(update={"model": str(tmp_path / "first")}), 0, "eval")
+    fresh = config_for("fresh", sleep=0).model_copy(update={"model": str(tmp_path / "first")})
+    await crash(fresh, 0, "eval")
     assert metrics(fresh, "eval")[0]["reward"] == rewards[1] not in (rewards[0], rewards[2])
 
 
 def test_settings_that_need_an_adapter_are_refused_without_one(configure, tmp_path, capsys):
     with pytest.raises(ValidationError, match=r"quantize has no effect unless lora\.rank is set"):
         configure(lora={"quantize": "nf4"})
-    with RunFolder((config := configure()).output).driving(config):
+    config = configure()
+    with RunFolder(config.output).driving(config):
         assert main(["export", str(config.output), str(tmp_path / "adapter"), "--adapter"]) == 2
     assert "trained without LoRA" in capsys.readouterr().err

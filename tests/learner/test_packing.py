@@ -20,7 +20,8 @@ def test_each_trained_token_sees_exactly_its_own_context_and_no_prefix_is_repeat
     samples = [sample(index, pairs) for index, pairs in enumerate(rows)]
     found = []
     for tree in pack(samples, budget):
-        ids, ends = tree.token_ids.tolist(), tree.ends.tolist()
+        ids = tree.token_ids.tolist()
+        ends = tree.ends.tolist()
         contexts = [tuple(ids[j] for j in range(i + 1) if i < ends[j]) for i in range(len(ids))]
         assert len(set(contexts)) == len(contexts)
         assert tree.positions.tolist() == [len(context) - 1 for context in contexts]

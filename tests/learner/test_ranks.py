@@ -29,7 +29,8 @@ LOSSES = {name: {"type": name} for name in PRESETS} | {
 
 
 def settings(loss=(), optimizer="adamw", **learner):
-    train, env = {"lr": 1e-3, "max_grad_norm": 0.05, "optimizer": optimizer}, {"url": "http://127.0.0.1"}
+    train = {"lr": 1e-3, "max_grad_norm": 0.05, "optimizer": optimizer}
+    env = {"url": "http://127.0.0.1"}
     learner = {"micro_batch_tokens": 80} | learner
     return Config(
         model="m", output="o", env=env, sampling={"temperature": 0.7}, train=train, learner=learner, loss=dict(loss)
@@ -51,7 +52,8 @@ def flat(tensors):
 
 def lora_cases(folder, model):
     """Each starts from one rank's checkpoint, whose adapter is no longer zero."""
-    cases, both = {}, list(batches(model).values())
+    cases = {}
+    both = list(batches(model).values())
     for name, (dtype, quantize) in LORAS.items():
         config = settings({"kl": 0.1}, activation_checkpointing=name != "lora")
         spec = ModelSpec(model, dtype=dtype, lora=LoraConfig(rank=4, quantize=quantize))
@@ -95,7 +97,8 @@ def two(tmp_path_factory, tiny, untied):
     # The policy starts from a checkpoint, so that it differs from its reference. The lone episode has two segments.
     model = t.load_plain(tiny)
     mixed = [make_group(0, [1, 0, 3, None, 2, 0.5], model), make_group(1, [1, 1], model), make_group(2, [0, 1], model)]
-    lone, idle = ([make_group(4, [0, 0, 1], model)], [[None, None, [1.0, -1.0, 2.0]]]), batches(tiny)["idle rank"]
+    lone = ([make_group(4, [0, 0, 1], model)], [[None, None, [1.0, -1.0, 2.0]]])
+    idle = batches(tiny)["idle rank"]
     for name, loss in LOSSES.items():
         config = settings(loss)
         gradients = [(mixed, advantages_of(mixed, config)), lone, idle]
@@ -121,34 +124,35 @@ def two(tmp_path_factory, tiny, untied):
 
 def alone(case, batch):
     learner = Learner(case["config"], case["spec"], case.get("checkpoint"))
-    figures = learner.backward(*batch)
-    return learner, figures, flat_gradient(learner)
+    metrics = learner.backward(*batch)
+    return learner, metrics, flat_gradient(learner)
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["uneven", "idle rank"])
 @pytest.mark.parametrize("name", [*MODELS, "lora", "nf4"])
 def test_two_ranks_give_the_gradient_of_one_and_each_holds_half(two, name, index):
     case = two[name]
-    learner, expected_figures, expected = alone(case, case["gradients"][index])
-    figures, gradient = case["found"]["gradients"][index]
+    learner, expected_metrics, expected = alone(case, case["gradients"][index])
+    metrics, gradient = case["found"]["gradients"][index]
     held = case["found"]["held"]
     assert (gradient - expected).norm() / expected.norm() < 1e-4
     for key in ("loss", "logprob_gap", "clip_share", "trained_tokens"):
-        assert figures[key] == pytest.approx(expected_figures[key], abs=1e-5)
-    assert (figures["busiest_rank_tokens"] == figures["computed_tokens"]) == (index == 1)
-    assert sum(held) == len(expected) and max(held) < 0.6 * len(expected)
+        assert metrics[key] == pytest.approx(expected_metrics[key], abs=1e-5)
+    assert (metrics["busiest_rank_tokens"] == metrics["computed_tokens"]) == (index == 1)
+    assert sum(held) == len(expected)
+    assert max(held) < 0.6 * len(expected)
     assert case["found"]["shares"] == learner.model.shares_prefixes == (name != "soft-capped")
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_so_they_do_under_any_preset(two, name):
+def test_two_ranks_give_the_gradient_of_one_under_each_preset(two, name):
     case = two[name]
-    for batch, (figures, gradient) in zip(case["gradients"], case["found"]["gradients"], strict=True):
-        _, expected_figures, expected = alone(case, batch)
+    for batch, (metrics, gradient) in zip(case["gradients"], case["found"]["gradients"], strict=True):
+        _, expected_metrics, expected = alone(case, batch)
         assert (gradient - expected).norm() <= 1e-5 * expected.norm()
         for key in ("loss", "entropy", "kl", "sampler_kl", "clip_share", "ess", "trained_tokens"):
-            assert (figures[key] or 0) == pytest.approx(expected_figures[key] or 0, rel=1e-5, abs=1e-5)
-    assert name != "all terms" or figures["kl"] > 1e-3
+            assert (metrics[key] or 0) == pytest.approx(expected_metrics[key] or 0, rel=1e-5, abs=1e-5)
+    assert name != "all terms" or metrics["kl"] > 1e-3
     metrics, gradient = case["found"]["gradients"][0]
     assert metrics["busiest_rank_tokens"] < metrics["computed_tokens"]
     assert gradient.norm() > 0
@@ -176,7 +180,8 @@ def test_two_ranks_take_the_same_kl_from_the_reward_and_the_same_sgd_step(two):
 def test_in_bf16_the_gradient_is_close_and_kept_in_fp32(two, name):
     *_, expected = alone(two[name], two[name]["gradients"][0])
     found = two[name]["found"]["gradients"][0][1]
-    assert torch.cosine_similarity(found, expected, 0) > 0.95 and found.dtype == expected.dtype == torch.float32
+    assert torch.cosine_similarity(found, expected, 0) > 0.95
+    assert found.dtype == expected.dtype == torch.float32
 
 
 def published(learner):
@@ -190,34 +195,41 @@ def test_a_new_adapter_is_the_same_on_any_number_of_ranks(two):
 
 @pytest.mark.parametrize("name", ["lora", "nf4"])
 def test_an_adapter_goes_from_one_rank_to_two_and_back_and_is_merged(two, name):
-    case, (batch,) = two[name], two[name]["steps"]
+    case = two[name]
+    (batch,) = two[name]["steps"]
     merged = t.load_plain(case["model"])
     assert case["found"]["probe"] == pytest.approx(t.plain_logprobs(merged, [5, 6, 7, 8])[1:], abs=1e-4)
-    unbroken, resumed = Learner(case["config"], case["spec"]), Learner(case["config"], case["spec"], case["save"])
+    unbroken = Learner(case["config"], case["spec"])
+    resumed = Learner(case["config"], case["spec"], case["save"])
     for learner in (unbroken, unbroken, unbroken, resumed):
         learner.step(*batch, 1)
-    assert (published(unbroken) - published(resumed)).abs().mean() < 1e-6 and resumed.updates == 3
+    assert (published(unbroken) - published(resumed)).abs().mean() < 1e-6
+    assert resumed.updates == 3
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_two_rank_checkpoint_is_a_model_folder_and_resumes_on_one(two, name):
-    case, (batch,) = two[name], two[name]["steps"]
+    case = two[name]
+    (batch,) = two[name]["steps"]
     assert len(list(case["save"].glob("optimizer-*"))) == len(list(case["save"].glob("model/model-*"))) == 2
     saved = t.load_plain(case["save"] / "model")
     assert torch.equal(flat(named_weights(saved)), flat(case["found"]["weights"]))
     assert case["found"]["probe"] == pytest.approx(t.plain_logprobs(saved, [5, 6, 7, 8])[1:], abs=1e-4)
 
-    unbroken, resumed = Learner(case["config"], case["spec"]), Learner(case["config"], case["spec"], case["save"])
+    unbroken = Learner(case["config"], case["spec"])
+    resumed = Learner(case["config"], case["spec"], case["save"])
     assert unbroken.step(*batch, 1)["grad_norm"] == pytest.approx(case["found"]["steps"][0]["grad_norm"], rel=1e-4)
     for learner in (unbroken, resumed):
         learner.step(*batch, 1)
     ends = [flat(named_weights(learner.model.module)) for learner in (unbroken, resumed)]
-    assert (ends[0] - ends[1]).abs().mean() < 1e-6 and resumed.updates == 2
+    assert (ends[0] - ends[1]).abs().mean() < 1e-6
+    assert resumed.updates == 2
 
 
 @pytest.mark.parametrize("name", ["from one", "from two"])
 def test_two_ranks_resume_from_any_checkpoint(two, name):
-    case, (batch,) = two[name], two[name]["steps"]
+    case = two[name]
+    (batch,) = two[name]["steps"]
     unbroken = Learner(case["config"], case["spec"])
     for _ in range(2):
         unbroken.step(*batch, 1)
