@@ -1,1 +1,1 @@
-"""Conversations as tokens, and sampled tokens as replies."""
+"""Renders conversations as tokens, and parses sampled tokens into replies."""

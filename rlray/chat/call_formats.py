@@ -7,15 +7,18 @@ from typing import Any
 
 @dataclass(frozen=True)
 class CallFormat:
+    """One syntax for tool calls."""
+
     start: str
     """A pattern for the first sign of a call. Text that has it and cannot be parsed is a malformed call."""
     end: str
+    """A pattern for the end of a call."""
     field: dict[str, Any]
-    """What `parse_response` needs to read the text from `start` to `end`."""
+    """The field of a response template with which Transformers' `parse_response` reads from `start` to `end`."""
 
 
-def _json(opening: str, closing: str, **dialect: Any) -> dict[str, Any]:
-    """The name is in the opening, and the arguments are JSON."""
+def _json_field(opening: str, closing: str, **dialect: Any) -> dict[str, Any]:
+    """Returns the field for a call whose name is in its opening, and whose arguments are JSON."""
     call = {"function": {"name": "{name}", "arguments": "{content}"}}
     return {
         "open_pattern": opening,
@@ -26,9 +29,9 @@ def _json(opening: str, closing: str, **dialect: Any) -> dict[str, Any]:
     }
 
 
-def _tagged(opening: str, closing: str, argument: str) -> dict[str, Any]:
-    """Each argument is text between tags, which the tool's schema gives a type."""
-    return _json(opening, closing) | {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
+def _tagged_field(opening: str, closing: str, argument: str) -> dict[str, Any]:
+    """Returns the field for a call whose arguments are each text between tags. The tool's schema gives their types."""
+    return _json_field(opening, closing) | {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
 
 
 _DSML = "\uff5cDSML\uff5c ?"
@@ -38,7 +41,7 @@ HERMES = CallFormat("<tool_call>", "</tool_call>", {"open": "<tool_call>", "clos
 QWEN_XML = CallFormat(
     "<tool_call>",
     "</tool_call>",
-    _tagged(
+    _tagged_field(
         r"<tool_call>\s*<function=(?P<name>[^>\n]+)>(?=\s*(?:<parameter=.*</parameter>\s*)?</function>)",
         r"</function>\s*</tool_call>",
         r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
@@ -47,7 +50,7 @@ QWEN_XML = CallFormat(
 GLM = CallFormat(
     "<tool_call>",
     "</tool_call>",
-    _tagged(
+    _tagged_field(
         r"<tool_call>\s*(?P<name>[\w.-]+)\s*(?=(?:<arg_key>.*</arg_value>\s*)?</tool_call>)",
         "</tool_call>",
         r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
@@ -62,26 +65,28 @@ LLAMA = CallFormat(
         "transform": {"name": "{content.name}", "arguments": "{content.parameters}"},
     },
 )
-# The recipient stands before the channel in the template, and after it in what the model samples.
+# gpt-oss. Its template writes the recipient before the channel, and the model samples it after the channel.
 HARMONY = CallFormat(
     rf"(?:<\|channel\|>\w+ ?{_RECIPIENT}| ?{_RECIPIENT}(?=[\w.-]+ ?<\|channel\|>))",
     r"(?:<\|call\|>|\Z)",
-    _json(rf"{_RECIPIENT}(?P<name>[\w.-]+).*?<\|message\|>", r"<\|call\|>"),
+    _json_field(rf"{_RECIPIENT}(?P<name>[\w.-]+).*?<\|message\|>", r"<\|call\|>"),
 )
 GEMMA = CallFormat(
     r"<\|tool_call>",
     r"<tool_call\|>",
-    _json(
+    _json_field(
         r"<\|tool_call>call:(?P<name>[\w.-]+)", r"<tool_call\|>", unquoted_keys=True, string_delims=[['<|"|>', '<|"|>']]
     ),
 )
 MISTRAL = CallFormat(
-    r"\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\]|\Z)", _json(r"\[TOOL_CALLS\](?P<name>[\w.-]+)\[ARGS\]", r"\[TOOL_CALLS\]")
+    r"\[TOOL_CALLS\]",
+    r"(?=\[TOOL_CALLS\]|\Z)",
+    _json_field(r"\[TOOL_CALLS\](?P<name>[\w.-]+)\[ARGS\]", r"\[TOOL_CALLS\]"),
 )
 DEEPSEEK_V4 = CallFormat(
     rf"(?:<{_DSML}\w*calls>\s*)?<{_DSML}invoke",
     rf"</{_DSML}invoke>(?:\s*</{_DSML}\w*calls>)?",
-    _tagged(
+    _tagged_field(
         rf'<{_DSML}invoke name="(?P<name>[^"]+)">(?=\s*(?:<{_DSML}parameter.*</{_DSML}parameter>\s*)?</{_DSML}invoke>)',
         rf"</{_DSML}invoke>",
         rf'<{_DSML}parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{_DSML}parameter>',
@@ -91,11 +96,23 @@ FORMATS = (HERMES, QWEN_XML, GLM, LLAMA, HARMONY, GEMMA, MISTRAL, DEEPSEEK_V4)
 
 
 def declared_formats(response_template: dict[str, Any] | None) -> list[CallFormat]:
-    """The format in a tokenizer's own response template, if it has one."""
-    field = (response_template or {}).get("fields", {}).get("tool_calls", {})
+    """Returns the call format that a tokenizer's own response template declares: a list of one, or an empty list."""
+    if not response_template:
+        return []
+    field = response_template.get("fields", {}).get("tool_calls", {})
+    start = _delimiter_pattern(field, "open")
+    if not start:
+        return []
+    end = _delimiter_pattern(field, "close") or r"\Z"
+    return [CallFormat(start, end, field)]
 
-    def pattern(key: str) -> str:
-        literals = [field[key]] if isinstance(field.get(key), str) else field.get(key, [])
-        return str(field.get(f"{key}_pattern") or "|".join(map(re.escape, literals)))
 
-    return [CallFormat(pattern("open"), pattern("close") or r"\Z", field)] if pattern("open") else []
+def _delimiter_pattern(field: dict[str, Any], key: str) -> str:
+    """Returns a field's "open" or "close" as a pattern. The field may give a pattern, one literal or several."""
+    pattern = field.get(f"{key}_pattern")
+    if pattern:
+        return str(pattern)
+    literals = field.get(key, [])
+    if isinstance(literals, str):
+        literals = [literals]
+    return "|".join(re.escape(literal) for literal in literals)

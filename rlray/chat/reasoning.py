@@ -4,66 +4,90 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-OPEN, CLOSE = "<think>", "</think>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
+NEVER_MATCHES = "(?!)"
 
 
 @dataclass(frozen=True)
-class Notation:
+class ThinkingFormat:
     """How one family of models writes its thinking."""
 
     open: str
     close: str
-    markers: tuple[str, ...] = ()
-    """The special tokens that it is made of."""
-    answer: str = ""
-    """What comes between the thinking and the answer."""
-    header: str = "(?!)"
-    """A pattern for what else stands between the parts of a reply. The default matches nothing."""
+    special_tokens: tuple[str, ...] = ()
+    """The special tokens that the format is made of."""
+    answer_prefix: str = ""
+    """The text between the end of the thinking and the answer."""
+    header_pattern: str = NEVER_MATCHES
+    """A pattern for anything else that stands between the parts of a reply."""
 
     @classmethod
-    def of(cls, template: str) -> "Notation":
-        return next((notation for notation in (HARMONY, GEMMA) if notation.markers[0] in template), TAGS)
+    def of(cls, template: str) -> "ThinkingFormat":
+        """Returns the format that a chat template uses."""
+        for thinking_format in (HARMONY, GEMMA):
+            if thinking_format.special_tokens[0] in template:
+                return thinking_format
+        return TAGS
 
-    def opened(self, prompt: str) -> str:
-        """The start of a think block that the prompt ends with, or nothing."""
-        bare = prompt.rstrip()
-        return prompt[len(bare) - len(self.open.rstrip()) :] if bare.endswith(self.open.rstrip()) else ""
+    def opening_at_end(self, prompt: str) -> str:
+        """Returns the opening of a think block that the prompt ends with, including any whitespace, or else ""."""
+        stripped_prompt = prompt.rstrip()
+        opening = self.open.rstrip()
+        if not stripped_prompt.endswith(opening):
+            return ""
+        return prompt[len(stripped_prompt) - len(opening) :]
 
     def to_tags(self, reply: str) -> str:
+        """Rewrites a reply from this format to `<think>` tags. A block that was never closed stays open."""
         if self is TAGS:
             return reply
-        block = re.compile(f"{re.escape(self.open)}(.*?)(?:({re.escape(self.close)})|\\Z)", re.DOTALL)
-        reply = block.sub(lambda found: OPEN + found[1] + (CLOSE if found[2] else ""), reply)
-        return re.sub("|".join([self.header, *map(re.escape, self.markers)]), "", reply)
+
+        def with_tags(block: re.Match[str]) -> str:
+            closing = THINK_CLOSE if block["close"] else ""
+            return THINK_OPEN + block["thinking"] + closing
+
+        block_pattern = rf"{re.escape(self.open)}(?P<thinking>.*?)(?:(?P<close>{re.escape(self.close)})|\Z)"
+        reply = re.sub(block_pattern, with_tags, reply, flags=re.DOTALL)
+        leftovers = [self.header_pattern, *map(re.escape, self.special_tokens)]
+        return re.sub("|".join(leftovers), "", reply)
 
     def from_tags(self, reply: str) -> str:
-        return reply.replace(OPEN, self.open, 1).replace(CLOSE, self.close + self.answer, 1)
+        """Rewrites a reply from `<think>` tags to this format."""
+        reply = reply.replace(THINK_OPEN, self.open, 1)
+        return reply.replace(THINK_CLOSE, self.close + self.answer_prefix, 1)
 
 
-TAGS = Notation(OPEN, CLOSE)
-GEMMA = Notation("<|channel>thought\n", "<channel|>", ("<|channel>", "<channel|>"))
-# gpt-oss writes a reply as several messages, each on a channel. One that is cut short may end inside a header.
-HARMONY = Notation(
+TAGS = ThinkingFormat(THINK_OPEN, THINK_CLOSE)
+GEMMA = ThinkingFormat("<|channel>thought\n", "<channel|>", special_tokens=("<|channel>", "<channel|>"))
+# gpt-oss writes a reply as several messages, each on a channel. A truncated reply may end inside a message's header.
+HARMONY = ThinkingFormat(
     "<|channel|>analysis<|message|>",
     "<|end|>",
-    ("<|channel|>", "<|message|>", "<|start|>", "<|end|>"),
-    "<|start|>assistant<|channel|>final<|message|>",
-    r"<\|start\|>(?:assistant)?|<\|channel\|>[^<]*<\|message\|>|<\|channel\|>\w*",
+    special_tokens=("<|channel|>", "<|message|>", "<|start|>", "<|end|>"),
+    answer_prefix="<|start|>assistant<|channel|>final<|message|>",
+    header_pattern=r"<\|start\|>(?:assistant)?|<\|channel\|>[^<]*<\|message\|>|<\|channel\|>\w*",
 )
 
 
-def wants_thinking_apart(template: str) -> bool:
-    """Whether the template expects a message's thinking under a key of its own, and would not find the tags in it."""
-    if Notation.of(template) is not TAGS:
+def needs_thinking_key(template: str) -> bool:
+    """Returns whether a template needs a message's thinking under a key of its own, and would not find it by tags."""
+    if ThinkingFormat.of(template) is not TAGS:
         return True
-    return bool(re.search(r"reasoning_content|\.thinking\b", template)) and not re.search(r"split\(.</think>", template)
+    reads_key = re.search(r"reasoning_content|\.thinking\b", template) is not None
+    splits_at_tag = re.search(r"split\(.</think>", template) is not None
+    return reads_key and not splits_at_tag
 
 
-def set_thinking_apart(message: dict[str, Any], notation: Notation) -> dict[str, Any]:
+def move_thinking_to_key(message: dict[str, Any], thinking_format: ThinkingFormat) -> dict[str, Any]:
+    """Returns the message with its `<think>` block moved from its content to the keys that templates read."""
     content = message["content"].lstrip()
-    if message["role"] != "assistant" or not content.startswith(OPEN):
+    if message["role"] != "assistant" or not content.startswith(THINK_OPEN):
         return message
-    thinking, _, answer = content.removeprefix(OPEN).partition(CLOSE)
-    if notation is HARMONY and "tool_calls" in message and answer:  # Its template refuses both beside a call.
-        thinking, answer = f"{thinking}\n{answer}", ""
-    return {"reasoning_content": thinking, "thinking": thinking} | message | {"content": answer}
+    thinking, _, answer = content.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+    if thinking_format is HARMONY and "tool_calls" in message and answer:
+        # The template of gpt-oss refuses a call that comes with both thinking and an answer.
+        thinking = f"{thinking}\n{answer}"
+        answer = ""
+    # Keys that the message already has take precedence.
+    return {"reasoning_content": thinking, "thinking": thinking, **message, "content": answer}

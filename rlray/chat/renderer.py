@@ -1,10 +1,7 @@
-"""A conversation as tokens under a chat template, and sampled tokens as a reply."""
+"""Renders a conversation as tokens under a chat template, and parses sampled tokens into a reply."""
 
-import contextlib
 import dataclasses
 import functools
-import itertools
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,230 +10,204 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rlray.chat.call_formats import FORMATS, HERMES, declared_formats
-from rlray.chat.reasoning import CLOSE, OPEN, Notation, set_thinking_apart, wants_thinking_apart
-from rlray.chat.tool_calls import CallReader, as_plain_messages, complete_schema, with_callers
-from rlray.data.history import History, Message, ToolCall, assistant, system, tool_result, user
-from rlray.errors import TaskError, UserError
-from rlray.models.template import MARK, PLAIN, PLAIN_WITH_BOS, apply_template, leading_ids
-
-logger = logging.getLogger(__name__)
-
-Schemas = Sequence[dict[str, Any]]
-_RESULT = MARK[::-1]
-_PROBE = ToolCall("probe", {"count": 1, "text": "a b"}, "0" * 9)
-_PROBE_READ = dataclasses.replace(_PROBE, id=None)
-_EDGE = re.compile(r"<[^<>]+>|\[[A-Z_/]+\]|</s>|\Z")
-_PROBE_TYPES = {"count": {"type": "integer", "description": "a"}, "text": {"type": "string", "description": "b"}}
-_PROBE_TOOLS = [complete_schema({"name": "probe", "description": MARK, "parameters": {"properties": _PROBE_TYPES}})]
+from rlray.chat.call_formats import HERMES
+from rlray.chat.chat_template import RESULT_SENTINEL, ChatTemplate, Schemas
+from rlray.chat.reasoning import THINK_CLOSE, THINK_OPEN, ThinkingFormat
+from rlray.chat.tool_calls import CallParser, as_plain_messages, complete_schema, with_tool_names
+from rlray.data.history import History, Message, assistant, tool_result
+from rlray.errors import TaskError
+from rlray.models.template import PLAIN, PLAIN_WITH_BOS, SENTINEL, apply_template, leading_ids
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A rendered conversation, ready for the model's next reply."""
+
     text: str
     start: tuple[int, ...] = ()
-    """Ids that come before the text: a prompt given as ids, or the BOS of plain text."""
-    begun: str = ""
-    """The part of the reply that the text already ends with."""
+    """Token ids that come before the text: a prompt that was given as ids, or the BOS of plain text."""
+    reply_prefix: str = ""
+    """The part of the reply that the text already ends with: an unfinished message, or an opened think block."""
     mid_text: bool = False
-    """Whether the model goes on with running text, so that a space at the start of its reply counts."""
+    """Whether the model continues running text, so that a space at the start of its reply has to be kept."""
     tools: Schemas = ()
+    """The tools that the reply may call."""
 
 
 class Renderer:
+    """Converts between messages and tokens for one model."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any] | None = None) -> None:
-        """Uses the tokenizer's template, which `ModelSpec.tokenizer` has set. `arguments` are its variables."""
-        if not tokenizer.chat_template:
-            raise UserError(
-                f"model: the tokenizer in {tokenizer.name_or_path} has no chat template. "
-                "Set chat.template to plain for text or token ids as they are, or to a Jinja file."
-            )
-        template = tokenizer.get_chat_template()
-        self._tokenizer, self._arguments, self._size = tokenizer, dict(arguments or {}), len(tokenizer)
-        self._plain = template in (PLAIN, PLAIN_WITH_BOS)
-        self._leading = tuple(leading_ids(tokenizer)) if self._plain else ()
-        self._notation, self._thinking_apart = Notation.of(template), wants_thinking_apart(template)
-        self._markers = {id: token.content for id, token in tokenizer.added_tokens_decoder.items()}
-        self._silent = _silent_ids(tokenizer, self._notation)
-        self._fallback = CallReader(HERMES, self._notation)
-        for name in self._arguments:
-            if not re.search(rf"\b{re.escape(name)}\b", template):
-                logger.warning("chat.arguments.%s has no effect: the chat template does not use it.", name)
-        if self._drops(user(MARK)):
-            raise UserError("chat.template: the template leaves out the user's message. It should print `messages`.")
-        self._drops_system = self._drops(system(MARK), user("a"))
-        # Some templates read only the first system message, and some only the last.
-        self._drops_later_system = any(
-            self._drops(system(first), user("a"), assistant("b"), system(later), user("c"))
-            for first, later in ((MARK, "d"), ("d", MARK))
-        )
+        """Uses the tokenizer's chat template, which `ModelSpec.tokenizer` has set. `arguments` are its variables."""
+        self._tokenizer = tokenizer
+        self._tokenizer_size = len(tokenizer)
+        self._template = ChatTemplate(tokenizer, arguments or {})
+        self._thinking_format = self._template.thinking_format
+        self._is_plain = self._template.source in (PLAIN, PLAIN_WITH_BOS)
+        self._bos_ids = tuple(leading_ids(tokenizer)) if self._is_plain else ()
+        self._added_tokens = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items()}
+        self._hidden_ids = _hidden_ids(tokenizer, self._thinking_format)
+        self._fallback_call_parser = CallParser(HERMES, self._thinking_format)
 
     def prompt(self, history: History, now: datetime | None = None) -> Prompt:
-        """The prompt for the next reply. A template that prints the date gets `now`."""
-        messages, tools = list(history), [complete_schema(tool) for tool in history.tools]
-        offered: Schemas = tools
-        if (tools and not self._native) or (any(m.tool_calls for m in messages) and self._call_text is None):
-            messages, offered = as_plain_messages(messages, tools), ()
+        """Returns the prompt for the next reply. A template that prints the date gets `now`."""
+        messages = list(history)
+        tools = [complete_schema(tool) for tool in history.tools]
+        if self._needs_tools_as_text(messages, tools):
+            for_template = History(as_plain_messages(messages, tools))
         elif tools:
-            messages = with_callers(messages)
-        prompt = self._prompt(History(messages, offered), now or datetime.now())
+            for_template = History(with_tool_names(messages), tools)
+        else:
+            for_template = History(messages)
+
+        if self._is_plain or any("token_ids" in message.extra for message in for_template):
+            prompt = self._plain_prompt(for_template)
+        else:
+            prompt = self._chat_prompt(for_template, now or datetime.now())
         return dataclasses.replace(prompt, tools=tools)
 
-    def _prompt(self, history: History, now: datetime) -> Prompt:
-        messages, tools = list(history), history.tools
-        given = [index for index, message in enumerate(messages) if "token_ids" in message.extra]
-        if any(index > 0 for index in given):
+    def _needs_tools_as_text(self, messages: list[Message], tools: Schemas) -> bool:
+        """Returns whether the conversation has tools or calls that the template cannot render itself."""
+        if tools and self._template.native_call_parser is None:
+            return True
+        has_calls = any(message.tool_calls for message in messages)
+        return has_calls and not self._template.renders_calls
+
+    def _plain_prompt(self, history: History) -> Prompt:
+        """Renders a conversation without chat markup: for a base model, or after a first message of token ids."""
+        messages = list(history)
+        if any("token_ids" in message.extra for message in messages[1:]):
             raise TaskError("a prompt of token ids is used as it is, so no system prompt or message can come before it")
-        begun = history.unfinished_reply or ""
-        if given or self._plain:
-            # The BOS goes in as an id: some tokenizers spell the first word differently after a marker.
-            text = apply_template(self._tokenizer, history.to_dicts(), chat_template=PLAIN)
-            return Prompt(text, tuple(messages[0].extra["token_ids"]) if given else self._leading, begun, True)
-        if history.unfinished_reply is not None:
+        if messages and "token_ids" in messages[0].extra:
+            start = tuple(messages[0].extra["token_ids"])
+        else:
+            # The BOS goes in as an id, because some tokenizers spell the first word differently after a special token.
+            start = self._bos_ids
+        text = apply_template(self._tokenizer, history.to_dicts(), chat_template=PLAIN)
+        return Prompt(text, start, reply_prefix=history.unfinished_reply or "", mid_text=True)
+
+    def _chat_prompt(self, history: History, now: datetime) -> Prompt:
+        """Renders a conversation with the chat template. If its last message is unfinished, the prompt ends in it."""
+        messages = list(history)
+        unfinished = history.unfinished_reply
+        if unfinished is not None:
             messages.pop()
-        if begun and not begun.startswith(OPEN):
-            # The mark keeps the template from trimming the text, and shows where it ends.
-            text, found, _ = self._render([*messages, assistant(begun + MARK)], tools, now, False).rpartition(MARK)
-            if not found:
+
+        if unfinished and not unfinished.startswith(THINK_OPEN):
+            # The sentinel keeps the template from trimming the text, and shows where the text ends.
+            messages.append(assistant(unfinished + SENTINEL))
+            rendered = self._template.render(messages, history.tools, now, add_generation_prompt=False)
+            text, sentinel, _ = rendered.rpartition(SENTINEL)
+            if not sentinel:
                 raise TaskError("the chat template leaves out the unfinished message, so it cannot be continued")
-            return Prompt(text, (), begun, True)
-        text = self._render(messages, tools, now, True)
-        opened = self._notation.opened(text)
-        if begun:  # Templates drop or close a think block that they are given, so it is added here.
-            begun = self._notation.from_tags(begun)
-            return Prompt(text.removesuffix(opened) + begun, (), begun, True)
-        return Prompt(text, (), opened)
+            return Prompt(text, reply_prefix=unfinished, mid_text=True)
+
+        text = self._template.render(messages, history.tools, now, add_generation_prompt=True)
+        think_opening = self._thinking_format.opening_at_end(text)
+        if unfinished:
+            # Templates drop or close a think block that they are given, so unfinished thinking is appended here.
+            reply_prefix = self._thinking_format.from_tags(unfinished)
+            return Prompt(text.removesuffix(think_opening) + reply_prefix, reply_prefix=reply_prefix, mid_text=True)
+        return Prompt(text, reply_prefix=think_opening)
 
     def show(self, history: History) -> str:
-        """The whole prompt as the model will see it."""
+        """Returns the complete prompt as text, as the model will see it."""
         prompt = self.prompt(history)
         return self.decode(prompt.start) + prompt.text
 
     def token_ids(self, history: History) -> list[int]:
-        """The ids of an episode's first prompt."""
+        """Returns the token ids of an episode's first prompt."""
         prompt = self.prompt(history)
         return [*prompt.start, *self.encode(prompt.text)]
 
     def reply(self, prompt: Prompt, token_ids: Sequence[int]) -> Message:
-        """The whole message, with any part that the prompt began, and its thinking between `<think>` tags."""
-        text = self.decode([id for id in token_ids if id not in self._silent], prompt.mid_text)
-        message = assistant(self._notation.to_tags(prompt.begun + text))
+        """Parses sampled tokens into a message.
+
+        The message starts with the prompt's `reply_prefix`, and has its thinking between `<think>` tags.
+        Tool calls are parsed only if the prompt has tools.
+        """
+        visible_ids = [token_id for token_id in token_ids if token_id not in self._hidden_ids]
+        text = prompt.reply_prefix + self.decode(visible_ids, prompt.mid_text)
+        message = assistant(self._thinking_format.to_tags(text))
         if not prompt.tools:
             return message
-        spelled = prompt.begun + self.decode(token_ids, prompt.mid_text)
-        reading = (self._native or self._fallback).read(spelled, prompt.tools)
-        if not reading.calls:
-            return dataclasses.replace(message, malformed_call=reading.problem)
-        return Message("assistant", self._notation.to_tags(self._silence.sub("", reading.rest)).strip(), reading.calls)
+
+        # Call formats are made of special tokens, so the parser needs the hidden ones too.
+        raw_text = prompt.reply_prefix + self.decode(token_ids, prompt.mid_text)
+        parser = self._template.native_call_parser or self._fallback_call_parser
+        parsed = parser.parse(raw_text, prompt.tools)
+        if not parsed.calls:
+            return dataclasses.replace(message, malformed_call=parsed.problem)
+        visible_text = self._hidden_pattern.sub("", parsed.text)
+        return Message("assistant", self._thinking_format.to_tags(visible_text).strip(), parsed.calls)
 
     def restated(self, history: History, prompt: Prompt, reply: Message, stop: str, now: datetime) -> str | None:
-        """The prompt and a reply with calls up to its `stop`, as later prompts will spell them.
+        """Returns the prompt and a reply with tool calls, up to the reply's `stop` token, as later prompts spell them.
 
+        A template writes calls in its own spacing, so this may differ from the text that was sampled. The result is
         None if the template then changes the prompt, or leaves out what the reply thought or said.
         """
-        after = History(history, history.tools)
-        after.extend([reply, *(tool_result(call, _RESULT) for call in reply.tool_calls)])
+        continued = History(history, history.tools)
+        continued.append(reply)
+        continued.extend(tool_result(call, RESULT_SENTINEL) for call in reply.tool_calls)
         try:
-            text, found, _ = self.prompt(after, now).text.partition(_RESULT)
+            later_text = self.prompt(continued, now).text
         except TaskError:
             return None
-        turn, stopped, _ = text[len(prompt.text) :].rpartition(stop)
-        said = all(part.strip() in prompt.begun + turn for part in re.split(f"{OPEN}|{CLOSE}", reply.content))
-        return prompt.text + turn + stop if found and stopped and said and text.startswith(prompt.text) else None
+
+        before_results, sentinel, _ = later_text.partition(RESULT_SENTINEL)
+        if not sentinel or not before_results.startswith(prompt.text):
+            return None
+        reply_text, found_stop, _ = before_results.removeprefix(prompt.text).rpartition(stop)
+        if not found_stop:
+            return None
+        for part in re.split(f"{THINK_OPEN}|{THINK_CLOSE}", reply.content):
+            if part.strip() not in prompt.reply_prefix + reply_text:
+                return None
+        return prompt.text + reply_text + stop
 
     def encode(self, text: str, after: int | None = None) -> list[int]:
-        """The ids of rendered text that follows the token `after`. The template has put in any BOS."""
-        if after in self._markers:
-            # Some tokenizers treat the start of a text specially, or let a marker swallow the space after it.
-            first, *rest = self.encode(self._markers[after] + text)
+        """Returns the ids of rendered text that follows the token `after`. No BOS is added: the template writes it."""
+        if after in self._added_tokens:
+            # Some tokenizers treat the start of a text specially, or let a special token swallow the space after it.
+            first, *rest = self.encode(self._added_tokens[after] + text)
             if first == after:
                 return rest
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, token_ids: Sequence[int], mid_text: bool = False) -> str:
-        """Ids beyond the tokenizer, which a padded vocabulary can sample, have no text."""
-        if mid_text:  # SentencePiece drops the space at the start of a text.
-            word = self.encode("a")
-            return self.decode([*word, *token_ids])[len(self.decode(word)) :]
-        known = [id for id in token_ids if id < self._size]
-        return str(self._tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        """Returns the text of token ids, including special tokens. With `mid_text`, a leading space is kept.
+
+        Ids beyond the tokenizer's size, which a model with a padded vocabulary can sample, have no text.
+        """
+        if mid_text:
+            # SentencePiece drops the space at the start of a text, so the ids are decoded after another word.
+            word_ids = self.encode("a")
+            word = self.decode(word_ids)
+            return self.decode([*word_ids, *token_ids])[len(word) :]
+        known_ids = [token_id for token_id in token_ids if token_id < self._tokenizer_size]
+        return str(self._tokenizer.decode(known_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     @functools.cached_property
-    def _silence(self) -> re.Pattern[str]:
-        return re.compile("|".join(re.escape(self._markers[id]) for id in self._silent if id in self._markers))
-
-    @functools.cached_property
-    def _call_text(self) -> str | None:
-        """A conversation with a call, up to the call's result, if the template shows both."""
-        messages = [user(_RESULT), Message("assistant", tool_calls=(_PROBE,)), tool_result(_PROBE, _RESULT)]
-        with contextlib.suppress(TaskError):
-            parts = self._apply(messages, _PROBE_TOOLS, datetime.now(), True).split(_RESULT)
-            if len(parts) == 3 and _PROBE.name in parts[1]:
-                return parts[1]
-        return None
-
-    @functools.cached_property
-    def _native(self) -> CallReader | None:
-        """The reader that gets a call back from what the template writes, if the template lists tools at all."""
-        if self._call_text is not None and MARK in self._apply([user("a")], _PROBE_TOOLS, datetime.now(), True):
-            # The reply lies somewhere between two markers, or starts a line after one.
-            edges = sorted({0, *(at for found in _EDGE.finditer(self._call_text) for at in found.span())})
-            replies = [self._call_text[start:end] for start, end in itertools.combinations(edges, 2)]
-            for format in (*FORMATS, *declared_formats(self._tokenizer.response_template)):
-                reader = CallReader(format, self._notation)
-                if any(reader.read(text, _PROBE_TOOLS).calls == (_PROBE_READ,) for text in replies):
-                    return reader
-        logger.info("The chat template has no known format for tool calls, so the system message explains one.")
-        return None
-
-    def _render(self, messages: list[Message], tools: Schemas, now: datetime, ask: bool) -> str:
-        """Changes the conversation only as far as the template needs."""
-        if self._drops_later_system:
-            messages = _system_as_user(messages, keep_first=True)
-        if not (self._drops_system and any(message.role == "system" for message in messages)):
-            with contextlib.suppress(TaskError):
-                return self._apply(messages, tools, now, ask)
-            with contextlib.suppress(TaskError):
-                return self._apply(_joined(_system_as_user(messages, keep_first=True)), tools, now, ask)
-        return self._apply(_joined(_system_as_user(messages, keep_first=False)), tools, now, ask)
-
-    def _apply(self, messages: Sequence[Message], tools: Schemas, now: datetime, ask: bool) -> str:
-        dicts = [message.to_dict() for message in messages]
-        if self._thinking_apart:
-            dicts = [set_thinking_apart(message, self._notation) for message in dicts]
-        variables = {"add_generation_prompt": ask, "strftime_now": now.strftime} | self._arguments
-        if tools:
-            variables["tools"] = list(tools)
-        return apply_template(self._tokenizer, dicts, **variables)
-
-    def _drops(self, *messages: Message) -> bool:
-        """Whether the template takes the messages, but leaves the mark out without a word."""
-        try:
-            return MARK not in self._apply(messages, (), datetime.now(), True)
-        except TaskError:
-            return False
+    def _hidden_pattern(self) -> re.Pattern[str]:
+        """Matches the text of any hidden token."""
+        texts = [self._added_tokens[token_id] for token_id in self._hidden_ids if token_id in self._added_tokens]
+        return re.compile("|".join(map(re.escape, texts)))
 
 
-def _system_as_user(messages: list[Message], keep_first: bool) -> list[Message]:
-    kept = 1 if keep_first else 0
-    return messages[:kept] + [dataclasses.replace(m, role="user") if m.role == "system" else m for m in messages[kept:]]
+def _hidden_ids(tokenizer: PreTrainedTokenizerBase, thinking_format: ThinkingFormat) -> set[int]:
+    """Returns the special tokens that are left out of a reply's text.
 
+    Pairs of tags, such as `<think>` and `</think>`, stay in the text. So do the tokens of the thinking format.
+    """
+    added_tokens = tokenizer.added_tokens_decoder
+    special_ids = {token_id for token_id, token in added_tokens.items() if token.special}
+    special_ids.update(tokenizer.all_special_ids)
 
-def _joined(messages: list[Message]) -> list[Message]:
-    """Each run of one role as a single message. Tool calls and their results stay apart."""
-    joined = []
-    for role, neighbours in itertools.groupby(messages, lambda message: message.role):
-        run = list(neighbours)
-        if role != "tool" and not any(message.tool_calls for message in run):
-            run = [dataclasses.replace(run[0], content="\n\n".join(message.content for message in run))]
-        joined += run
-    return joined
-
-
-def _silent_ids(tokenizer: PreTrainedTokenizerBase, notation: Notation) -> set[int]:
-    """The special tokens that are no part of a reply's text. Pairs of tags, like `<think>` and `</think>`, are."""
-    added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items()}
-    special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
-    pairs = [(f"<{tag[2:]}", tag) for tag in added if tag.startswith("</") and tag != "</s>"]
-    spoken = {added.get(text) for text in itertools.chain(notation.markers, *pairs)}
-    return special.union(tokenizer.all_special_ids) - spoken
+    id_by_text = {token.content: token_id for token_id, token in added_tokens.items()}
+    visible_texts = list(thinking_format.special_tokens)
+    for text in id_by_text:
+        if text.startswith("</") and text != "</s>":
+            opening_tag = "<" + text.removeprefix("</")
+            visible_texts += [opening_tag, text]
+    return special_ids - {id_by_text.get(text) for text in visible_texts}

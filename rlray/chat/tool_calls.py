@@ -1,4 +1,4 @@
-"""Tool calls in a reply's text, and tools in the prompt of a model whose template has no place for them."""
+"""Parses tool calls from a reply's text, and describes tools in the prompt where a template has no support for them."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from transformers.utils.chat_parsing import parse_response
 
 from rlray.chat.call_formats import CallFormat
-from rlray.chat.reasoning import Notation
+from rlray.chat.reasoning import NEVER_MATCHES, ThinkingFormat
 from rlray.data.history import Message, ToolCall, system, user
 
 INSTRUCTIONS = """You can call these tools:
@@ -24,102 +24,145 @@ and end your message. The result comes back between <tool_response> tags. A mess
 
 
 @dataclass(frozen=True)
-class Reading:
-    rest: str
-    """The text without its calls."""
+class ParsedReply:
+    text: str
+    """The reply without its calls."""
     calls: tuple[ToolCall, ...] = ()
     problem: str | None = None
-    """Why a call cannot be read. Then there are no calls, and the text is whole."""
+    """Why a call cannot be parsed. If this is set, there are no calls and `text` is the complete reply."""
 
 
-class CallReader:
-    def __init__(self, format: CallFormat, notation: Notation) -> None:
-        self.format = format
-        opening, closing = re.escape(notation.open), re.escape(notation.close)
-        # A closing tag without an opening one makes all before it thinking. gpt-oss ends any message with its own.
-        stray = "(?!)" if notation.answer else closing
-        call = rf"(?P<call>(?:{format.start}).*?(?:(?P<closed>{format.end})|\Z))"
-        self._parts = re.compile(rf"{opening}.*?(?:{closing}|\Z)|(?P<stray>{stray})|{call}", re.DOTALL)
-        self._template = {"start_anchor": "unused", "fields": {"calls": format.field | {"repeats": True}}}
+class CallParser:
+    """Finds and parses the tool calls in a reply, for one call format and one thinking format."""
 
-    def read(self, text: str, tools: Sequence[dict[str, Any]]) -> Reading:
-        """`text` has its special tokens. What looks like a call inside thinking is none."""
-        blocks: list[re.Match[str]] = []
-        for found in self._parts.finditer(text):
-            if found["stray"]:
-                blocks.clear()
-            elif found["call"]:
-                blocks.append(found)
+    def __init__(self, call_format: CallFormat, thinking_format: ThinkingFormat) -> None:
+        self._call_format = call_format
+        opening = re.escape(thinking_format.open)
+        closing = re.escape(thinking_format.close)
+        think_block = rf"{opening}.*?(?:{closing}|\Z)"
+        # A closing tag without an opening one makes everything before it thinking. That does not hold for gpt-oss,
+        # which ends every message with its closing tag.
+        stray_closing = NEVER_MATCHES if thinking_format.answer_prefix else closing
+        call = rf"(?:{call_format.start}).*?(?:(?P<closed>{call_format.end})|\Z)"
+        self._pattern = re.compile(rf"{think_block}|(?P<stray>{stray_closing})|(?P<call>{call})", re.DOTALL)
+        calls_field = call_format.field | {"repeats": True}
+        self._response_template = {"start_anchor": "unused", "fields": {"calls": calls_field}}
+
+    def parse(self, text: str, tools: Sequence[dict[str, Any]]) -> ParsedReply:
+        """Parses a reply that was decoded with its special tokens. A call inside thinking does not count."""
+        blocks = self._find_call_blocks(text)
         if any(block["closed"] is None for block in blocks):
-            return Reading(text, problem="the call is not closed")
-        try:
-            calls = tuple(call for block in blocks for call in self._parse(block[0], tools))
-        except (ValueError, RecursionError) as error:
-            cause = error.__cause__
-            broken = isinstance(cause, json.JSONDecodeError)
-            return Reading(text, problem=f"its JSON is invalid: {cause}" if broken else str(error)[:200])
-        edges = [0, *(edge for block in blocks for edge in block.span()), len(text)]
-        return Reading("".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)), calls)
+            return ParsedReply(text, problem="the call is not closed")
 
-    def _parse(self, block: str, tools: Sequence[dict[str, Any]]) -> list[ToolCall]:
-        typed = list(tools) if self.format.field.get("content") == "xml-inline" else None  # JSON has its own types.
-        found = parse_response(block, self._template, prefix="", tools=typed).get("calls")
-        if not found:
+        calls: list[ToolCall] = []
+        try:
+            for block in blocks:
+                calls += self._parse_block(block[0], tools)
+        except (ValueError, RecursionError) as error:
+            if isinstance(error.__cause__, json.JSONDecodeError):
+                return ParsedReply(text, problem=f"its JSON is invalid: {error.__cause__}")
+            return ParsedReply(text, problem=str(error)[:200])
+        return ParsedReply(_text_outside(text, blocks), tuple(calls))
+
+    def _find_call_blocks(self, text: str) -> list[re.Match[str]]:
+        blocks: list[re.Match[str]] = []
+        for match in self._pattern.finditer(text):
+            if match["stray"]:
+                blocks.clear()
+            elif match["call"]:
+                blocks.append(match)
+        return blocks
+
+    def _parse_block(self, block: str, tools: Sequence[dict[str, Any]]) -> list[ToolCall]:
+        """Returns the calls in one block of text. Raises ValueError or RecursionError if it is malformed."""
+        # Arguments between tags get their types from the tools' schemas. JSON has its own types.
+        schemas = list(tools) if self._call_format.field.get("content") == "xml-inline" else None
+        parsed = parse_response(block, self._response_template, prefix="", tools=schemas).get("calls")
+        if not parsed:
             raise ValueError("it does not follow the format for calls")
         # This stricter parser refuses what would break later steps: NaN, half a surrogate pair, endless nesting.
-        found = from_json(json.dumps(found), allow_inf_nan=False)
-        items = [item for each in found for item in (each if isinstance(each, list) else [each])]
-        calls = [replace(ToolCall.from_dict(item), id=None) for item in items]
+        parsed = from_json(json.dumps(parsed), allow_inf_nan=False)
+
+        call_dicts = []
+        for item in parsed:
+            if isinstance(item, list):
+                call_dicts.extend(item)
+            else:
+                call_dicts.append(item)
+        calls = [replace(ToolCall.from_dict(call_dict), id=None) for call_dict in call_dicts]
         if not all(isinstance(call.arguments, dict) for call in calls):
             raise ValueError("its arguments should be a JSON object")
         return calls
 
 
+def _text_outside(text: str, blocks: list[re.Match[str]]) -> str:
+    pieces = []
+    position = 0
+    for block in blocks:
+        pieces.append(text[position : block.start()])
+        position = block.end()
+    pieces.append(text[position:])
+    return "".join(pieces)
+
+
 def as_plain_messages(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
-    """The conversation with tools in the system message, calls in the text, and results as the user's."""
+    """Rewrites a conversation for a template without tool support.
+
+    The tools are described in the system message, calls become text, and their results become user messages.
+    """
     plain: list[Message] = []
     for index, message in enumerate(messages):
         if message.role == "tool":
             text = f"<tool_response>\n{message.content}\n</tool_response>"
-            follows_one = index and messages[index - 1].role == "tool"
-            plain.append(user(f"{plain.pop().content}\n{text}" if follows_one else text))
+            if index > 0 and messages[index - 1].role == "tool":  # Consecutive results share one message.
+                text = f"{plain.pop().content}\n{text}"
+            plain.append(user(text))
         elif message.tool_calls:
-            calls = (_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls)
-            parts = [message.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-            plain.append(replace(message, content="\n".join(filter(None, parts)), tool_calls=()))
+            parts = [message.content] if message.content else []
+            for call in message.tool_calls:
+                call_json = _to_json({"name": call.name, "arguments": call.arguments})
+                parts.append(f"<tool_call>\n{call_json}\n</tool_call>")
+            plain.append(replace(message, content="\n".join(parts), tool_calls=()))
         else:
             plain.append(message)
     if not tools:
         return plain
-    offer = INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+
+    instructions = INSTRUCTIONS.format(tools="\n".join(_to_json(tool["function"]) for tool in tools))
     if plain and plain[0].role == "system":
-        return [replace(plain[0], content=f"{plain[0].content}\n\n{offer}"), *plain[1:]]
-    return [system(offer), *plain]
+        plain[0] = replace(plain[0], content=f"{plain[0].content}\n\n{instructions}")
+    else:
+        plain.insert(0, system(instructions))
+    return plain
 
 
-def with_callers(messages: Sequence[Message]) -> list[Message]:
-    """Gives each result its tool's name. One that answers no call, which templates refuse or drop, is the user's."""
-    result: list[Message] = []
-    calls: tuple[ToolCall, ...] = ()
+def with_tool_names(messages: Sequence[Message]) -> list[Message]:
+    """Adds the tool's name to each tool result.
+
+    A result that answers no call becomes a user message, because templates would refuse it or drop it.
+    """
+    named: list[Message] = []
+    latest_calls: tuple[ToolCall, ...] = ()
     for message in messages:
         if message.role != "tool":
-            calls = message.tool_calls
-            result.append(message)
-        elif calls:
-            name = next((call.name for call in calls if call.id == message.extra.get("tool_call_id")), calls[0].name)
-            result.append(replace(message, extra={"name": name} | message.extra))
+            latest_calls = message.tool_calls
+            named.append(message)
+        elif latest_calls:
+            answered = [call for call in latest_calls if call.id == message.extra.get("tool_call_id")]
+            call = answered[0] if answered else latest_calls[0]
+            named.append(replace(message, extra={"name": call.name} | message.extra))
         else:
-            result.append(user(message.content))
-    return result
+            named.append(user(message.content))
+    return named
 
 
 def complete_schema(tool: dict[str, Any]) -> dict[str, Any]:
-    """With the keys that are optional for OpenAI, but that templates take for granted."""
+    """Returns a tool's schema with the keys that are optional for OpenAI, but that templates take for granted."""
     function = dict(tool.get("function", tool))
     function["description"] = function.get("description") or ""
     function["parameters"] = {"type": "object", "properties": {}} | (function.get("parameters") or {})
     return {"type": "function", "function": function}
 
 
-def _json(value: Any) -> str:
+def _to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -1,1 +1,1 @@
-"""Token ids in; token ids, log-probs and weight versions out."""
+"""Inference engines. They take token ids, and return sampled token ids with their log-probs and weight versions."""

@@ -1,4 +1,4 @@
-"""Keeps an engine from serving weights that have not been proven."""
+"""Keeps an engine from serving weights that have not been verified."""
 
 import asyncio
 import time
@@ -12,63 +12,79 @@ from rlray.weights.update import Probe
 
 
 class VerifiedEngine:
-    """An engine whose replies leave it only after every version that sampled them passed its checks.
+    """Wraps an engine, and returns a reply only once every weight version that sampled it has been verified.
 
-    vLLM cannot score the probe while it is paused, so requests in flight do run ahead of the proof. Their replies
-    are held here, and fail with it.
+    vLLM cannot score a sequence while it is paused, so requests in flight continue on new weights before those are
+    verified. Their replies are held back here, and fail if the verification does.
     """
 
     def __init__(self, engine: Engine, shapes: dict[str, tuple[int, ...]]) -> None:
+        """`shapes` has the name and shape of every tensor that a weight update must contain."""
         self.engine = engine
-        self._shapes = shapes
-        self._settled = asyncio.Event()
-        self._settled.set()
-        self._failure: str | None = None
         self.held_seconds = 0.0
-        """For how long updates have held replies back, in all."""
+        """The total time for which updates have held replies back."""
+        self._expected_shapes = shapes
+        self._no_update_running = asyncio.Event()
+        self._no_update_running.set()
+        self._failure: str | None = None
 
     async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
-        await self._proven()
+        await self._wait_until_verified()
         completion = await self.engine.generate(prompt, sampling, seed)
-        await self._proven()
+        await self._wait_until_verified()  # An update may have started meanwhile.
         return completion
 
     async def update(self, buckets: Sequence[Bucket], version: int, probe: Probe | None) -> None:
-        """Loads and proves a version. If that fails, nothing more is served, and the generator is replaced."""
-        self._settled.clear()
-        began = time.monotonic()
+        """Loads a weight version and verifies it.
+
+        `buckets` are byte buffers that together hold every tensor of the version. `probe` is a short token sequence
+        with the log-probs that the learner gave it under the same weights, and the engine has to reproduce them.
+        If any step fails, every later request fails too, and the generator is replaced.
+        """
+        self._no_update_running.clear()
+        started = time.monotonic()
         try:
-            self._check_tensors(buckets, version)
+            self._check_names_and_shapes(buckets, version)
             await self.engine.load(buckets, version)
             if probe is not None:
-                await self._check_probe(probe, version)
+                await self._check_logprobs_match_learner(probe, version)
         except BaseException as error:
             self._failure = str(error) or f"Loading weight version {version} was interrupted"
             raise
         finally:
-            self.held_seconds += time.monotonic() - began
-            self._settled.set()
+            self.held_seconds += time.monotonic() - started
+            self._no_update_running.set()
 
-    async def _proven(self) -> None:
-        await self._settled.wait()
+    async def _wait_until_verified(self) -> None:
+        """Waits for a running update to end. Raises WeightsError if any update has failed."""
+        await self._no_update_running.wait()
         if self._failure is not None:
             raise WeightsError(self._failure)
 
-    def _check_tensors(self, buckets: Sequence[Bucket], version: int) -> None:
-        shapes = {entry.name: entry.shape for bucket in buckets for entry in bucket.entries}
-        problems = {
-            "missing": self._shapes.keys() - shapes.keys(),
-            "unknown": shapes.keys() - self._shapes.keys(),
-            "misshapen": {name for name, shape in shapes.items() if self._shapes.get(name, shape) != shape},
-        }
-        found = [f"{len(names)} {kind} tensors, such as {min(names)}" for kind, names in problems.items() if names]
-        if found:
-            raise WeightsError(f"Weight version {version} has {' and '.join(found)}")
+    def _check_names_and_shapes(self, buckets: Sequence[Bucket], version: int) -> None:
+        expected = self._expected_shapes
+        received = {}
+        for bucket in buckets:
+            for entry in bucket.entries:
+                received[entry.name] = entry.shape
 
-    async def _check_probe(self, probe: Probe, version: int) -> None:
-        gap = probe.gap(await self.engine.score(probe.token_ids))
-        if gap > probe.tolerance:
+        names_by_fault = {
+            "missing": expected.keys() - received.keys(),
+            "unknown": received.keys() - expected.keys(),
+            "misshapen": {name for name in received.keys() & expected.keys() if received[name] != expected[name]},
+        }
+        problems = []
+        for fault, names in names_by_fault.items():
+            if names:
+                problems.append(f"{len(names)} {fault} tensors, such as {min(names)}")
+        if problems:
+            raise WeightsError(f"Weight version {version} has {' and '.join(problems)}")
+
+    async def _check_logprobs_match_learner(self, probe: Probe, version: int) -> None:
+        engine_logprobs = await self.engine.score(probe.token_ids)
+        median_gap = probe.gap(engine_logprobs)
+        if median_gap > probe.tolerance:
             raise WeightsError(
                 f"Weight version {version} does not score as it does on the learner: the probe's log-probs differ "
-                f"by a median of {gap:.3g}, and weights.probe_tolerance is {probe.tolerance:g}"
+                f"by a median of {median_gap:.3g}, and weights.probe_tolerance is {probe.tolerance:g}"
             )

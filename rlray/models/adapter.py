@@ -1,4 +1,4 @@
-"""An adapter under training, through PEFT, and the folders that it is saved in."""
+"""The LoRA adapter that the learner trains through PEFT, and the folders that it is saved in."""
 
 import contextlib
 import dataclasses
@@ -22,16 +22,19 @@ from rlray.models.spec import ModelSpec, named_weights
 if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
 
-_NAME = "default"
-_WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_ADAPTER_NAME = "default"
+_WEIGHTS_FILE = "adapter_model.safetensors"
+_CONFIG_FILE = "adapter_config.json"
 
 
 def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
-    """Freezes a model on the CPU or the meta device, and gives it a new adapter in fp32 that changes nothing yet."""
+    """Freezes a model that is on the CPU or the meta device, and adds a new fp32 adapter that changes nothing yet."""
     require("lora")
     import peft
 
-    linear, targets = list(lora.linear_layers(model)), lora.targets(model, spec.lora)
+    # Both are listed before PEFT wraps the targets and adds linear layers of its own.
+    linear_names = list(lora.linear_layers(model))
+    targets = lora.target_layers(model, spec.lora)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=spec.lora.rank,
@@ -41,67 +44,78 @@ def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
     )
     try:
         with torch.device(model.device):
-            peft.inject_adapter_in_model(config, model, _NAME)
+            peft.inject_adapter_in_model(config, model, _ADAPTER_NAME)
     except ValueError as error:
         raise UserError(f"lora: PEFT cannot adapt this model: {error}") from None
     for factor in factors(model).values():
         factor.data = factor.data.float()
+
     if spec.lora.quantize:
         from rlray.models.nf4 import Nf4Linear  # bitsandbytes is optional.
 
-        for path in (f"{name}.base_layer" if name in targets else name for name in linear):
+        for name in linear_names:
+            path = f"{name}.base_layer" if name in targets else name
             model.set_submodule(path, Nf4Linear(model.get_submodule(path), spec.dtype))
     return model.eval()
 
 
 def factors(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The adapter's tensors, under the names that they travel and are saved by."""
-    found: dict[str, nn.Parameter] = {}
-    for name, layer in _layers(model).items():
-        a, b = lora.factor_names(name)
-        found |= {a: layer.lora_A[_NAME].get_parameter("weight"), b: layer.lora_B[_NAME].get_parameter("weight")}
-    return found
+    """Returns the adapter's A and B matrices, under the names that they are sent and saved by."""
+    parameters: dict[str, nn.Parameter] = {}
+    for layer_name, layer in _adapted_layers(model).items():
+        a_name, b_name = lora.factor_names(layer_name)
+        parameters[a_name] = layer.lora_A[_ADAPTER_NAME].get_parameter("weight")
+        parameters[b_name] = layer.lora_B[_ADAPTER_NAME].get_parameter("weight")
+    return parameters
 
 
 @contextlib.contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
-    """The model is its base meanwhile. PEFT's own switch would also change `requires_grad`, behind FSDP's back."""
-    layers = _layers(model).values()
+    """Disables the adapter inside the block, so that the model computes what its base does.
+
+    This sets the adapter's scale to 0. PEFT's own switch would also change `requires_grad`, without FSDP knowing.
+    """
+    layers = _adapted_layers(model).values()
     for layer in layers:
-        layer.set_scale(_NAME, 0)
+        layer.set_scale(_ADAPTER_NAME, 0)
     try:
         yield
     finally:
         for layer in layers:
-            layer.set_scale(_NAME, 1)
+            layer.set_scale(_ADAPTER_NAME, 1)
 
 
-def _layers(model: nn.Module) -> dict[str, "LoraLayer"]:
+def _adapted_layers(model: nn.Module) -> dict[str, "LoraLayer"]:
     from peft.tuners.lora import LoraLayer
 
-    return {name: part for name, part in model.named_modules() if isinstance(part, LoraLayer)}
+    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
 
 def write(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor], base: str) -> None:
-    """PEFT's files. `base` is the model's name in the run's config."""
-    save_file(dict(tensors), folder / _WEIGHTS, {"format": "pt"})
-    config = model.peft_config[_NAME]
-    dataclasses.replace(config, base_model_name_or_path=base, inference_mode=True).save_pretrained(str(folder))
+    """Saves the adapter's `tensors` as a PEFT folder. `base` is the base model's name in the run's config."""
+    save_file(dict(tensors), folder / _WEIGHTS_FILE, {"format": "pt"})
+    config = dataclasses.replace(model.peft_config[_ADAPTER_NAME], base_model_name_or_path=base, inference_mode=True)
+    config.save_pretrained(str(folder))
 
 
 def read(folder: Path) -> dict[str, Tensor]:
-    return load_file(folder / _WEIGHTS)
+    """Returns the adapter's tensors from a PEFT folder."""
+    return load_file(folder / _WEIGHTS_FILE)
 
 
 @torch.no_grad()
 def write_merged(target: Path, adapter: Path, spec: ModelSpec) -> None:
-    """A Hugging Face folder of the policy, in fp32. Its tokenizer and stop ids are those saved with the adapter."""
+    """Merges the adapter in the folder `adapter` into its base, and saves that as a Hugging Face folder in fp32.
+
+    The tokenizer and the stop ids are those that were saved with the adapter.
+    """
     model = spec.base(torch.float32)
-    weights, settings = named_weights(model), lora.merge_settings(model, spec.lora)
-    for name, tensor in lora.merge(weights.items(), read(adapter), *settings, model.device):
-        if tensor is not weights[name]:
-            weights[name].copy_(tensor)
-    # Transformers loads generation settings that it refuses to save. The adapter's copy replaces these.
+    weights = named_weights(model)
+    scale, transposed = lora.merge_settings(model, spec.lora)
+    for name, merged in lora.merge(weights.items(), read(adapter), scale, transposed, model.device):
+        if merged is not weights[name]:
+            weights[name].copy_(merged)
+    # Transformers loads some generation settings that it refuses to save. The adapter's copy replaces these defaults.
     model.generation_config = type(model.generation_config)()
     model.save_pretrained(target)
-    shutil.copytree(adapter, target, ignore=shutil.ignore_patterns(_WEIGHTS, _CONFIG), dirs_exist_ok=True)
+    shutil.copytree(adapter, target, ignore=shutil.ignore_patterns(_WEIGHTS_FILE, _CONFIG_FILE), dirs_exist_ok=True)

@@ -1,4 +1,4 @@
-"""What an adapter is made of, and how it is merged into its base. The engines need no more of LoRA than this."""
+"""The tensors of a LoRA adapter, and how they are merged into the base model. The engines need this, but not PEFT."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -12,46 +12,57 @@ from rlray.errors import UserError
 
 
 def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """All but the head, which may be tied to the embedding."""
+    """Returns the model's linear layers by name, except for the LM head, which may be tied to the embedding."""
     head = model.get_output_embeddings()
-    return {
-        name: part for name, part in model.named_modules() if isinstance(part, nn.Linear | Conv1D) and part is not head
-    }
+    layers = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D) and module is not head:
+            layers[name] = module
+    return layers
 
 
-def matrix(layer: nn.Module) -> Tensor:
-    """A view of a linear layer's weight as [outputs, inputs]."""
+def weight_matrix(layer: nn.Module) -> Tensor:
+    """Returns a view of a linear layer's weight as [outputs, inputs]. GPT-2's Conv1D stores it transposed."""
     weight = layer.get_parameter("weight")
     return weight.T if isinstance(layer, Conv1D) else weight
 
 
-def targets(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Module]:
+def target_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Module]:
+    """Returns the linear layers that `lora.targets` selects by the end of their names, in the model's order."""
     layers = linear_layers(model)
     if config.targets is None:
         return layers
-    matches = {end: {name for name in layers if f".{name}".endswith(f".{end}")} for end in config.targets}
-    if unknown := [end for end, names in matches.items() if not names]:
-        known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-        raise UserError(f"lora.targets: the model has no layer {unknown[0]!r} that can be adapted, only {known}")
-    return {name: layer for name, layer in layers.items() if any(name in names for names in matches.values())}
+    selected: set[str] = set()
+    for suffix in config.targets:
+        matches = [name for name in layers if name == suffix or name.endswith(f".{suffix}")]
+        if not matches:
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            raise UserError(f"lora.targets: the model has no layer {suffix!r} that can be adapted, only {known}")
+        selected.update(matches)
+    return {name: layer for name, layer in layers.items() if name in selected}
 
 
 def factor_names(layer: str) -> tuple[str, str]:
-    """Of A, [rank, inputs], and B, [outputs, rank], as they are in PEFT's files."""
+    """Returns the names that PEFT's files give to a layer's factors: A, [rank, inputs], and B, [outputs, rank]."""
     return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
 
 
 def adapter_shapes(model: PreTrainedModel, config: LoraConfig) -> dict[str, tuple[int, ...]]:
+    """Returns the name and shape of every tensor of an adapter for this model."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, layer in targets(model, config).items():
-        (a, b), (outputs, inputs) = factor_names(name), matrix(layer).shape
-        shapes |= {a: (config.rank, inputs), b: (outputs, config.rank)}
+    for layer_name, layer in target_layers(model, config).items():
+        a_name, b_name = factor_names(layer_name)
+        outputs, inputs = weight_matrix(layer).shape
+        shapes[a_name] = (config.rank, inputs)
+        shapes[b_name] = (outputs, config.rank)
     return shapes
 
 
 def merge_settings(model: PreTrainedModel, config: LoraConfig) -> tuple[float, list[str]]:
-    """The `scale` and `transposed` of `merge`, as plain values that can go to vLLM's workers."""
-    return config.alpha / config.rank, [name for name, part in model.named_modules() if isinstance(part, Conv1D)]
+    """Returns the `scale` and `transposed` arguments of `merge`, as plain values that can be sent to vLLM's workers."""
+    scale = config.alpha / config.rank
+    transposed = [name for name, module in model.named_modules() if isinstance(module, Conv1D)]
+    return scale, transposed
 
 
 def merge(
@@ -61,20 +72,37 @@ def merge(
     transposed: Collection[str],
     device: torch.device,
 ) -> Iterator[tuple[str, Tensor]]:
-    """The policy's tensors, one at a time. Each is summed in fp32 and rounded once, and `base` stays as it is."""
-    dither = torch.Generator(device).manual_seed(0)  # The same in every worker and for every version.
+    """Yields each (name, tensor) of `base`, with `scale * B @ A` added to the weight of every adapted layer.
+
+    The sum is computed on `device` in fp32 and rounded once. The tensors of `base` are not changed.
+    `transposed` names the layers whose weight is stored as [inputs, outputs].
+    """
+    # The seed is fixed, so that every worker and every version rounds with the same random numbers.
+    rounding_rng = torch.Generator(device).manual_seed(0)
     for name, tensor in base:
-        layer = name.removesuffix(".weight")
-        if factor_names(layer)[0] not in adapter:
+        layer_name = name.removesuffix(".weight")
+        a_name, b_name = factor_names(layer_name)
+        if a_name not in adapter:
             yield name, tensor
             continue
-        a, b = (adapter[factor].to(device).float() for factor in factor_names(layer))
-        left, right = (a.T, b.T) if layer in transposed else (b, a)
-        exact = torch.addmm(tensor.to(device).float(), left, right, alpha=scale)
-        yield name, _unbiased_bf16(exact, dither) if tensor.dtype == torch.bfloat16 else exact
+
+        weight = tensor.to(device).float()
+        a = adapter[a_name].to(device).float()
+        b = adapter[b_name].to(device).float()
+        if layer_name in transposed:
+            merged = torch.addmm(weight, a.T, b.T, alpha=scale)
+        else:
+            merged = torch.addmm(weight, b, a, alpha=scale)
+        del weight  # An fp32 copy, which need not stay in memory while the result is rounded and loaded.
+        if tensor.dtype == torch.bfloat16:
+            merged = _stochastic_round_to_bf16(merged, rounding_rng)
+        yield name, merged
 
 
-def _unbiased_bf16(exact: Tensor, dither: torch.Generator) -> Tensor:
-    """Rounds up or down at random, right on average. To the nearest value, a small adapter would round away."""
-    bits = torch.randint(2**16, exact.shape, generator=dither, dtype=torch.int32, device=exact.device)
-    return bits.add_(exact.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
+def _stochastic_round_to_bf16(exact: Tensor, rng: torch.Generator) -> Tensor:
+    """Rounds fp32 values up or down at random, without bias. Rounding to nearest would erase a small adapter."""
+    # bf16 is the upper 16 bits of fp32: add random lower bits, which may carry over, and then clear the lower bits.
+    bits = torch.randint(2**16, exact.shape, generator=rng, dtype=torch.int32, device=exact.device)
+    bits.add_(exact.view(torch.int32))
+    bits.bitwise_and_(-(2**16))
+    return bits.view(torch.float32).bfloat16()

@@ -25,6 +25,8 @@ DEFAULT_CONTEXT = 32_768
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's files, and the device, precision, context, template and adapter that a run uses it with."""
+
     folder: Path
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
@@ -36,16 +38,16 @@ class ModelSpec:
 
     @classmethod
     def from_config(cls, config: Config, weights: bool = True) -> Self:
-        """Without `weights`, a hub model's are not downloaded, and cannot be loaded."""
+        """Returns the spec of a run's model. With `weights=False`, a hub model's weights are not downloaded."""
         return cls(
-            model_folder(config.model, config.trust_remote_code, weights),
-            own_device(),
-            compute_dtype(config.precision.dtype),
-            config.precision.fp32_head,
-            config.generators.max_context,
-            config.trust_remote_code,
-            config.chat.template,
-            config.lora,
+            folder=model_folder(config.model, config.trust_remote_code, weights),
+            device=own_device(),
+            dtype=compute_dtype(config.precision.dtype),
+            fp32_head=config.precision.fp32_head,
+            max_context=config.generators.max_context,
+            trust_remote_code=config.trust_remote_code,
+            chat_template=config.chat.template,
+            lora=config.lora,
         )
 
     @cached_property
@@ -56,7 +58,7 @@ class ModelSpec:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        """With the run's chat template."""
+        """The model's tokenizer, with the run's chat template."""
         with self._reading("the tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(
                 self.folder, config=self.architecture, trust_remote_code=self.trust_remote_code
@@ -66,12 +68,14 @@ class ModelSpec:
 
     @cached_property
     def context(self) -> int:
-        """The most tokens in a prompt and its reply."""
+        """The maximum number of tokens in a prompt and its reply together."""
         # Models without position embeddings have no such attribute.
         limit = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
         if limit and self.max_context and self.max_context > limit:
             raise UserError(f"generators.max_context is {self.max_context}, but the model's limit is {limit}")
-        return self.max_context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+        if self.max_context:
+            return self.max_context
+        return min(limit, DEFAULT_CONTEXT) if limit else DEFAULT_CONTEXT
 
     @cached_property
     def vocab_size(self) -> int:
@@ -79,35 +83,36 @@ class ModelSpec:
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """The template's end of turn, and the EOS of the tokenizer and the generation config (or else the model's)."""
+        """The ids that end a reply: the template's end of turn, the tokenizer's EOS and the generation config's.
+
+        A model without a generation config has its EOS in config.json.
+        """
         path = self.folder / "generation_config.json"
         with self._reading(path.name):
-            named = json.loads((path if path.is_file() else self.folder / "config.json").read_text()).get(
-                "eos_token_id"
-            )
-        ids = [
-            self.tokenizer.eos_token_id,
-            end_of_turn(self.tokenizer),
-            *(named if isinstance(named, list) else [named]),
-        ]
-        return frozenset(id for id in ids if id is not None and id < self.vocab_size)
+            if not path.is_file():
+                path = self.folder / "config.json"
+            configured = json.loads(path.read_text()).get("eos_token_id")
+        configured_ids = configured if isinstance(configured, list) else [configured]
+        candidates = [self.tokenizer.eos_token_id, end_of_turn(self.tokenizer), *configured_ids]
+        return frozenset(token_id for token_id in candidates if token_id is not None and token_id < self.vocab_size)
 
     @property
     def head_dtype(self) -> torch.dtype:
         return torch.float32 if self.fp32_head else self.dtype
 
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
-        """The model on its device, with dropout off."""
+        """Loads the model onto its device, with dropout off."""
         with self._reading("the weights"):
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.folder, dtype=dtype, trust_remote_code=self.trust_remote_code, output_loading_info=True
             )
-        if missing := sorted(report["missing_keys"]):  # Transformers would fill these with random numbers.
+        missing = sorted(report["missing_keys"])
+        if missing:  # Transformers would fill these with random numbers.
             raise UserError(f"model: {self.folder} lacks {len(missing)} tensors, such as {missing[0]}")
-        return _ready(model.to(self.device))
+        return _prepare(model.to(self.device))
 
     def base(self, dtype: torch.dtype) -> PreTrainedModel:
-        """What an adapter is merged into, in host memory."""
+        """Loads the frozen base model that a LoRA adapter is merged into, in host memory."""
         model = replace(self, device="cpu").load(dtype).requires_grad_(False)
         if self.lora.quantize:
             from rlray.models.nf4 import round_to_nf4  # bitsandbytes is optional.
@@ -116,13 +121,15 @@ class ModelSpec:
         return model
 
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
-        """The model on the meta device, where it takes no memory."""
+        """Builds the model on the meta device, where it takes no memory."""
         with self._reading("the model"), torch.device("meta"):
-            options = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
-            return _ready(AutoModelForCausalLM.from_config(copy.deepcopy(self.architecture), **options))
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.architecture), dtype=dtype, trust_remote_code=self.trust_remote_code
+            )
+            return _prepare(model)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensors that make a whole weight version: with LoRA, the adapter's."""
+        """Returns the name and shape of every tensor in a weight update. With LoRA those are the adapter's."""
         model = self.skeleton(self.dtype)
         if self.lora.rank:
             return adapter_shapes(model, self.lora)
@@ -130,9 +137,10 @@ class ModelSpec:
 
     @contextlib.contextmanager
     def _reading(self, what: str) -> Iterator[None]:
+        """Turns an error in reading the model's files into a UserError that names `what` was being read."""
         try:
             yield
-        except (UserError, MemoryError, RuntimeError):  # Torch reports a lack of memory as the last.
+        except (UserError, MemoryError, RuntimeError):  # Torch reports a lack of memory as a RuntimeError.
             raise
         except Exception as error:  # noqa: BLE001 - The tokenizers library raises plain Exceptions.
             if not self.trust_remote_code and "trust_remote_code" in str(error):
@@ -143,7 +151,8 @@ class ModelSpec:
             raise UserError(f"model: cannot load {what} in {self.folder}: {cause}") from None
 
 
-def _ready(model: PreTrainedModel) -> PreTrainedModel:
+def _prepare(model: PreTrainedModel) -> PreTrainedModel:
+    """Turns dropout off, and makes sure that the model accepts `logits_to_keep`."""
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:
         # Code that comes with a model may not know this option. Callers also accept the logits of every token.
         model.register_forward_pre_hook(_without_logits_to_keep, with_kwargs=True)
@@ -155,12 +164,23 @@ def _without_logits_to_keep(model: torch.nn.Module, args: Any, options: dict[str
 
 
 def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and saved buffers under their Hugging Face names. A tied tensor appears once."""
-    first = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    return {name: t for name, t in model.state_dict(keep_vars=True).items() if first[id(t)] == name}
+    """Returns parameters and saved buffers by their Hugging Face names. A tied tensor appears under its first name."""
+    weights = {}
+    seen = set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            weights[name] = tensor
+    return weights
 
 
 def layers(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The repeated blocks: the children of the list that holds the most parameters."""
-    lists = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList)]
-    return list(max(lists, key=lambda part: sum(p.numel() for p in part.parameters()), default=torch.nn.ModuleList()))
+    """Returns the model's repeated blocks: the children of the ModuleList that holds the most parameters."""
+    module_lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    if not module_lists:
+        return []
+    return list(max(module_lists, key=_parameter_count))
+
+
+def _parameter_count(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -8,20 +8,21 @@ from transformers import PreTrainedTokenizerBase
 
 from rlray.errors import TaskError, UserError
 
-# A reply goes on where its prompt ended. A blank line comes before any other message.
+# The template for base models. A reply continues its prompt directly, and a blank line precedes any other message.
 PLAIN = (
     "{% for message in messages %}{% if not loop.first and message.role != 'assistant' %}{{ '\\n\\n' }}{% endif %}"
     "{{ message.content }}{% endfor %}"
 )
 PLAIN_WITH_BOS = "{{ bos_token }}" + PLAIN
-MARK = "7305196482"
-"""Text to look for in what a template renders. Digits pass through any filter unchanged."""
+SENTINEL = "7305196482"
+"""A sentinel to put into a message and find in what a template renders. Digits pass through any filter unchanged."""
 
 
 def set_template(tokenizer: PreTrainedTokenizerBase, setting: str) -> None:
     """Gives the tokenizer the template that `chat.template` names, so that it is also saved with it."""
     if setting == "plain":
-        tokenizer.chat_template = PLAIN_WITH_BOS if leading_ids(tokenizer) == [tokenizer.bos_token_id] else PLAIN
+        adds_bos = leading_ids(tokenizer) == [tokenizer.bos_token_id]
+        tokenizer.chat_template = PLAIN_WITH_BOS if adds_bos else PLAIN
     elif setting != "model":
         try:
             tokenizer.chat_template = Path(setting).read_text(encoding="utf-8-sig")
@@ -36,12 +37,14 @@ def set_template(tokenizer: PreTrainedTokenizerBase, setting: str) -> None:
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the tokenizer puts before any text: its BOS, if it adds one."""
-    whole = tokenizer.encode("a")
-    return list(whole[: whole.index(tokenizer.encode("a", add_special_tokens=False)[0])])
+    """Returns the ids that the tokenizer puts before any text: its BOS, if it adds one."""
+    with_special_tokens = tokenizer.encode("a")
+    first_text_id = tokenizer.encode("a", add_special_tokens=False)[0]
+    return list(with_special_tokens[: with_special_tokens.index(first_text_id)])
 
 
 def apply_template(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, Any]], **variables: Any) -> str:
+    """Renders messages as text. Raises UserError if the template is invalid, and TaskError if it refuses them."""
     try:
         return str(tokenizer.apply_chat_template(messages, tokenize=False, **variables))
     except TemplateSyntaxError as error:
@@ -52,11 +55,13 @@ def apply_template(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, 
 
 
 def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The special token that the template writes straight after a last reply, if there is one."""
+    """Returns the special token that the template writes straight after the last reply, if there is one."""
     try:
-        text = apply_template(tokenizer, [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}])
+        text = apply_template(tokenizer, [{"role": "user", "content": "a"}, {"role": "assistant", "content": SENTINEL}])
     except TaskError:  # There is no template, or it wants other messages.
         return None
-    after = text.partition(MARK)[2].lstrip()
-    added = tokenizer.added_tokens_decoder.items()
-    return next((id for id, token in added if token.special and after.startswith(token.content)), None)
+    after_reply = text.partition(SENTINEL)[2].lstrip()
+    for token_id, token in tokenizer.added_tokens_decoder.items():
+        if token.special and after_reply.startswith(token.content):
+            return token_id
+    return None
