@@ -1,4 +1,4 @@
-"""Whole runs of tiny random models, on each engine."""
+"""Complete training runs of tiny random models, on each engine."""
 
 import re
 
@@ -22,17 +22,37 @@ FAMILIES = {
     "gemma3": Gemma3TextConfig(**SIZES | {"initializer_range": 0.02}, **LAYERS, query_pre_attn_scalar=32),
     "gpt2": GPT2Config(**GPT2, vocab_size=VOCAB, bos_token_id=START, eos_token_id=END),
 }
-UNUSUAL = ("qwen3_moe", "gemma3")
+# vLLM takes long to start. CI runs it on the mixture of experts, whose weight update needs code of its own.
+VLLM_FAMILY_IN_CI = "qwen3_moe"
 
 
-@pytest.mark.parametrize(
-    ("engine", "family"),
-    [
-        *(("transformers", family) for family in FAMILIES),
-        *(pytest.param("vllm", family, marks=needs_vllm) for family in UNUSUAL),
-        *(pytest.param("vllm", f, marks=[needs_vllm, pytest.mark.slow]) for f in FAMILIES if f not in UNUSUAL),
-    ],
-)
+def engine_and_family_cases():
+    cases = []
+    for family in FAMILIES:
+        marks = [needs_vllm] if family == VLLM_FAMILY_IN_CI else [needs_vllm, pytest.mark.slow]
+        cases.append(pytest.param("transformers", family))
+        cases.append(pytest.param("vllm", family, marks=marks))
+    return cases
+
+
+def unchanged_matrices(before_folder, after_folder):
+    """A layer's experts count as one matrix, because an expert that no trained token chose has no gradient."""
+    before = load_file(before_folder / "model.safetensors")
+    after = load_file(after_folder / "model.safetensors")
+    assert before.keys() == after.keys()
+    matrices = set()
+    changed = set()
+    for name, tensor in before.items():
+        if tensor.dim() < 2:
+            continue
+        matrix = re.sub(r"experts\.\d+", "experts", name)
+        matrices.add(matrix)
+        if (tensor - after[name]).abs().max() > 1e-3:
+            changed.add(matrix)
+    return matrices - changed
+
+
+@pytest.mark.parametrize(("engine", "family"), engine_and_family_cases())
 async def test_two_steps_train_on_what_the_engine_sampled(configure, tmp_path, engine, family):
     config = configure(
         model=make_model(tmp_path / family, FAMILIES[family]),
@@ -44,14 +64,11 @@ async def test_two_steps_train_on_what_the_engine_sampled(configure, tmp_path, e
     assert [row["logprob_gap"] < 1e-3 for row in metrics(config)] == [True, True]
     assert_exact(config)
 
-    played = episodes(config)
-    assert {version for row in played for version in versions(row)} == {0, 1}
-    assert all(row["segments"][0]["loss_mask"].index(True) > WINDOW for row in played)
+    sampled_versions = set()
+    for episode in episodes(config):
+        sampled_versions.update(versions(episode))
+        prompt_length = episode["segments"][0]["loss_mask"].index(True)
+        assert prompt_length > WINDOW
+    assert sampled_versions == {0, 1}
     # Version 1 differs in every matrix, so one that the engine had left as it was would show in the second gap.
-    folders = (tmp_path / family, config.output / "snapshots" / "step-000001")
-    before, after = (load_file(folder / "model.safetensors") for folder in folders)
-    assert before.keys() == after.keys()
-    # A layer's experts count as one matrix: an expert that no trained token chose has no gradient.
-    matrices = {name: re.sub(r"experts\.\d+", "experts", name) for name, old in before.items() if old.dim() > 1}
-    changed = {kind for name, kind in matrices.items() if (before[name] - after[name]).abs().max() > 1e-3}
-    assert changed == set(matrices.values())
+    assert unchanged_matrices(tmp_path / family, config.output / "snapshots" / "step-000001") == set()

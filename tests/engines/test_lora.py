@@ -1,4 +1,4 @@
-"""Engines that are given adapters, against PEFT's unmerged forward pass."""
+"""Engines that are given LoRA adapters, checked against PEFT's unmerged forward pass."""
 
 import asyncio
 import contextlib
@@ -7,85 +7,113 @@ import pytest
 import torch
 from transformers import GPT2Config
 
-from rlray.config import BatchingConfig, LoraConfig, SamplingConfig
-from rlray.engines.transformers import TransformersEngine
+from rlray.config import LoraConfig, SamplingConfig
 from rlray.engines.verified import VerifiedEngine
 from rlray.errors import UserError, WeightsError
 from rlray.models.lora import factor_names, merge
-from rlray.weights.update import Probe
 from tests import tiny as t
 from tests.adapters import adapted, adapter_buckets
+from tests.engines.serving import ENGINE_KINDS, logprob_gap, probe_of, start_engine
 
 LORA = LoraConfig(rank=4, alpha=8)
 PROMPT = list(range(3, 43))
-
-
-def probe_of(model):
-    return Probe(PROMPT, t.plain_logprobs(model, PROMPT)[1:], 1e-3)
+# Its layers store their weights transposed.
+GPT2 = GPT2Config(
+    n_layer=2, n_head=2, n_embd=64, vocab_size=t.VOCAB, initializer_range=0.1, bos_token_id=t.START, eos_token_id=t.END
+)
 
 
 @contextlib.asynccontextmanager
-async def serving(folder, lora=LORA, **options):
+async def serving(folder, lora=LORA, kind="transformers", **options):
     spec = t.spec_of(folder, lora=lora, **options)
-    async with contextlib.aclosing(TransformersEngine(spec, BatchingConfig())) as engine:
+    async with contextlib.aclosing(start_engine(kind, spec)) as engine:
         yield VerifiedEngine(engine, spec.shapes())
 
 
+async def load_adapter(verified, model, version):
+    await verified.update(adapter_buckets(model), version, probe_of(model, PROMPT))
+
+
+@pytest.mark.parametrize("kind", ENGINE_KINDS)
+async def test_each_adapter_replaces_the_previous_one(tiny, kind):
+    models = {version: adapted(tiny, LORA, seed=version) for version in (1, 2)}
+    async with serving(tiny, kind=kind) as verified:
+        for version, model in models.items():
+            await load_adapter(verified, model, version)
+            completion = await verified.generate(PROMPT, SamplingConfig(max_tokens=8), 0)
+            assert set(completion.versions.tolist()) == {version}
+            assert logprob_gap(models, PROMPT, completion, 1.0) < 1e-3
+
+
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("case", ["all layers", "some layers", "transposed layers", "nf4"])
-async def test_each_adapter_gives_pefts_logprobs_also_in_mid_generation(tiny, tmp_path, case):
-    changes = {"some layers": {"targets": ["q_proj", "1.mlp.up_proj"]}, "nf4": {"quantize": "nf4"}}
-    lora, folder = LORA.model_copy(update=changes.get(case)), tiny
-    if case == "transposed layers":
-        sizes = {"n_layer": 2, "n_head": 2, "n_embd": 64, "vocab_size": t.VOCAB, "initializer_range": 0.1}
-        folder = t.make_model(tmp_path, GPT2Config(**sizes, bos_token_id=t.START, eos_token_id=t.END))
-    models = {version: adapted(folder, lora, version) for version in (1, 2, 3)}
-    async with serving(folder, lora) as proven:
-        await proven.update(adapter_buckets(models[1]), 1, probe_of(models[1]))
-        requests = asyncio.gather(*(proven.generate(PROMPT, SamplingConfig(max_tokens=30), seed) for seed in range(4)))
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        pytest.param(None, {}, id="all layers"),
+        pytest.param(None, {"targets": ["q_proj", "1.mlp.up_proj"]}, id="some layers"),
+        pytest.param(GPT2, {}, id="transposed layers"),
+        pytest.param(None, {"quantize": "nf4"}, id="nf4"),
+    ],
+)
+async def test_adapters_loaded_in_mid_generation_give_pefts_logprobs(tiny, tmp_path, architecture, settings):
+    lora = LORA.model_copy(update=settings)
+    folder = tiny if architecture is None else t.make_model(tmp_path, architecture)
+    models = {version: adapted(folder, lora, seed=version) for version in (1, 2, 3)}
+    async with serving(folder, lora) as verified:
+        await load_adapter(verified, models[1], 1)
+        sampling = SamplingConfig(max_tokens=30)
+        requests = asyncio.gather(*(verified.generate(PROMPT, sampling, seed) for seed in range(4)))
         for version in (2, 3):
-            await proven.generate([5], SamplingConfig(max_tokens=2), 0)
-            await proven.update(adapter_buckets(models[version]), version, probe_of(models[version]))
-        replies = await requests
-    assert {version for reply in replies for version in reply.versions} == {1, 2, 3}
-    assert max(t.worst_gap(models, PROMPT + r.token_ids.tolist(), r.logprobs, r.versions, 1.0) for r in replies) < 1e-3
+            await verified.generate([5], SamplingConfig(max_tokens=2), 0)  # Lets the other requests decode for a while.
+            await load_adapter(verified, models[version], version)
+        completions = await requests
+
+    versions = set()
+    for completion in completions:
+        versions.update(completion.versions.tolist())
+        assert logprob_gap(models, PROMPT, completion, 1.0) < 1e-3
+    assert versions == {1, 2, 3}
 
 
-async def test_in_bf16_an_adapter_gives_the_same_bits_after_many_others(tiny):
-    first, other = (adapter_buckets(adapted(tiny, LORA, seed), torch.bfloat16) for seed in (1, 2))
-    async with serving(tiny, dtype=torch.bfloat16) as proven:
-        scores = []
+async def test_in_bf16_an_adapter_gives_the_same_bits_after_many_other_updates(tiny):
+    first = adapter_buckets(adapted(tiny, LORA, seed=1), torch.bfloat16)
+    other = adapter_buckets(adapted(tiny, LORA, seed=2), torch.bfloat16)
+    scores = []
+    async with serving(tiny, dtype=torch.bfloat16) as verified:
         for version, buckets in enumerate([first, other] * 10 + [first], 1):
-            await proven.update(buckets, version, None)
-            scores.append(await proven.engine.score(PROMPT[:8]))
-    assert scores[0] == scores[-1] != scores[1]
+            await verified.update(buckets, version, probe=None)
+            scores.append(await verified.engine.score(PROMPT[:8]))
+    assert scores[-1] == scores[0]
+    assert scores[1] != scores[0]
 
 
 @pytest.mark.parametrize("change", [0, 2**-11, -(2**-11)])
 def test_a_change_below_the_resolution_of_bf16_survives_the_merge_on_average(change):
     base = torch.tensor([1.5, -1.5], dtype=torch.bfloat16).repeat(300, 150)  # Here bf16 moves in steps of 2**-7.
-    adapter = dict(zip(factor_names("layer"), (torch.ones(1, 300), torch.full((300, 1), change)), strict=True))
-    ((_, merged),) = merge([("layer.weight", base)], adapter, 1.0, [], base.device)
-    moved = merged.float() - base.float()
-    assert moved.mean().item() == pytest.approx(change, rel=0.05)
-    assert moved.abs().max().item() == (2**-7 if change else 0)
+    a_name, b_name = factor_names("layer")
+    adapter = {a_name: torch.ones(1, 300), b_name: torch.full((300, 1), change)}
+    merged = dict(merge([("layer.weight", base)], adapter, scale=1.0, transposed=[], device=base.device))
+    difference = merged["layer.weight"].float() - base.float()
+    assert difference.mean().item() == pytest.approx(change, rel=0.05)
+    assert difference.abs().max().item() == (2**-7 if change else 0)
 
 
 async def test_an_adapter_that_is_not_the_learners_is_refused(tiny):
-    right = adapted(tiny, LORA, 1)
-    wrong = {
-        "missing": adapter_buckets(right)[1:],
+    learners = adapted(tiny, LORA, seed=1)
+    buckets_by_fault = {
+        "missing": adapter_buckets(learners)[1:],
         "unknown": t.buckets_of(t.load_plain(tiny)),
-        "misshapen": adapter_buckets(adapted(tiny, LoraConfig(rank=2), 1)),
-        "does not score": adapter_buckets(adapted(tiny, LORA, 2)),
+        "misshapen": adapter_buckets(adapted(tiny, LoraConfig(rank=2), seed=1)),
+        "does not score": adapter_buckets(adapted(tiny, LORA, seed=2)),
     }
-    async with serving(tiny) as proven:
-        for fault, buckets in wrong.items():
+    async with serving(tiny) as verified:
+        for fault, buckets in buckets_by_fault.items():
             with pytest.raises(WeightsError, match=fault):
-                await proven.update(buckets, 1, probe_of(right))
+                await verified.update(buckets, 1, probe_of(learners, PROMPT))
 
 
 @pytest.mark.parametrize("target", ["query", "proj", "lm_head", "embed_tokens"])
-def test_a_target_that_is_no_linear_layer_of_the_body_is_the_users_error(tiny, target):
+def test_a_target_that_names_no_adaptable_layer_is_the_users_error(tiny, target):
+    spec = t.spec_of(tiny, lora=LoraConfig(rank=4, targets=["q_proj", target]))
     with pytest.raises(UserError, match=f"lora.targets: .* '{target}' .* down_proj, gate_proj"):
-        t.spec_of(tiny, lora=LoraConfig(rank=4, targets=["q_proj", target])).shapes()
+        spec.shapes()

@@ -1,3 +1,5 @@
+"""Models that come with their own Python code."""
+
 import json
 import shutil
 from pathlib import Path
@@ -18,7 +20,7 @@ from tests.tiny import END, VOCAB, make_tokenizer
 
 @pytest.fixture
 def custom(tmp_path, monkeypatch):
-    """A model folder with code, which leaves the file `ran` when it is imported."""
+    """A model folder with code that creates the file `ran` when it is imported."""
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = tmp_path / "custom"
     make_tokenizer().save_pretrained(folder)
@@ -47,13 +49,15 @@ async def test_a_trusted_model_trains_and_is_saved_with_its_code(configure, cust
     assert [row["logprob_gap"] < 1e-3 for row in metrics(config)] == [True, True]
     assert weight_distance(custom, config.output / "model") > 1e-3
     shutil.rmtree(custom)
-    assert type(ModelSpec(config.output / "model", trust_remote_code=True).load(torch.float32)).__name__ == "Averager"
+    saved = ModelSpec(config.output / "model", trust_remote_code=True).load(torch.float32)
+    assert type(saved).__name__ == "Averager"
 
 
-def test_the_hub_gives_the_code_only_when_it_is_trusted(custom, tmp_path, monkeypatch):
-    cache, downloads = tmp_path / "cache", []
+def test_a_models_code_is_downloaded_only_when_it_is_trusted_and_only_once(custom, tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    downloads = []
 
-    def hub(model, local_files_only=False, **patterns):
+    def fake_snapshot_download(model, local_files_only=False, **patterns):
         """A stand-in for the hub and its cache, with the library's own file filter."""
         if not local_files_only:
             downloads.append(model)
@@ -64,6 +68,7 @@ def test_the_hub_gives_the_code_only_when_it_is_trusted(custom, tmp_path, monkey
             raise LocalEntryNotFoundError(model)
         return cache
 
-    monkeypatch.setattr("rlray.models.hub.snapshot_download", hub)
+    monkeypatch.setattr("rlray.models.hub.snapshot_download", fake_snapshot_download)
     has_code = [(model_folder("a/b", trust) / "averager.py").exists() for trust in (False, False, True, True)]
-    assert (has_code, len(downloads)) == ([False, False, True, True], 2)
+    assert has_code == [False, False, True, True]
+    assert len(downloads) == 2

@@ -12,7 +12,7 @@ from rlray.models.spec import ModelSpec
 from tests.runs import episodes, metrics, train
 from tests.tiny import CHATML, END, END_OF_TEXT, make_tokenizer
 
-SHORT = {"steps": 1}
+ONE_STEP = {"steps": 1}
 
 
 @pytest.fixture
@@ -28,24 +28,31 @@ def base(tiny, tmp_path):
 
 
 def prompts_of(config):
-    segments = (row["segments"][0] for row in episodes(config))
-    return [make_tokenizer().decode(s["token_ids"][: s["loss_mask"].index(True)]) for s in segments]
+    """The first prompt of each episode of a run, as text."""
+    tokenizer = make_tokenizer()
+    prompts = []
+    for episode in episodes(config):
+        segment = episode["segments"][0]
+        prompt_length = segment["loss_mask"].index(True)
+        prompts.append(tokenizer.decode(segment["token_ids"][:prompt_length]))
+    return prompts
 
 
-async def test_a_run_uses_the_file_and_its_arguments_and_saves_the_template(configure, dataset, base, tmp_path):
+async def test_a_run_uses_a_template_file_with_its_arguments_and_saves_it(configure, dataset, base, tmp_path):
     template = "{{ greeting }}\n" + CHATML
     (tmp_path / "chat.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")
     chat = {"template": tmp_path / "chat.jinja", "arguments": {"greeting": "Hello"}}
-    config = configure(model=base, env=dataset([{"prompt": "a"}] * 2), chat=chat, train=SHORT)
+    config = configure(model=base, env=dataset([{"prompt": "a"}] * 2), chat=chat, train=ONE_STEP)
     assert await train(config)
     assert set(prompts_of(config)) == {"Hello\n<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n"}
     saved = ModelSpec(config.output / "model")
     assert saved.tokenizer.chat_template == template
-    assert (ModelSpec(base).stop_ids, saved.stop_ids) == ({END_OF_TEXT}, {END_OF_TEXT, END})
+    assert ModelSpec(base).stop_ids == {END_OF_TEXT}
+    assert saved.stop_ids == {END_OF_TEXT, END}
 
 
-async def test_a_base_model_trains_on_plain_text_once_told_to(configure, dataset, base):
-    settings = {"model": base, "env": dataset([{"prompt": "2 + 2 ="}] * 2), "train": SHORT}
+async def test_a_base_model_trains_only_once_its_template_is_set_to_plain(configure, dataset, base):
+    settings = {"model": base, "env": dataset([{"prompt": "2 + 2 ="}] * 2), "train": ONE_STEP}
     config = configure(**settings, chat={"template": "plain"})
     with pytest.raises(UserError, match=r"Set chat\.template to plain"):
         Renderer(ModelSpec.from_config(configure(**settings)).tokenizer)
@@ -71,6 +78,6 @@ def test_a_bad_template_file_is_explained(tiny, tmp_path, content, message):
         Renderer(ModelSpec(tiny, chat_template=str(tmp_path / "chat.jinja")).tokenizer)
 
 
-def test_an_argument_that_rlray_sets_is_refused(configure):
+def test_a_template_argument_that_rlray_sets_is_refused(configure):
     with pytest.raises(ValidationError, match="add_generation_prompt is set by rlray"):
         configure(chat={"arguments": {"add_generation_prompt": False}})
