@@ -1,4 +1,4 @@
-"""The model as the user's agent sees it."""
+"""`rlray.LLM`: the model and the tools, as the user's agent sees them."""
 
 import asyncio
 import copy
@@ -9,20 +9,27 @@ from rlray.data.history import History, Message, user
 from rlray.errors import LimitError
 
 T = TypeVar("T")
+# Samples a reply to a conversation, with at most so many tokens.
 Chat = Callable[[History, int | None], Awaitable[Message]]
-Answer = Callable[[Message], Awaitable[list[Message]]]
+# Runs a reply's tool calls, and returns their results.
+CallTools = Callable[[Message], Awaitable[list[Message]]]
 
 
 class LLM:
-    """An agent's second argument. Its methods may be awaited concurrently, from any event loop."""
+    """An agent's second argument. Its methods may be awaited concurrently, from any event loop.
 
-    def __init__(self, chat: Chat, answer: Answer, tools: Iterable[dict[str, Any]]) -> None:
-        self._chat, self._answer, self._home = chat, answer, asyncio.get_running_loop()
-        self._calls: set[asyncio.Task[Any]] = set()
-        self._failure: Exception | None = None
-        self._over = False
+    It checks each call's arguments, and passes the call to the generator's event loop, on which it was created.
+    """
+
+    def __init__(self, chat: Chat, call_tools: CallTools, tools: Iterable[dict[str, Any]]) -> None:
         self.tools = copy.deepcopy(list(tools))
         """The schemas of `env.tools`."""
+        self._chat = chat
+        self._call_tools = call_tools
+        self._generator_loop = asyncio.get_running_loop()
+        self._calls_in_progress: set[asyncio.Task[Any]] = set()
+        self._first_failure: Exception | None = None
+        self._closed = False
 
     async def chat(
         self,
@@ -30,11 +37,11 @@ class LLM:
         tools: Iterable[dict[str, Any]] | None = None,
         max_tokens: int | None = None,
     ) -> Message:
-        """The model's reply to any conversation. Raises LimitError if the context or a budget leaves no room."""
+        """Returns the model's reply to any conversation. Raises LimitError if the context or a budget is used up."""
         if tools is None:
             tools = messages.tools if isinstance(messages, History) else ()
         given = [user(messages)] if isinstance(messages, str) else messages
-        # Read anew: that checks them, and shares nothing that the agent could change later.
+        # Building the messages anew checks them, and shares nothing that the agent could change later.
         dicts = [each.to_dict() if isinstance(each, Message) else copy.deepcopy(each) for each in given]
         history = History.from_dicts(dicts, copy.deepcopy(list(tools)))
         if not dicts:
@@ -43,40 +50,41 @@ class LLM:
             raise ValueError(f"each tool should be a JSON schema with a name, got {history.tools!r:.160}")
         if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens > 0):
             raise ValueError(f"max_tokens should be a whole number from 1, not {max_tokens!r}")
-        return await self._at_home(self._chat, history, max_tokens)
+        return await self._on_generator_loop(self._chat, history, max_tokens)
 
     async def call_tools(self, reply: Message) -> list[Message]:
-        """Runs a reply's calls of `env.tools`, and gives their results to append after it."""
+        """Runs a reply's calls of `env.tools`, and returns the results to append after it."""
         if not isinstance(reply, Message):
             raise TypeError(f"call_tools takes a reply of chat, not {reply!r:.80}")
-        return await self._at_home(self._answer, reply)
+        return await self._on_generator_loop(self._call_tools, reply)
 
-    async def _at_home(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._call(function, *arguments), self._home))
+    async def _on_generator_loop(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        future = asyncio.run_coroutine_threadsafe(self._tracked_call(function, *arguments), self._generator_loop)
+        return await asyncio.wrap_future(future)
 
-    async def _call(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+    async def _tracked_call(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         task = asyncio.current_task()
-        if self._over or task is None:
+        if self._closed or task is None:
             raise asyncio.CancelledError
-        self._calls.add(task)
+        self._calls_in_progress.add(task)
         try:
             return await function(*arguments)
         except Exception as error:
-            if not isinstance(error, LimitError):
-                self._failure = self._failure or error
+            if self._first_failure is None and not isinstance(error, LimitError):
+                self._first_failure = error
             raise
         finally:
-            self._calls.remove(task)
+            self._calls_in_progress.remove(task)
 
     async def __aenter__(self) -> "LLM":
         return self
 
-    async def __aexit__(self, kind: type | None, *_: object) -> None:
-        """Ends the calls that the agent left behind. One that failed is the episode's failure, caught or not."""
-        self._over = True
-        for call in self._calls:
+    async def __aexit__(self, error_type: type | None, *_: object) -> None:
+        """Cancels the calls that the agent left behind. A failed call fails the episode, caught or not."""
+        self._closed = True
+        for call in self._calls_in_progress:
             call.cancel()
-        if self._calls:
-            await asyncio.wait(self._calls)
-        if self._failure and kind is not asyncio.CancelledError:
-            raise self._failure
+        if self._calls_in_progress:
+            await asyncio.wait(self._calls_in_progress)
+        if self._first_failure and error_type is not asyncio.CancelledError:
+            raise self._first_failure

@@ -1,1 +1,1 @@
-"""OpenEnv, spoken over its wire protocol: the openenv package cannot be installed beside vLLM."""
+"""A client for OpenEnv servers. It speaks the wire protocol itself: `openenv` cannot be installed beside vLLM."""

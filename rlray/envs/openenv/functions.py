@@ -1,6 +1,6 @@
-"""The user's `render` and `parse`. They run in worker processes, so that one that hangs can be killed.
+"""Runs the user's `env.render` and `env.parse` in worker processes, so that one that hangs can be killed.
 
-Run as a module, this is the worker.
+Run as a module, this file is the worker.
 """
 
 import json
@@ -18,17 +18,22 @@ WORKERS = 2
 
 
 class UserFunctions:
+    """The generator's side of the workers. If the config names neither function, no worker is started."""
+
     def __init__(self, config: OpenEnvConfig) -> None:
-        self._names = {key: name for key, name in (("render", config.render), ("parse", config.parse)) if name}
-        self._pool = Pool(__name__, self._names, WORKERS, f"env.{' or env.'.join(self._names)}")
+        configured = {"render": config.render, "parse": config.parse}
+        self._names = {key: name for key, name in configured.items() if name}
+        label = " or ".join(f"env.{key}" for key in self._names)
+        self._pool = Pool(__name__, self._names, WORKERS, label)
         self._timeout = config.step_timeout
 
     async def start(self) -> None:
-        """Fails with a UserError if a function cannot be imported."""
+        """Starts the workers. Raises a UserError if a function cannot be imported."""
         if self._names:
             await self._pool.start()
 
     async def render(self, observation: dict[str, Any]) -> str:
+        """Returns the text that `env.render` makes of an observation."""
         match await self._call("render", observation):
             case str(text):
                 return text.encode(errors="replace").decode()
@@ -36,6 +41,7 @@ class UserFunctions:
                 raise TaskError(f"env.render should return text, not {other!r:.80}")
 
     async def parse(self, reply: str) -> list[dict[str, Any]]:
+        """Returns the actions that `env.parse` finds in a reply. Raises an ActionError if it finds none."""
         match await self._call("parse", reply):
             case None | []:
                 raise ActionError("That is not a valid action.")
@@ -64,19 +70,24 @@ class UserFunctions:
 
 
 class FunctionService(Service):
+    """The worker's side: it imports the functions and calls them."""
+
     def load(self, functions: dict[str, str]) -> None:
         self._functions = {key: find_callable(f"env.{key}", name) for key, name in functions.items()}
 
     def answer(self, request: dict[str, Any]) -> None:
-        self.reply(request, _answer(request["key"], self._functions[request["key"]], request["argument"]))
+        key = request["key"]
+        self.reply(request, _call_function(key, self._functions[key], request["argument"]))
 
 
-def _answer(key: str, function: Callable[[Any], Any], argument: Any) -> dict[str, Any]:
+def _call_function(key: str, function: Callable[[Any], Any], argument: Any) -> dict[str, Any]:
     try:
-        return {"value": json.loads(json.dumps(function(argument)))}  # What is no JSON must not be sent as its repr.
+        # The round trip makes a value that is not JSON an error. It would otherwise be sent as its repr.
+        return {"value": json.loads(json.dumps(function(argument)))}
     except Exception as error:  # noqa: BLE001 - Whatever the user's function raises goes back to the user.
-        refused = key == "parse" and isinstance(error, ValueError)
-        return {"refusal": str(error)} if refused else {"error": traceback.format_exc()}
+        if key == "parse" and isinstance(error, ValueError):
+            return {"refusal": str(error)}  # The model is told this.
+        return {"error": traceback.format_exc()}
 
 
 if __name__ == "__main__":

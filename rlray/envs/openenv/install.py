@@ -1,4 +1,4 @@
-"""A virtual environment for each OpenEnv server: the `openenv` package cannot be installed beside vLLM."""
+"""Makes a virtual environment for each OpenEnv server, since `openenv` cannot be installed beside vLLM."""
 
 import hashlib
 import logging
@@ -19,39 +19,54 @@ INSTALL_TIMEOUT = 1800
 
 
 def server_python(folder: Path) -> Path:
-    """The interpreter of a virtual environment with the server's requirements. It is made on first use."""
+    """Returns the interpreter of a cached virtual environment with a server's requirements, made on first use."""
     requirements = _requirements(folder)
-    own = folder.resolve() if re.search(r"^\s*[.-]", requirements, re.MULTILINE) else ""  # They may name its files.
-    key = hashlib.sha256(f"{sys.base_prefix}\n{sys.version}\n{requirements}{own}".encode()).hexdigest()[:16]
-    venv = cache_folder() / "servers" / key
-    python, done = venv / "bin" / "python", venv / "installed"
+    venv = cache_folder() / "servers" / _cache_key(folder, requirements)
     venv.parent.mkdir(parents=True, exist_ok=True)
+    marker = venv / "installed"
     try:
         with FileLock(venv.with_suffix(".lock"), timeout=INSTALL_TIMEOUT):
-            if not done.exists():
+            if not marker.exists():
                 logger.info("Installing the server's packages in %s (once)", venv)
-                _install([sys.executable, "-m", "venv", "--clear", venv], folder)
-                listed = (venv if (folder / "pyproject.toml").is_file() else folder.absolute()) / "requirements.txt"
-                (venv / "requirements.txt").write_text(requirements)
-                _install([python, "-m", "pip", "install", "--no-cache-dir", "-r", listed], folder)
-                done.touch()
+                _create_venv(venv, folder, requirements)
+                marker.touch()
     except (Timeout, subprocess.TimeoutExpired):
         raise RunError(f"Installing the server's packages in {venv} took more than {INSTALL_TIMEOUT} s") from None
-    return python
+    return venv / "bin" / "python"
+
+
+def _cache_key(folder: Path, requirements: str) -> str:
+    """Servers with the same requirements share a virtual environment, unless those may name the server's own files."""
+    has_path_or_option = re.search(r"^\s*[.-]", requirements, re.MULTILINE)
+    location = folder.resolve() if has_path_or_option else ""
+    identity = f"{sys.base_prefix}\n{sys.version}\n{requirements}{location}"
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+
+def _create_venv(venv: Path, folder: Path, requirements: str) -> None:
+    _run_installer([sys.executable, "-m", "venv", "--clear", venv], folder)
+    requirements_file = venv / "requirements.txt"
+    requirements_file.write_text(requirements)
+    if not (folder / "pyproject.toml").is_file():
+        requirements_file = folder.absolute() / "requirements.txt"  # It may name files beside it.
+    _run_installer([venv / "bin" / "python", "-m", "pip", "install", "--no-cache-dir", "-r", requirements_file], folder)
 
 
 def _requirements(folder: Path) -> str:
-    if (project := folder / "pyproject.toml").is_file():
+    """Returns a server's requirements, one to a line."""
+    project = folder / "pyproject.toml"
+    if project.is_file():
         try:
             return "\n".join(tomllib.loads(project.read_text())["project"]["dependencies"])
         except (tomllib.TOMLDecodeError, KeyError):
             raise UserError(f"env.server: cannot read project.dependencies in {project}") from None
-    if (listed := folder / "requirements.txt").is_file():
-        return listed.read_text().strip()
+    requirements_file = folder / "requirements.txt"
+    if requirements_file.is_file():
+        return requirements_file.read_text().strip()
     raise UserError(f"env.server: {folder} has neither a pyproject.toml nor a requirements.txt")
 
 
-def _install(command: list[str | Path], folder: Path) -> None:
+def _run_installer(command: list[str | Path], folder: Path) -> None:
     result = subprocess.run(
         command, cwd=folder, env=inherited_variables(), capture_output=True, text=True, timeout=INSTALL_TIMEOUT
     )
@@ -60,9 +75,10 @@ def _install(command: list[str | Path], folder: Path) -> None:
 
 
 def inherited_variables() -> dict[str, str]:
+    """Returns the environment variables for a server or its installer, without our import path and Ray's token."""
     inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAY_AUTH_TOKEN")}
     return inherited | {"GRADIO_ANALYTICS_ENABLED": "False", "PYTHONDONTWRITEBYTECODE": "1"}
 
 
-def last_lines(text: str, lines: int) -> str:
-    return "\n".join(text.strip().splitlines()[-lines:])
+def last_lines(text: str, count: int) -> str:
+    return "\n".join(text.strip().splitlines()[-count:])

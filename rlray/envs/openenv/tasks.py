@@ -1,4 +1,4 @@
-"""An OpenEnv server's tasks: reset seeds, a dataset's rows, or the server's own list."""
+"""The tasks for an OpenEnv server: reset seeds, a dataset's rows, or the server's own list."""
 
 import contextlib
 import hashlib
@@ -18,71 +18,94 @@ from rlray.tasks.seeds import FIRST_EVAL_SEED, SeededTasks
 
 
 def openenv_tasks(config: OpenEnvConfig, seed: int) -> TaskSource:
-    """With `split`, the server must be up."""
+    """Returns the task source of an `openenv` section. With `env.split`, the server must be up."""
     if config.split:
         return ServerTasks(config, seed)
     if not config.path:
         return SeededTasks(seed)
     tasks = DatasetTasks(config, seed)
     columns = list(tasks.task_at(0).payload)
-    if missing := [name for name in config.reset_columns or () if name not in columns]:
-        raise UserError(f"env.reset_columns: {config.path} has no column {missing[0]!r}, only {columns}")
+    for name in config.reset_columns or ():
+        if name not in columns:
+            raise UserError(f"env.reset_columns: {config.path} has no column {name!r}, only {columns}")
     return tasks
 
 
 def reset_arguments(config: OpenEnvConfig, task: Task) -> dict[str, Any]:
-    """A task's own values win, its seed among them."""
+    """Returns the arguments of a task's reset: `env.reset`, a seed, and the task's columns, which override both."""
     names = task.payload if config.reset_columns is None else config.reset_columns
-    own = {name: task.payload[name] for name in names if task.payload.get(name) is not None}
-    return config.reset | {"seed": task.seed % (2 * FIRST_EVAL_SEED)} | own
+    columns = {name: task.payload[name] for name in names if task.payload.get(name) is not None}
+    return config.reset | {"seed": task.seed % (2 * FIRST_EVAL_SEED)} | columns
 
 
 class ServerTasks:
     """The entries of the server's task list, in shuffled epochs. Each entry is a set of reset arguments."""
 
     def __init__(self, config: OpenEnvConfig, seed: int) -> None:
-        self._seed, self._split = seed, config.split
-        self._training, self._evaluation = (
-            from_any_replica(config, partial(_listed_by_server, config, split)) if split else []
-            for split in (config.split, config.eval_split)
-        )
-        self._columns = dict.fromkeys(name for entry in self._training + self._evaluation for name in entry)
-        self.fingerprint = f"listed:{seed}:{hashlib.sha256(json.dumps(self._training).encode()).hexdigest()}"
+        self._seed = seed
+        self._split = config.split
+        self._training = _split_entries(config, config.split)
+        self._evaluation = _split_entries(config, config.eval_split)
+        self._empty_columns: dict[str, Any] = {}
+        """Every column of any entry, as None, so that all tasks have the same columns."""
+        for entry in self._training + self._evaluation:
+            self._empty_columns.update(dict.fromkeys(entry))
+        digest = hashlib.sha256(json.dumps(self._training).encode()).hexdigest()
+        self.fingerprint = f"listed:{seed}:{digest}"
 
     def task_at(self, index: int) -> Task:
-        epoch, place = divmod(index, len(self._training))
-        number = shuffled(place, len(self._training), self._seed, epoch)
+        epoch, position = divmod(index, len(self._training))
+        number = shuffled(position, len(self._training), self._seed, epoch)
         seed = derive_seed(self._seed, epoch, number) % FIRST_EVAL_SEED
-        return Task(str(number), seed, self._columns | self._training[number])
+        return Task(str(number), seed, self._empty_columns | self._training[number])
 
     def held_out(self, count: int) -> list[Task]:
-        entries = enumerate(self._evaluation[:count])
-        return [Task(f"eval-{number}", FIRST_EVAL_SEED + number, self._columns | entry) for number, entry in entries]
+        return [
+            Task(f"eval-{number}", FIRST_EVAL_SEED + number, self._empty_columns | entry)
+            for number, entry in enumerate(self._evaluation[:count])
+        ]
 
     def preflight_tasks(self, longest: int | None) -> Iterator[tuple[str, Task]]:
-        yield f"task {self.task_at(0).id} of the split {self._split}", self.task_at(0)
+        task = self.task_at(0)
+        yield f"task {task.id} of the split {self._split}", task
 
     def __str__(self) -> str:
         return f"{len(self._training)} in the server's split {self._split}"
 
 
-def _listed_by_server(config: OpenEnvConfig, split: str, url: str, headers: Mapping[str, str]) -> list[dict[str, Any]]:
-    """A task is chosen by `split` and `index`. Some servers want a field of their listing instead, so both go."""
+def _split_entries(config: OpenEnvConfig, split: str | None) -> list[dict[str, Any]]:
+    """Returns the reset arguments of each task in one of the server's splits.
+
+    A reset selects a task by `split` and `index`. Some servers want a field of their listing instead, so both are sent.
+    """
+    if not split:
+        return []
+    listed, count = from_any_replica(config, partial(_fetch_task_list, config, split))
+    if not listed and not count:
+        raise UserError(f"env.split: the server lists no tasks in {split!r}")
+    entries = []
+    for index in range(max(count, len(listed))):
+        entry: dict[str, Any] = {"split": split, "index": index}
+        if index < len(listed) and isinstance(listed[index], dict):
+            entry |= {name: value for name, value in listed[index].items() if name not in RESERVED}
+        entries.append(entry)
+    return entries
+
+
+def _fetch_task_list(config: OpenEnvConfig, split: str, url: str, headers: Mapping[str, str]) -> tuple[list[Any], int]:
+    """Returns the tasks that the server lists in a split, and how many it says there are. Either may be missing."""
     ask = partial(fetch, url, headers=headers, timeout=config.step_timeout)
+    listed = []
+    count = 0
     try:
         route = "/" + quote(ask("/list_environments")[0], safe="")
         names = [each["name"] for each in ask(f"{route}/splits")]
         if split not in names:
             raise UserError(f"env.split: the server has no split {split!r}, only {names}")
-        tasks, count = [], 0
         with contextlib.suppress(RefusedError):
-            tasks = ask(f"{route}/tasks", body={"split": split})["tasks"]
+            listed = list(ask(f"{route}/tasks", body={"split": split})["tasks"])
         with contextlib.suppress(RefusedError):  # The list of a large split may be only its start.
             count = int(ask(f"{route}/num_tasks", body={"split": split})["num_tasks"])
     except (RefusedError, LookupError, TypeError):
         raise UserError(f"env.split: the server at {url} has no task list") from None
-    if not (tasks or count):
-        raise UserError(f"env.split: the server lists no tasks in {split!r}")
-    own = [{k: v for k, v in task.items() if k not in RESERVED} if isinstance(task, dict) else {} for task in tasks]
-    own += [{}] * (count - len(own))
-    return [{"split": split, "index": index} | task for index, task in enumerate(own)]
+    return listed, count

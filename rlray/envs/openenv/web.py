@@ -1,4 +1,4 @@
-"""A server's addresses, the headers that admit us, and what it tells over plain HTTP."""
+"""A server's URLs, the headers that authenticate us, and requests over plain HTTP."""
 
 import http.client
 import json
@@ -35,26 +35,35 @@ def socket_url(url: str) -> str:
 
 
 def secret_headers(config: OpenEnvConfig) -> dict[str, str]:
-    for name in (name for text in config.headers.values() for name in VARIABLE.findall(text)):
-        check_secret("env.headers", name, in_header=True)
-    return {key: VARIABLE.sub(lambda name: os.environ[name[1]].strip(), text) for key, text in config.headers.items()}
+    """Returns `env.headers` with each `${NAME}` replaced by the value of that environment variable."""
+    headers = {}
+    for key, template in config.headers.items():
+        for name in VARIABLE.findall(template):
+            check_secret("env.headers", name, in_header=True)
+        headers[key] = VARIABLE.sub(lambda found: os.environ[found[1]].strip(), template)
+    return headers
 
 
 def fetch(url: str, route: str, headers: Mapping[str, str], body: Any = None, timeout: float = 10) -> Any:
-    """The JSON at `route`, by POST if there is a `body`. Raises ConnectionError if there is none."""
+    """Returns the JSON at `route`, by POST if there is a `body`.
+
+    Raises a RefusedError if the server rejects the request, and a plain ConnectionError if it seems to be down.
+    """
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(http_url(url) + route, data, {"Content-Type": "application/json"})
     for name, value in headers.items():
         request.add_unredirected_header(name, value)  # A redirect may lead to another host.
     problem = f"No OpenEnv server answers at {url}: {request.get_method()} {route} gave"
     try:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_loopback(url) else None))
+        proxies = urllib.request.ProxyHandler({} if is_loopback(url) else None)  # None means the environment's.
+        opener = urllib.request.build_opener(proxies)
         with opener.open(request, timeout=timeout) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
+        if error.code in (429, 502, 503, 504):  # The server is overloaded, or a proxy cannot reach it.
+            raise ConnectionError(f"{problem} {error}") from None
         advice = ". Check env.headers" if error.code in (401, 403) else ""
-        kind = ConnectionError if error.code in (429, 502, 503, 504) else RefusedError
-        raise kind(f"{problem} {error}{advice}") from None
+        raise RefusedError(f"{problem} {error}{advice}") from None
     except (OSError, http.client.HTTPException, ValueError) as error:
         raise ConnectionError(f"{problem} {error}") from None
 
@@ -67,14 +76,15 @@ def fetch_action_schema(url: str, headers: Mapping[str, str]) -> dict[str, Any]:
 
 
 def from_any_replica(config: OpenEnvConfig, ask: Callable[[str, Mapping[str, str]], T]) -> T:
-    """Asks one replica after the other, for up to `connect_timeout`."""
-    headers, deadline = secret_headers(config), time.monotonic() + config.connect_timeout
+    """Calls `ask(url, headers)` on one replica after the other until one answers, for up to `env.connect_timeout`."""
+    headers = secret_headers(config)
+    deadline = time.monotonic() + config.connect_timeout
     while True:
         for url in config.url:
             try:
                 return ask(url, headers)
             except ConnectionError as error:
-                cause = error
+                last_error = error
         if time.monotonic() > deadline:
-            raise RunError(str(cause))
+            raise RunError(str(last_error))
         time.sleep(0.5)
