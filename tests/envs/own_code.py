@@ -42,14 +42,20 @@ def misbehave(fault):
 
 
 class Count(Env):
-    """Each step earns its number. It ends at `goal`."""
+    """Each step earns the number in its reply, until the total is `goal`. Each `close` adds an x to `close_log`."""
 
-    def __init__(self, goal=11, fault=None, closed=None, lucky=False):
-        self.goal, self.fault, self.closed, self.lucky, self.total = goal, fault, closed, lucky, 0
+    def __init__(self, goal=11, fault=None, close_log=None, lucky=False):
+        self.goal = goal
+        self.fault = fault
+        self.close_log = close_log
+        self.lucky = lucky
+        """Ignores the seed, so that the episodes of a group begin differently."""
+        self.total = 0
 
     def opening(self, task):
         task.payload["touched"] = True
-        return History([user(f"Count {random.random() if self.lucky else task.payload.get('name', task.seed)}")])
+        name = random.random() if self.lucky else task.payload.get("name", task.seed)
+        return History([user(f"Count {name}")])
 
     def answer(self, reply):
         misbehave(self.fault)
@@ -72,16 +78,19 @@ class Count(Env):
         return self.answer(reply)
 
     def close(self):
-        if self.closed:
-            with Path(self.closed).open("a") as file:
+        if self.close_log:
+            with Path(self.close_log).open("a") as file:
                 file.write("x")
 
 
 class PlainCount(Count):
-    reset, step = Count.opening, Count.answer
+    """Count with plain methods in place of async ones."""
+
+    reset = Count.opening
+    step = Count.answer
 
 
-class Rendezvous(PlainCount):
+class WaitsForThree(PlainCount):
     """Its step blocks until three episodes are in it."""
 
     barrier = threading.Barrier(3, timeout=30)
@@ -91,7 +100,7 @@ class Rendezvous(PlainCount):
         return Outcome(reward=1, done=True)
 
 
-class Half(Count):
+class HalfAsync(Count):
     step = Count.answer
 
 
@@ -101,10 +110,12 @@ class Stepless(Env):
 
 
 class Corridor:
-    """Gymnasium's interface. `old` gives the one without `truncated`."""
+    """A Gymnasium-style environment. With `old` it has Gym's interface, without `truncated`."""
 
     def __init__(self, limit=9, old=False):
-        self.limit, self.old, self.steps = limit, old, 0
+        self.limit = limit
+        self.old = old
+        self.steps = 0
 
     def reset(self, *, seed=None, options=None):
         self.left = (options or {}).get("length", 2)
@@ -112,9 +123,14 @@ class Corridor:
 
     def step(self, action):
         self.steps += 1
-        self.left -= action == "go"
-        ends = [not self.left] if self.old else [not self.left, self.steps >= self.limit]
-        return {"left": self.left}, float(not self.left), *ends, {"steps": self.steps}
+        if action == "go":
+            self.left -= 1
+        arrived = self.left == 0
+        observation = {"left": self.left}
+        info = {"steps": self.steps}
+        if self.old:
+            return observation, float(arrived), arrived, info
+        return observation, float(arrived), arrived, self.steps >= self.limit, info
 
 
 async def compacting(task, llm):
@@ -125,8 +141,8 @@ async def compacting(task, llm):
     helpers = await asyncio.gather(*(llm.chat(f"Help {n}: {second.content}") for n in range(2)))
     messages = [user(f"Summary: {helpers[0].content}{helpers[1].content}"), second, user("Well?")]
     messages += [await llm.chat(messages), user("Finally?")]
-    share = ascii_share((await llm.chat(messages)).content + second.content)
-    return {"reward": share, "length": len(messages)}
+    last = await llm.chat(messages)
+    return {"reward": ascii_share(last.content + second.content), "length": len(messages)}
 
 
 async def asking(task, llm, returns=None, calls=1, fault=None):
@@ -136,18 +152,21 @@ async def asking(task, llm, returns=None, calls=1, fault=None):
     return returns
 
 
-async def sharing(task, llm):
+async def concurrent(task, llm):
+    """Makes five calls at once. Its reward is -1 if the last one met a limit."""
     replies = await asyncio.gather(*(llm.chat("Say") for _ in range(5)), return_exceptions=True)
     return -1 if isinstance(replies[-1], LimitError) else 1
 
 
 async def overflowing(task, llm):
+    """Overflows the context inside a TaskGroup, and does not catch the error."""
     await llm.chat("short")
     async with asyncio.TaskGroup() as group:
         group.create_task(llm.chat("x" * 600))
 
 
 async def swallowing(task, llm):
+    """Ignores a failure of its second call."""
     await llm.chat("one")
     with contextlib.suppress(Exception):
         await llm.chat("two")
@@ -155,6 +174,7 @@ async def swallowing(task, llm):
 
 
 async def hasty(task, llm):
+    """Returns while one of its two calls is still in progress."""
     calls = [asyncio.ensure_future(llm.chat(text)) for text in ("one", "two")]
     await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
     return 1
@@ -162,18 +182,24 @@ async def hasty(task, llm):
 
 async def using_tools(task, llm):
     messages = [user("Add.")]
-    while (reply := await llm.chat(messages, llm.tools)).tool_calls:
-        messages += [reply, *await llm.call_tools(reply)]
-    return float(messages[-1].content)
+    while True:
+        reply = await llm.chat(messages, llm.tools)
+        if not reply.tool_calls:
+            return float(messages[-1].content)
+        messages.append(reply)
+        messages += await llm.call_tools(reply)
 
 
-def opening_and_answer(prompts, completions):
-    """A reward function."""
-    return [{"reward": len(c[-1]["content"]), "asked": len(p)} for p, c in zip(prompts, completions, strict=True)]
+def answer_length(prompts, completions):
+    """A reward function: the length of the last reply, with the number of messages in the prompt as a named part."""
+    return [
+        {"reward": len(completion[-1]["content"]), "prompt_messages": len(prompt)}
+        for prompt, completion in zip(prompts, completions, strict=True)
+    ]
 
 
-class Reusing:
-    """A Gym environment that hands out the same dict at every step, with a NumPy number in it."""
+class ReusesItsInfo:
+    """A Gym environment that returns the same dict at every step, with a NumPy number in it."""
 
     def reset(self, seed):
         self.info = {"score": np.float32(0)}

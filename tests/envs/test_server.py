@@ -1,7 +1,11 @@
+"""Launching OpenEnv servers, and the games of the shipped samples."""
+
+import contextlib
 import re
 import shutil
 import signal
 import subprocess
+from typing import NamedTuple
 
 import pytest
 
@@ -17,52 +21,85 @@ from tests import runs
 from tests.runs import GAMES
 
 
-async def test_the_guess_sample_is_won_7_times_in_9_with_its_hints_and_3_times_without(tmp_path):
-    server = Server("guess", tmp_path / "server.log")
-
-    async def play(seed, heeding):
-        async with SessionPool(OpenEnvConfig(url=server.url)).session({"seed": seed}) as (session, seen):
-            first, last = map(int, re.findall(r"\d+", seen.fields["text"]))
-            low, high, reward = first, last, 0
-            while not seen.done:
-                seen = await session.call("step", {"text": str(guess := (low + high) // 2)})
-                low, high = (low, guess - 1) if heeding and seen.fields["text"] == "Lower." else (guess + 1, high)
-                reward += seen.reward
-            return first, seen.fields["solved"], reward
-
-    try:
+@contextlib.contextmanager
+def running_server(name_or_folder, tmp_path):
+    with contextlib.closing(Server(name_or_folder, tmp_path / "server.log")) as server:
         server.wait_until_up()
-        tasks = SeededTasks(0)
-        heeding = [await play(task.seed, True) for task in tasks.held_out(108)]
-        blind = [await play(task.seed, False) for task in tasks.held_out(9)]
-        trained = {(await play(tasks.task_at(index).seed, True))[0] for index in range(100)}
-    finally:
-        server.close()
-    assert (sum(won for _, won, _ in heeding), sum(won for _, won, _ in blind)) == (7 * 12, 3)
-    assert [reward for *_, reward in heeding] == pytest.approx([1] * 108) and min(reward for *_, reward in blind) < 0.5
-    assert len(held_out := {first for first, *_ in heeding}) == 12 and not held_out & trained
+        yield server
+
+
+def session_on(server, seed):
+    return SessionPool(OpenEnvConfig(url=server.url)).session({"seed": seed})
+
+
+def numbers_in(observation):
+    return [int(digits) for digits in re.findall(r"\d+", observation.fields["text"])]
+
+
+class GuessResult(NamedTuple):
+    range_start: int
+    won: bool
+    reward: float
+
+
+async def guess_by_halving(server, seed, use_hints):
+    """Guesses the middle of what is left. Without `use_hints` it assumes that every guess was too low."""
+    async with session_on(server, seed) as (session, observation):
+        low, high = numbers_in(observation)
+        range_start = low
+        reward = 0
+        while not observation.done:
+            guess = (low + high) // 2
+            observation = await session.call("step", {"text": str(guess)})
+            if use_hints and observation.fields["text"] == "Lower.":
+                high = guess - 1
+            else:
+                low = guess + 1
+            reward += observation.reward
+        return GuessResult(range_start, observation.fields["solved"], reward)
+
+
+async def test_the_guess_sample_is_won_7_times_in_9_with_its_hints_and_3_times_without(tmp_path):
+    tasks = SeededTasks(0)
+    with running_server("guess", tmp_path) as server:
+        with_hints = [await guess_by_halving(server, task.seed, True) for task in tasks.held_out(108)]
+        without_hints = [await guess_by_halving(server, task.seed, False) for task in tasks.held_out(9)]
+        training = [await guess_by_halving(server, tasks.task_at(index).seed, True) for index in range(100)]
+    assert sum(result.won for result in with_hints) == 7 * 12
+    assert sum(result.won for result in without_hints) == 3
+    assert [result.reward for result in with_hints] == pytest.approx([1] * 108)
+    assert min(result.reward for result in without_hints) < 0.5
+    held_out_ranges = {result.range_start for result in with_hints}
+    assert len(held_out_ranges) == 12
+    assert held_out_ranges.isdisjoint(result.range_start for result in training)
+
+
+async def answer_sum(server, seed, errors):
+    """Answers once for each of `errors`: off by that much, or for None with no number. Returns the observations."""
+    async with session_on(server, seed) as (session, question):
+        total = sum(numbers_in(question))
+        replies = ["Well..." if error is None else str(total + error) for error in errors]
+        return [await session.call("step", {"text": reply}) for reply in replies]
+
+
+async def terms_of_sum(server, seed):
+    async with session_on(server, seed) as (_, question):
+        return tuple(sorted(numbers_in(question)))
 
 
 async def test_the_sums_sample_hints_gives_a_second_try_and_holds_sums_out(tmp_path):
-    server = Server("sums", tmp_path / "server.log")
-
-    async def play(seed, *errors):
-        async with SessionPool(OpenEnvConfig(url=server.url)).session({"seed": seed}) as (session, first):
-            terms = sorted(map(int, re.findall(r"\d+", first.fields["text"])))
-            replies = ["Well..." if error is None else str(sum(terms) + error) for error in errors]
-            return tuple(terms), [await session.call("step", {"text": reply}) for reply in replies]
-
-    try:
-        server.wait_until_up()
-        for errors, total in [((0,), 1), ((1, 0), 0.6), ((None, 0), 0.6), ((1, 1), 0.3), ((None, None), 0)]:
-            _, steps = await play(5, *errors)
-            assert sum(step.reward for step in steps) == pytest.approx(total) and steps[-1].done
-        assert (await play(5, 1))[1][0].fields["text"].startswith("Too high.")
-        tasks = SeededTasks(0)
-        held_out = {(await play(task.seed))[0] for task in tasks.held_out(48)}
-        assert len(held_out) > 20 and not held_out & {(await play(tasks.task_at(i).seed))[0] for i in range(150)}
-    finally:
-        server.close()
+    tasks = SeededTasks(0)
+    with running_server("sums", tmp_path) as server:
+        for errors, reward in [([0], 1), ([1, 0], 0.6), ([None, 0], 0.6), ([1, 1], 0.3), ([None, None], 0)]:
+            observations = await answer_sum(server, 5, errors)
+            assert sum(observation.reward for observation in observations) == pytest.approx(reward)
+            assert observations[-1].done
+        (hint,) = await answer_sum(server, 5, [1])
+        assert hint.fields["text"].startswith("Too high.")
+        held_out = {await terms_of_sum(server, task.seed) for task in tasks.held_out(48)}
+        training = {await terms_of_sum(server, tasks.task_at(index).seed) for index in range(150)}
+    assert len(held_out) > 20
+    assert held_out.isdisjoint(training)
     assert server.process.poll() is not None
 
 
@@ -71,12 +108,9 @@ async def test_the_server_that_openenv_init_writes_is_launched_and_trained_on(co
     subprocess.run([python.with_name("openenv"), "init", "mine"], cwd=tmp_path, check=True, env={"PATH": "/nowhere"})
     project = tmp_path / "mine" / "pyproject.toml"  # Pinned as the sample is, to share its virtual environment.
     project.write_text(re.sub(r'"openenv[^"-]*"', '"openenv==0.10.0"', project.read_text()))
-    server = Server(str(project.parent), tmp_path / "server.log")
-    try:
-        server.wait_until_up()
-        await runs.train(config := configure(env={"url": server.url, "max_turns": 2}, train={"steps": 2}))
-    finally:
-        server.close()
+    with running_server(str(project.parent), tmp_path) as server:
+        config = configure(env={"url": server.url, "max_turns": 2}, train={"steps": 2})
+        await runs.train(config)
     runs.assert_accounted(config)
     assert runs.metrics(config)[0]["reward"] > 0
 
@@ -99,7 +133,7 @@ def test_a_server_in_the_working_folder_wins_over_the_sample_of_its_name(tmp_pat
     assert server_folder("guess").samefile(mine)
 
 
-def test_requirements_may_name_a_file_beside_them(tmp_path, monkeypatch):
+def test_a_servers_requirements_may_name_a_file_beside_them(tmp_path, monkeypatch):
     monkeypatch.setenv("RLRAY_CACHE", str(tmp_path / "cache"))
     (tmp_path / "requirements.txt").write_text("--no-index\n-r more.txt")
     (tmp_path / "more.txt").write_text("named-in-the-other-file")
@@ -123,4 +157,6 @@ def test_replicas_are_launched_with_their_variables_and_a_frozen_one_counts_as_f
         frozen.start()
         frozen.wait_until_up()
         assert frozen.failure() is None
-    assert None not in (frozen.process.poll(), other.process.poll()) and (tmp_path / "server-2.log").exists()
+    assert frozen.process.poll() is not None
+    assert other.process.poll() is not None
+    assert (tmp_path / "server-2.log").exists()

@@ -1,3 +1,5 @@
+"""Reading actions from replies, and rendering observations as text. No server is needed."""
+
 import pytest
 
 from rlray.config import OpenEnvConfig
@@ -11,7 +13,8 @@ from rlray.errors import TaskError
 MOVE = {"$ref": "#/$defs/Move"}
 
 
-def actions(**fields):
+def format_of(**fields):
+    """Returns the ActionFormat of an action with these fields, beside the `metadata` that every action has."""
     definitions = {"Move": {"enum": ["up", "down", "up left"], "type": "string"}}
     return ActionFormat({"properties": {"metadata": {"type": "object"}, **fields}, "$defs": definitions})
 
@@ -33,36 +36,40 @@ def actions(**fields):
         ({"type": "string"}, 'print({"x": 1})', 'print({"x": 1})'),
     ],
 )
-def test_a_lone_field_is_read_from_plain_text(field, reply, value):
-    assert actions(x=field).parse(without_thinking(reply)) == {"x": value}
+def test_an_action_with_one_field_is_read_from_plain_text(field, reply, value):
+    assert format_of(x=field).parse(without_thinking(reply)) == {"x": value}
 
 
 def test_richer_actions_are_read_from_json_amid_prose():
-    format = actions(move=MOVE, to={"type": "object"})
-    assert '"move"' in format.instruction and "metadata" not in format.instruction
+    action_format = format_of(move=MOVE, to={"type": "object"})
+    assert '"move"' in action_format.instruction
+    assert "metadata" not in action_format.instruction
     reply = '<think>{"move": "down"}</think>So {this}: ```json\n{"move": "up", "to": {"x": 1}}\n```'
-    assert format.parse(without_thinking(reply)) == {"move": "up", "to": {"x": 1}}
+    assert action_format.parse(without_thinking(reply)) == {"move": "up", "to": {"x": 1}}
 
 
 @pytest.mark.parametrize(
     ("field", "reply"),
     [({"type": "integer"}, "2.5"), ({"type": "integer"}, "<think>3"), (MOVE, "upwards"), ({"type": "array"}, "[1]")],
 )
-def test_anything_else_is_answered_with_the_instruction(field, reply):
+def test_an_unreadable_reply_is_answered_with_the_instruction(field, reply):
     with pytest.raises(ActionError, match="Reply with"):
-        actions(x=field).parse(without_thinking(reply))
+        format_of(x=field).parse(without_thinking(reply))
 
 
 def test_the_instruction_has_bounds_and_the_description_and_leaves_out_constants():
-    format = actions(
+    action_format = format_of(
         kind={"const": "drop", "default": "drop"}, x={"type": "integer", "maximum": 6, "description": "Column."}
     )
-    assert format.instruction == "Reply with a whole number, at most 6 (Column)."
+    assert action_format.instruction == "Reply with a whole number, at most 6 (Column)."
 
 
 def test_a_bare_value_will_do_where_the_other_fields_are_optional():
-    format = ActionFormat({"properties": {"id": {"type": "integer"}, "game": {"type": "string"}}, "required": ["id"]})
-    assert format.parse("2") == {"id": 2} and format.parse('{"id": 1, "game": "go"}') == {"id": 1, "game": "go"}
+    action_format = ActionFormat(
+        {"properties": {"id": {"type": "integer"}, "game": {"type": "string"}}, "required": ["id"]}
+    )
+    assert action_format.parse("2") == {"id": 2}
+    assert action_format.parse('{"id": 1, "game": "go"}') == {"id": 1, "game": "go"}
 
 
 @pytest.mark.parametrize(
@@ -77,11 +84,11 @@ def test_a_bare_value_will_do_where_the_other_fields_are_optional():
     ],
 )
 def test_a_reply_is_split_into_actions(field, reply, pieces):
-    assert actions(x=field).split(reply) == pieces
+    assert format_of(x=field).split(reply) == pieces
 
 
-def render(fields, before=None, **settings):
-    return render_observation(OpenEnvConfig(url="http://127.0.0.1", **settings), fields, before or {})
+def render(fields, previous=None, **settings):
+    return render_observation(OpenEnvConfig(url="http://127.0.0.1", **settings), fields, previous or {})
 
 
 def test_observations_read_plainly_without_empty_or_reward_fields():
@@ -89,13 +96,13 @@ def test_observations_read_plainly_without_empty_or_reward_fields():
     assert render({"board": [[0], [1]], "lives": 0, "won": False}) == "board:\n[0]\n[1]\nlives: 0\nwon: false"
 
 
-def test_the_user_chooses_fields_or_gives_a_template():
+def test_the_user_can_choose_observation_fields_or_give_a_template():
     fields = {"text": "{{lives}}", "lives": 0, "metadata": {"hints": ["a", "b"]}}
     assert render(fields, observation_fields=["metadata.hints.-1", "lives"]) == "metadata.hints.-1: b\nlives: 0"
     assert render(fields, observation_template="{{text}} ({{ lives }} left{{absent}})") == "{{lives}} (0 left)"
 
 
-def said(*texts):
+def dialogue(*texts):
     return [{"sender_id": -1, "content": text} for text in texts]
 
 
@@ -104,8 +111,8 @@ def said(*texts):
     [
         ({"text": "Guess\n"}, {"text": "Guess\nToo low"}, "Too low"),
         ({"text": "Guess."}, {"text": "Guess. Too low."}, "Too low."),
-        ({"messages": said("Guess")}, {"messages": said("Guess", "Too low")}, "Too low"),
-        ({"messages": said("Guess")}, {"messages": said("Guess\nToo low")}, "Too low"),
+        ({"messages": dialogue("Guess")}, {"messages": dialogue("Guess", "Too low")}, "Too low"),
+        ({"messages": dialogue("Guess")}, {"messages": dialogue("Guess\nToo low")}, "Too low"),
         ({"history": ["a"]}, {"history": ["a", "b"]}, 'history: ["b"]'),
         ({"rules": "r" * 300, "at": 1}, {"rules": "r" * 300, "at": 2}, "at: 2"),
         ({"word": "ca"}, {"word": "cat"}, "cat"),
@@ -113,18 +120,16 @@ def said(*texts):
         ({"text": "No."}, {"text": "No."}, "No."),
     ],
 )
-def test_of_a_transcript_only_the_new_part_is_shown_but_other_values_stay_whole(before, now, shown):
+def test_of_a_transcript_only_the_new_part_is_shown_but_other_values_stay_intact(before, now, shown):
     assert render(now, before) == shown
 
 
 def test_half_a_surrogate_pair_from_the_server_is_replaced():
-    assert parse_reply(r'{"type": "observation", "data": {"a": "\uD83D", "b": "\ud83d\ude00"}}') == {
-        "a": "?",
-        "b": "😀",
-    }
+    reply = r'{"type": "observation", "data": {"a": "\uD83D", "b": "\ud83d\ude00"}}'
+    assert parse_reply(reply) == {"a": "?", "b": "😀"}
 
 
-def test_a_tool_that_the_server_cannot_reach_is_a_failure_and_no_message():
+def test_a_tool_that_the_server_cannot_reach_fails_the_episode_and_is_not_told_to_the_model():
     assert tool_result_text({"error": {"error_type": "timeout", "message": "too slow"}}) == "Error: too slow"
     with pytest.raises(TaskError, match="could not reach"):
         tool_result_text({"error": {"error_type": "transport_error", "message": "gone"}})
@@ -134,5 +139,5 @@ def test_a_tool_that_the_server_cannot_reach_is_a_failure_and_no_message():
     ("reply", "choice"),
     [("B, as a whale is a mammal", "B"), ("C. I'd say so", "C"), ("A is wrong, so d", "D"), ("a then", "A")],
 )
-def test_a_letter_in_prose_is_no_choice(reply, choice):
+def test_a_letter_that_is_part_of_prose_is_not_read_as_a_choice(reply, choice):
     assert ActionFormat({"properties": {"pick": {"enum": list("ABCD")}}}).parse(reply) == {"pick": choice}

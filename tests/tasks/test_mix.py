@@ -18,7 +18,7 @@ from rlray.config.resume import changed_meaning
 from rlray.envs.tasks import RunTasks
 from rlray.tasks.mix import MixedTasks
 from rlray.tasks.seeds import SeededTasks
-from tests.generator.playing import own
+from tests.generator.scripted import own
 from tests.runs import GAMES, Crash, assert_accounted, crash_after, episodes, metrics, train
 
 MIX = """

@@ -31,12 +31,16 @@ class Game(Environment):
     """Each step's reward is the share of ASCII in a text, or the digit."""
 
     SUPPORTS_CONCURRENT_SESSIONS = True
-    playing = False
+    counted = False
 
     def reset(self, seed=None, turns=2, delay=0.0, flood=0, fail=False, **kwargs):
-        self.turns, self.delay, self.flood, self.fail = turns, delay, flood, fail
-        SESSIONS["open"] += not self.playing
-        self.playing = True
+        self.turns = turns
+        self.delay = delay
+        self.flood = flood
+        self.fail = fail
+        if not self.counted:
+            SESSIONS["open"] += 1
+        self.counted = True
         return Said(text=f"task {seed}")
 
     def step(self, action, **kwargs):
@@ -47,11 +51,13 @@ class Game(Environment):
         if isinstance(action, Digit):
             return Said(text=f"got {action.digit}", reward=action.digit, done=not self.turns)
         reward = sum(map(str.isascii, action.text)) / max(1, len(action.text))
-        return Said(text="x" * self.flood or f"{self.turns} left", reward=reward, done=not self.turns)
+        text = "x" * self.flood if self.flood else f"{self.turns} left"
+        return Said(text=text, reward=reward, done=not self.turns)
 
     def close(self):
-        SESSIONS["open"] -= self.playing
-        self.playing = False
+        if self.counted:
+            SESSIONS["open"] -= 1
+        self.counted = False
 
     @property
     def state(self):
@@ -84,7 +90,8 @@ class Counter(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     def reset(self, seed=None, start=0, split=None, index=0, transcript=False):
-        self.total, self.log = start + (index if split else 0), "Count to 11." if transcript else ""
+        self.total = start + index if split else start
+        self.log = "Count to 11." if transcript else ""
         return Count(total=self.total, log=self.log)
 
     def step(self, action, **kwargs):
@@ -94,7 +101,8 @@ class Counter(Environment):
         if amount < 0:
             raise ValueError("Illegal move: only forwards")
         self.total += amount
-        self.log = self.log and f"{self.log}\nAdded {amount}."
+        if self.log:
+            self.log += f"\nAdded {amount}."
         info = {"reward_signals": {"near.goal": self.total / 10}}
         return Count(total=self.total, log=self.log, info=info, reward=amount, done=self.total >= 11)
 
@@ -113,21 +121,28 @@ class Counter(Environment):
 
 
 class Secret(Environment):
-    """Guess a number. `luck` says what the seed fails to decide."""
+    """Guess a number. Without `luck` the seed decides it, and with "none" it is always the same.
+
+    Otherwise it is random, and it shows in the first observation ("shown"), only in the answers ("hidden"), or only in
+    the state ("state").
+    """
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     def reset(self, seed=None, luck=None):
-        self.secret = random.Random({None: seed, "none": 0}.get(luck)).randrange(10**9)
-        self.stated = luck == "state"
+        if luck is not None:
+            seed = 0 if luck == "none" else None
+        self.secret = random.Random(seed).randrange(10**9)
+        self.secret_in_state = luck == "state"
         return Said(text=f"Near {self.secret}." if luck == "shown" else "Guess.", metadata={"timestamp": time.time()})
 
     def step(self, action, **kwargs):
-        return Said(text="No." if self.stated else f"Off by {self.secret - action.digit}.")
+        return Said(text="No." if self.secret_in_state else f"Off by {self.secret - action.digit}.")
 
     @property
     def state(self):
-        return State(episode_id=str(random.random()), **({"secret": self.secret} if self.stated else {}))
+        disclosed = {"secret": self.secret} if self.secret_in_state else {}
+        return State(episode_id=str(random.random()), **disclosed)
 
 
 class Silent(MCPEnvironment):
@@ -162,8 +177,10 @@ def guarded(inner):
     async def guard(scope, receive, send):
         if "/moved/" in scope["path"]:
             answer = RedirectResponse("/" + scope["path"].rpartition("/")[2])
+        elif (b"authorization", b"Bearer sesame") in scope["headers"]:
+            answer = inner
         else:
-            answer = inner if (b"authorization", b"Bearer sesame") in scope["headers"] else Response(status_code=401)
+            answer = Response(status_code=401)
         await answer(scope, receive, send)
 
     return guard
