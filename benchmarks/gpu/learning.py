@@ -25,7 +25,7 @@ REPLY_TOKENS = 6
 QUESTIONS = [f"{number}?" for number in range(8)]
 # A random model scores about 0.25, and the best one 1. The standard error of a gain is under 0.03.
 MIN_REWARD_GAIN = 0.25
-# The mean gap between the engine's and the learner's log-probs. bf16 gives about 0.01, and a missed update over 0.2.
+# The mean gap between the engine's and the learner's log-probs. Rounding to bf16 gives about 0.01.
 MAX_LOGPROB_GAP = 0.1
 
 

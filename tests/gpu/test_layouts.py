@@ -1,4 +1,4 @@
-"""Whole runs in each way that GPUs can be divided. Without a GPU the same runs use the CPU, and gloo for NCCL."""
+"""Complete runs in each way that GPUs can be divided. Without a GPU the same runs use the CPU, and gloo for NCCL."""
 
 import signal
 
@@ -6,14 +6,13 @@ import pytest
 import torch
 
 from rlray.cluster.local import private_ray
-from tests import runs
-from tests import tiny as t
+from tests import runs, tiny
 from tests.marks import needs_vllm
 from tests.system.drivers import Threaded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, needs_vllm]
 GPUS = torch.cuda.device_count()
-# The GPUs that each takes, and its settings. A part on the CPU makes the precision fp32.
+# For each layout, the GPUs that it needs and its settings. An actor on the CPU makes the precision fp32.
 LAYOUTS = {
     "shared": (1, {"learner": {"gpus": 0.65}, "generators": {"gpus": 0.35}}),
     "4-bit lora": (
@@ -29,38 +28,47 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """Without GPUs it has logical ones, so the actors are placed in the same way."""
+    """A Ray cluster. Without real GPUs it has logical ones, so the actors are placed in the same way."""
     with private_ray(tmp_path_factory.mktemp("ray"), include_dashboard=False, num_gpus=GPUS or 4):
         yield
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_run_follows_its_weights_through_a_killed_generator_and_a_resume(cluster, configure, dataset, tmp_path, name):
-    gpus, settings = LAYOUTS[name]
-    if 0 < GPUS < gpus:
-        pytest.skip(f"needs {gpus} GPUs")
-    (gate := tmp_path / "gate").touch()  # Rewards are slow while it is there.
+def logprobs_under(model_folder, token_ids):
+    return torch.tensor(tiny.plain_logprobs(tiny.load_plain(model_folder), token_ids)[1:])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_generators_sample_the_learners_weights_after_a_kill_and_a_resume(
+    cluster, configure, dataset, tmp_path, layout
+):
+    needed_gpus, settings = LAYOUTS[layout]
+    if 0 < GPUS < needed_gpus:
+        pytest.skip(f"needs {needed_gpus} GPUs")
+    gate = tmp_path / "gate"
+    gate.touch()  # Rewards are slow while this file exists, so the run cannot end before the kill.
     settings = settings | {
         "env": dataset([{"prompt": f"question {index}", "gate": str(gate)} for index in range(7)]),
         "generators": {"engine": "vllm", "batching": {"max_size": 4}} | settings.get("generators", {}),
         "precision": {"dtype": "auto"},
     }
-    run = Threaded(config := configure(**settings, train={"steps": 12, "max_staleness": 0, "lr": 1e-2}))
+    train = {"max_staleness": 0, "lr": 1e-2}
+
+    run = Threaded(configure(**settings, train=train | {"steps": 12}))
     run.advance(2)
     run.signal("generator", signal.SIGKILL)
     gate.unlink()
     run.finish()
     assert run.status()["restarts"] == 1
-    Threaded(config := configure(**settings, train={"steps": 14, "max_staleness": 0, "lr": 1e-2})).finish()
+
+    config = configure(**settings, train=train | {"steps": 14})
+    Threaded(config).finish()
 
     runs.assert_accounted(config, rows=7)
-    rows = runs.metrics(config)
-    exact = not GPUS or 0 in (config.learner.gpus, config.generators.gpus)
-    assert max(row["logprob_gap"] or 0 for row in rows) < (1e-3 if exact else 0.1)
-    assert (rows[-2]["weight_transport"] == "broadcast") == (config.weights.transport == "collective")
+    metrics = runs.metrics(config)
+    in_fp32 = not GPUS or 0 in (config.learner.gpus, config.generators.gpus)
+    assert max(row["logprob_gap"] or 0 for row in metrics) < (1e-3 if in_fp32 else 0.1)
+    assert (metrics[-2]["weight_transport"] == "broadcast") == (config.weights.transport == "collective")
     # The weights have moved far enough for a stale engine to have shown in the gap.
-    ids = runs.episodes(config)[0]["segments"][0]["token_ids"]
-    before, after = (
-        torch.tensor(t.plain_logprobs(t.load_plain(at), ids)[1:]) for at in (config.model, config.output / "model")
-    )
-    assert (after - before).abs().mean() > 0.3
+    token_ids = runs.episodes(config)[0]["segments"][0]["token_ids"]
+    change = logprobs_under(config.output / "model", token_ids) - logprobs_under(config.model, token_ids)
+    assert change.abs().mean() > 0.3
