@@ -23,6 +23,7 @@ SMALL_PATIENCE = 5
 # The modules of requirements.txt, and those that it expects the machine to have.
 LISTED_MODULES = (
     "annotated_types",
+    "docstring_parser",
     "pydantic",
     "pydantic_core",
     "pyvers",

@@ -22,7 +22,7 @@ from rlray.engines.transformers import TransformersEngine
 from rlray.engines.verified import VerifiedEngine
 from rlray.errors import WeightsError
 from rlray.learner.learner import Learner
-from rlray.learner.probe import make_probe
+from rlray.learner.publisher import make_probe
 from rlray.models.spec import ModelSpec
 
 # The largest gap of any token's log-prob in fp32. Sums in another order give about 1e-5, and TF32 about 5e-3.

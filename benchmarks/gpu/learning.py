@@ -1,6 +1,7 @@
 """A whole run in one process: the real buffer, generator and learner loop teach a tiny model to prefer some tokens."""
 
 import asyncio
+import contextlib
 import json
 import statistics
 from pathlib import Path
@@ -14,7 +15,8 @@ from benchmarks.gpu.reward import rewarded_share
 from rlray import Config
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.service import BufferService
-from rlray.envs.factory import RunTasks
+from rlray.buffer.writer import RunWriter
+from rlray.envs.tasks import RunTasks
 from rlray.generator.build import open_generator
 from rlray.learner.loop import LearnerLoop
 from rlray.store.run_folder import RunFolder
@@ -73,9 +75,10 @@ async def _train(config: Config) -> None:
     restart_id = 1
     store = LocalStore()
     tasks = RunTasks(config)
-    buffer = BufferService(Buffer(config, tasks.training, tasks.evaluation, restart_id), preflight_tasks=())
-    learner_loop = LearnerLoop(config, restart_id, buffer, StoreSender(store, deltas=False), lambda row: None)
-    with RunFolder(config.output).driving(config):
+    writer = RunWriter(config, lambda row: None)
+    buffer = BufferService(Buffer(config, tasks.training, tasks.evaluation, restart_id), (), writer)
+    learner_loop = LearnerLoop(config, restart_id, buffer, StoreSender(store, deltas=False))
+    with RunFolder(config.output).driving(config), contextlib.closing(buffer):
         receiver = StoreReceiver(store, deltas=False)
         async with open_generator("generator-0", config, buffer, receiver) as generator, asyncio.TaskGroup() as group:
             generating = group.create_task(generator.run())

@@ -65,7 +65,7 @@ def resume_loses_the_moments(monkeypatch):
 
     def forgetful(config, checkpoint=None):
         learner = make_learner(config, checkpoint)
-        learner._optimizer.state.clear()
+        learner._state.optimizer.state.clear()
         return learner
 
     monkeypatch.setattr(inputs, "make_learner", forgetful)
@@ -74,8 +74,8 @@ def resume_loses_the_moments(monkeypatch):
 def advantages_have_the_wrong_sign(monkeypatch):
     step = Learner.step
 
-    def negated(self, groups, advantages, number):
-        return step(self, groups, [[-value for value in values] for values in advantages], number)
+    def negated(self, groups, advantages, *rest):
+        return step(self, groups, [[-value for value in values] for values in advantages], *rest)
 
     monkeypatch.setattr(Learner, "step", negated)
 

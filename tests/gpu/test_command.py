@@ -15,8 +15,8 @@ from benchmarks.gpu.parts import PARTS, Part, Setup
 from benchmarks.gpu.runner import run_parts
 
 ROOT = Path(__file__).parents[2]
-# rlray depends on these, and the GPU check must not.
-NOT_NEEDED = ["ray", "vllm", "docstring_parser"]
+# A real run needs these, and the GPU check must not.
+NOT_NEEDED = ["ray", "vllm"]
 
 
 @pytest.fixture
