@@ -179,7 +179,7 @@ class OpenEnvConfig(RowSettings, SteppedSection):
     step_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 120
     """Seconds that one reset or step may take, and one call of `render` or `parse`."""
     connect_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 120
-    """Seconds that the server may stay down, or full at the start, before the run stops. Full later, it warns."""
+    """Seconds that the server may stay down, or full at the start. Mid-run, a full server only causes a warning."""
 
     @field_validator("url", mode="before")
     @classmethod
