@@ -17,6 +17,7 @@ from rlray import Config, History
 from rlray.data.trajectory import Group, Segment, Trajectory, Turn
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
+from rlray.store.location import Location
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
@@ -155,7 +156,7 @@ def make_config(setup: Setup, folder: Path, dtype: str, **sections: dict[str, An
     return Config(model=str(folder), output=new_folder(setup) / "run", **settings)
 
 
-def make_learner(config: Config, checkpoint: Path | None = None) -> Learner:
+def make_learner(config: Config, checkpoint: Location | None = None) -> Learner:
     return Learner(config, ModelSpec.from_config(config), checkpoint)
 
 

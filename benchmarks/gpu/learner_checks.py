@@ -93,7 +93,7 @@ def check_resume(setup: Setup, lora: bool = False) -> Findings:
             checkpoints = RunFolder(inputs.new_folder(setup)).checkpoints
             checkpoints.write(2, False, learner.save)
             (checkpoint,) = checkpoints.all()
-            learner = inputs.make_learner(config, checkpoint.path)
+            learner = inputs.make_learner(config, checkpoint.location)
         batch = inputs.random_episodes(inputs.workload_of(setup, "check"), plain.config.vocab_size, seed=step)
         batch = reference.with_sampler_logprobs(plain, batch, TEMPERATURE)
         learner.step(*inputs.as_groups(batch), step)

@@ -17,7 +17,7 @@ def export(run: RunFolder, step: int | None, target: Path, adapter: bool) -> int
     lora = LoraConfig(**settings["lora"])
     if adapter and not lora.rank:
         raise UserError(f"--adapter: {run} was trained without LoRA")
-    checkpoint = run.checkpoints.whole(step)
+    checkpoint = run.checkpoints.intact(step)
     saved = checkpoint.location / ("adapter" if lora.rank else "model")
     source = saved.fetch(owner=checkpoint)
     with _destination(target) as destination, destination.receiving() as folder:

@@ -1,28 +1,40 @@
-"""The learner's files in a checkpoint. Each rank writes a share of whole tensors, so any number of ranks can resume."""
+"""The learner's files in a checkpoint. Every rank calls these functions together, and any number of ranks can resume.
 
-import copy
+    model/ or adapter/    A Hugging Face folder, or with LoRA one for PEFT.
+    optimizer/            Each rank's own shards of the moments, as torch.distributed.checkpoint writes safetensors.
+    random.safetensors    Rank 0's random state.
+    learner.json          The counts of updates.
+
+Format 1 differs only in the moments, which it has as full tensors in `optimizer*.safetensors`.
+"""
+
+import fnmatch
 import json
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import safetensors.torch
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from rlray.config import Config
+from rlray.learner import sharding
+from rlray.learner.model_writer import write_adapter, write_merged, write_model
 from rlray.learner.ranks import Ranks
-from rlray.learner.sharding import full_tensor, scatter
+from rlray.learner.tensor_files import TensorFiles
 from rlray.models import adapter
-from rlray.models.spec import ModelSpec, named_weights
-from rlray.store.checkpoints import Checksums, add_files
+from rlray.models.spec import ModelSpec
+from rlray.store.checkpoints import Checkpoint, Checkpoints, Checksums, add_files
 from rlray.store.location import Location
+
+# PyTorch builds each file in host memory, in several copies, so a rank's moments are split into files of this size.
+MOMENT_FILE_BYTES = 2**30
 
 
 @dataclass
@@ -31,150 +43,154 @@ class TrainingState:
 
     module: PreTrainedModel
     spec: ModelSpec
-    """Of the run's `model`, and not of the checkpoint that was loaded."""
     config: Config
     parameters: Mapping[str, torch.nn.Parameter]
-    """Those that are trained, in the optimizer's order."""
+    """The trained parameters, in the optimizer's order."""
     optimizer: torch.optim.Optimizer
     updates: int = 0
     skipped_in_a_row: int = 0
 
 
 def save(folder: Location, state: TrainingState, ranks: Ranks) -> Checksums:
-    def fill(local: Path) -> None:
+    """Adds the learner's files to an unfinished checkpoint. Returns their checksums once all ranks have written."""
+
+    def write_own_files(local: Path) -> None:
         if state.spec.lora.rank:
             write_adapter(local / "adapter", state.module, state.spec, state.config.model, ranks)
         else:
             write_model(local / "model", state.module, state.spec, ranks)
-        moments = {
-            f"{name}:{key}": value
-            for name, parameter in state.parameters.items()
-            for key, value in state.optimizer.state.get(parameter, {}).items()
-        }
-        write_moments(local, moments, ranks)
+        _write_moments(local / "optimizer", state, ranks.rank)
         if ranks.rank == 0:
-            random_states = {"cpu": torch.get_rng_state()}
-            if state.spec.device == "cuda":
-                random_states["cuda"] = torch.cuda.get_rng_state()
-            save_file(random_states, local / "random.safetensors")
-            counts = {"updates": state.updates, "skipped_in_a_row": state.skipped_in_a_row}
-            (local / "learner.json").write_text(json.dumps(counts))
+            _write_counts_and_random_state(local, state)
 
-    return {name: entry for part in ranks.all_gather(add_files(folder, fill)) for name, entry in part.items()}
+    checksums: Checksums = {}
+    for of_rank in ranks.all_gather(add_files(folder, write_own_files)):
+        checksums |= of_rank
+    return checksums
 
 
 def save_model(folder: Location, state: TrainingState, ranks: Ranks) -> None:
-    """Writes a Hugging Face folder. With LoRA it is merged, and the adapter is in a folder of its own."""
+    """Writes the policy as a Hugging Face folder. With LoRA it is merged, and `adapter/` has the adapter."""
     with folder.receiving() as local:
         if state.spec.lora.rank:
-            write_adapter(local / "adapter", state.module, state.spec, state.config.model, ranks)
-            if ranks.rank == 0:
-                adapter.write_merged(local, local / "adapter", state.spec)
+            write_merged(local, state.module, state.spec, state.config.model, ranks)
         else:
             write_model(local, state.module, state.spec, ranks)
-    ranks.all_gather(None)
+    ranks.all_gather(None)  # Waits until every rank has added its files.
 
 
-def restore(checkpoint: Path | None, state: TrainingState, ranks: Ranks) -> None:
-    """Restores the adapter, the moments and the counts. The rate and the decay stay the config's."""
-    folder = checkpoint if ranks.rank == 0 else None
+def find_damage(checkpoint: Checkpoint, ranks: Ranks) -> str | None:
+    """Says what is wrong with a checkpoint, or returns None. Each rank verifies its share of the files."""
+    findings = ranks.all_gather(checkpoint.damage(ranks.rank, ranks.size))
+    return next((finding for finding in findings if finding), None)
+
+
+def newest_intact(checkpoints: Checkpoints, ranks: Ranks) -> Checkpoint | None:
+    """`Checkpoints.newest_intact`, with the reading divided among the ranks. Only rank 0 moves damaged ones."""
+    findings = {}
+    for checkpoint in reversed(ranks.from_rank_zero(checkpoints.all)):
+        findings[checkpoint] = find_damage(checkpoint, ranks)
+        if findings[checkpoint] is None:
+            break
+    return ranks.from_rank_zero(checkpoints.newest_intact, lambda checkpoint: findings[checkpoint])
+
+
+def intact(checkpoints: Checkpoints, step: int, ranks: Ranks) -> Checkpoint:
+    """`Checkpoints.intact`, with the reading divided among the ranks."""
+    damage = find_damage(ranks.from_rank_zero(checkpoints.of, step), ranks)
+    return ranks.from_rank_zero(checkpoints.intact, step, lambda checkpoint: damage)
+
+
+def restore(checkpoint: Location, state: TrainingState) -> None:
+    """Reads this rank's shards of the adapter and the moments, the counts and the random state.
+
+    The weights of a model that is trained in full are not read here: `PolicyModel` loads them from `model/`.
+    """
     if state.spec.lora.rank:
-        read_adapter(folder and folder / "adapter", state.module, ranks)
+        with TensorFiles([checkpoint / "adapter" / adapter.WEIGHTS_FILE]) as files:
+            for name, factor in state.parameters.items():
+                sharding.read_shard(factor, files.read, name)
+    if state.config.train.optimizer != "sgd":
+        _read_moments(checkpoint, state)
+    _read_counts_and_random_state(checkpoint, state)
+
+
+def _write_moments(folder: Path, state: TrainingState, rank: int) -> None:
+    """Writes this rank's shards of the optimizer's state, under the keys "parameter:moment"."""
+    tensors = {}
+    for name, parameter in state.parameters.items():
+        for moment, tensor in state.optimizer.state.get(parameter, {}).items():
+            # What is not sharded, such as Adam's step count, is the same on every rank.
+            is_own = tensor.to_local().numel() > 0 if isinstance(tensor, DTensor) else rank == 0
+            if is_own:
+                tensors[f"{name}:{moment}"] = tensor
+    if not tensors:
+        return
+
+    writer = dcp.HuggingFaceStorageWriter(str(folder), _file_numbers(tensors), save_distributed=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            # Each file's header says where its shards belong, so the ranks need no common plan. Rank 0 would have to
+            # make that from an entry for every shard of every rank.
+            dcp.save(tensors, storage_writer=writer, no_dist=True)
+    except dcp.CheckpointException as error:  # It is no Exception, so callers would miss a full disk inside it.
+        cause, _ = error.failures[0]
+        raise cause from None
+    # Without a common plan, every rank's files have the same names.
+    for number, file in enumerate(sorted(folder.iterdir()), start=1):
+        file.rename(folder / f"rank-{rank:05d}-part-{number:05d}.safetensors")
+
+
+def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Assigns the tensors to files in order, counting from 1."""
+    numbers = {}
+    bytes_before = 0
+    for key, tensor in tensors.items():
+        numbers[key] = 1 + bytes_before // MOMENT_FILE_BYTES
+        bytes_before += sharding.local(tensor).nbytes
+    return numbers
+
+
+def _read_moments(checkpoint: Location, state: TrainingState) -> None:
     indices = {name: index for index, name in enumerate(state.parameters)}
     moments: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
-    stateful = state.config.train.optimizer != "sgd"
-    for name, moment, tensor in read_moments(folder if stateful else None, state.parameters, ranks):
-        moments[indices[name]][moment] = tensor
+    with TensorFiles(_moment_files(checkpoint)) as files:
+        for key in files.names():
+            name, _, moment = key.rpartition(":")
+            if moment == "step":
+                tensor = files.read(key)
+            else:
+                tensor = torch.empty_like(state.parameters[name])
+                sharding.read_shard(tensor, files.read, key)
+            moments[indices[name]][moment] = tensor
+    # The learning rate and the weight decay stay those of the config, which a branch may change.
     state.optimizer.load_state_dict(state.optimizer.state_dict() | {"state": dict(moments)})
-    if checkpoint is None:
-        return
-    random_states = load_file(checkpoint / "random.safetensors")
-    torch.set_rng_state(random_states["cpu"])
-    if state.spec.device == "cuda" and "cuda" in random_states:
-        torch.cuda.set_rng_state(random_states["cuda"])
-    counts = json.loads((checkpoint / "learner.json").read_text())
+
+
+def _moment_files(checkpoint: Location) -> list[Location]:
+    format_1_names = fnmatch.filter(checkpoint.names(), "optimizer*.safetensors")
+    if format_1_names:
+        return [checkpoint / name for name in format_1_names]
+    folder = checkpoint / "optimizer"
+    return [folder / name for name in fnmatch.filter(folder.names(), "rank-*.safetensors")]
+
+
+def _write_counts_and_random_state(folder: Path, state: TrainingState) -> None:
+    counts = {"updates": state.updates, "skipped_in_a_row": state.skipped_in_a_row}
+    (folder / "learner.json").write_text(json.dumps(counts))
+    random_states = {"cpu": torch.get_rng_state()}
+    if state.spec.device == "cuda":
+        random_states["cuda"] = torch.cuda.get_rng_state()
+    safetensors.torch.save_file(random_states, folder / "random.safetensors")
+
+
+def _read_counts_and_random_state(checkpoint: Location, state: TrainingState) -> None:
+    with (checkpoint / "learner.json").open() as file:
+        counts = json.loads(file.read())
     state.updates = counts["updates"]
     state.skipped_in_a_row = counts["skipped_in_a_row"]
-
-
-def write_model(folder: Path, module: PreTrainedModel, original: ModelSpec, ranks: Ranks) -> None:
-    """The ranks' folders together make a Hugging Face model folder."""
-    folder.mkdir(exist_ok=True)
-    weights = named_weights(module)
-    # In memory Transformers may fuse or rename tensors. Other tools expect those of the model's own files.
-    mine = revert_weight_conversion(module, _my_share(weights, ranks))
-    file = _file_name("model", ranks)
-    save_file({name: tensor.contiguous() for name, tensor in mine.items()}, folder / file, {"format": "pt"})
-    weight_map = {name: file for part in ranks.all_gather(dict.fromkeys(mine, file)) for name, file in part.items()}
-    if ranks.rank:
-        return
-    if ranks.size > 1:
-        index = {"metadata": {"total_size": sum(t.numel() * t.itemsize for t in weights.values())}}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index | {"weight_map": weight_map}))
-    # The tensors are fp32. The policy that was sampled and evaluated is what they round to in the compute precision.
-    config = copy.deepcopy(module.config)
-    config.dtype, config.architectures = original.dtype, [type(module).__name__]
-    if module.is_remote_code():
-        custom_object_save(module, folder, config=config)
-    config.save_pretrained(folder)
-    _write_text_settings(folder, module, original)
-
-
-def write_adapter(folder: Path, module: PreTrainedModel, original: ModelSpec, base: str, ranks: Ranks) -> None:
-    """A folder for PEFT. It is small, so rank 0 writes all of it."""
-    tensors = {name: full_tensor(factor) for name, factor in adapter.factors(module).items()}
-    if ranks.rank == 0:
-        folder.mkdir()
-        adapter.write(folder, module, tensors, base)
-        _write_text_settings(folder, module, original)
-
-
-@torch.no_grad()
-def read_adapter(folder: Path | None, module: PreTrainedModel, ranks: Ranks) -> None:
-    """Only rank 0 has the folder, and it may have none."""
-    if ranks.broadcast(folder is not None):
-        tensors = adapter.read(folder) if folder else None
-        for name, factor in adapter.factors(module).items():
-            factor.copy_(scatter(tensors[name] if tensors else None, factor))
-
-
-def _write_text_settings(folder: Path, module: PreTrainedModel, original: ModelSpec) -> None:
-    if ends := sorted(original.stop_ids):  # Other tools then stop at the template's end of turn too.
-        module.generation_config.eos_token_id = ends
-    # Not `save_pretrained`: Transformers loads generation settings that it refuses to save.
-    module.generation_config.to_json_file(folder / "generation_config.json")
-    original.tokenizer.save_pretrained(folder)
-
-
-def write_moments(folder: Path, moments: Mapping[str, Tensor], ranks: Ranks) -> None:
-    save_file(_my_share(moments, ranks), folder / _file_name("optimizer", ranks))
-
-
-def read_moments(
-    folder: Path | None, parameters: Mapping[str, Tensor], ranks: Ranks
-) -> Iterator[tuple[str, str, Tensor]]:
-    """Each parameter's name, the moment's, and this rank's shard of it. Only rank 0 has the folder."""
-    files = [safe_open(path, "pt") for path in sorted(folder.glob("optimizer*.safetensors"))] if folder else []
-    holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118 - It is no dict.
-    for key in ranks.broadcast(list(holders)):
-        name, _, moment = key.rpartition(":")
-        tensor = holders[key].get_tensor(key) if folder else None
-        yield name, moment, ranks.broadcast(tensor) if moment == "step" else scatter(tensor, parameters[name])
-
-
-def _file_name(stem: str, ranks: Ranks) -> str:
-    return f"{stem}.safetensors" if ranks.size == 1 else f"{stem}-{ranks.rank + 1:05d}-of-{ranks.size:05d}.safetensors"
-
-
-def _my_share(tensors: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
-    """Gathers one tensor at a time, and keeps this rank's in host memory. A layer's tensors stay together."""
-    parts = {name: re.sub(r"(\.\d+)\..*", r"\1", name) for name in tensors}
-    sizes: Counter[str] = Counter()
-    for name, tensor in tensors.items():
-        sizes[parts[name]] += tensor.numel()
-    loads, owners = [0] * ranks.size, {}
-    for part, size in sizes.most_common():
-        owners[part] = loads.index(min(loads))
-        loads[owners[part]] += size
-    gathered = ((name, full_tensor(tensor)) for name, tensor in tensors.items())
-    return {name: tensor.cpu() for name, tensor in gathered if owners[parts[name]] == ranks.rank}
+    with TensorFiles([checkpoint / "random.safetensors"]) as files:
+        torch.set_rng_state(files.read("cpu"))
+        if state.spec.device == "cuda" and "cuda" in files.names():
+            torch.cuda.set_rng_state(files.read("cuda"))

@@ -30,6 +30,7 @@ from rlray.models.device import idle_cores
 from rlray.models.spec import ModelSpec, layers, named_weights
 from rlray.store.checkpoints import Checksums
 from rlray.store.location import Location
+from rlray.store.run_folder import locate
 from rlray.weights.buckets import Weights
 
 logger = logging.getLogger(__name__)
@@ -47,11 +48,13 @@ class Learner:
     """
 
     def __init__(
-        self, config: Config, spec: ModelSpec, checkpoint: Path | None = None, ranks: Ranks | None = None
+        self, config: Config, spec: ModelSpec, checkpoint: Location | Path | None = None, ranks: Ranks | None = None
     ) -> None:
         self._config = config
         self.ranks = ranks or Ranks()
         self._loss = Loss(config.loss)
+        if isinstance(checkpoint, Path):
+            checkpoint = locate(checkpoint)
         self.model = self._load_policy(spec, checkpoint)
         self._reference = None
         if config.loss.kl:
@@ -63,14 +66,16 @@ class Learner:
         """This rank's shards of the tensors that make a weight version."""
         optimizer = make_optimizer(parameters.values(), config.train)
         self._state = TrainingState(module, spec, config, parameters, optimizer)
-        restore(checkpoint, self._state, self.ranks)
+        if checkpoint:
+            restore(checkpoint, self._state)
 
-    def _load_policy(self, spec: ModelSpec, checkpoint: Path | None) -> PolicyModel:
+    def _load_policy(self, spec: ModelSpec, checkpoint: Location | None) -> PolicyModel:
         settings = self._config.learner
-        if checkpoint and not spec.lora.rank:
-            spec = dataclasses.replace(spec, folder=checkpoint / "model")
+        saved_model = checkpoint / "model" if checkpoint and not spec.lora.rank else None
         torch.manual_seed(self._config.seed)  # A new adapter is random.
-        model = PolicyModel(spec, sharded=self.ranks.size > 1, recompute=settings.activation_checkpointing)
+        model = PolicyModel(
+            spec, sharded=self.ranks.size > 1, recompute=settings.activation_checkpointing, saved_model=saved_model
+        )
         if settings.compile:
             model.compile()
         cores = idle_cores(spec.device, settings.cpus)

@@ -18,6 +18,7 @@ from rlray.buffer.messages import BatchSummary, Delivery, Restored, StepReport
 from rlray.buffer.service import BufferService
 from rlray.config import Config
 from rlray.data.trajectory import Advantages
+from rlray.learner.checkpoint import find_damage, intact, newest_intact
 from rlray.learner.learner import Learner, Metrics
 from rlray.learner.publisher import make_probe, send_weights
 from rlray.learner.ranks import Ranks
@@ -231,7 +232,14 @@ class LearnerLoop:
         spec = ModelSpec.from_config(config)
 
         self.activity = "verifying the checkpoint"
-        source, is_own, restored = self._ranks.from_rank_zero(self._roll_back)
+        self._ranks.from_rank_zero(self._folder.begin_writing)
+        source = newest_intact(self._folder.checkpoints, self._ranks)
+        is_own = source is not None
+        if not is_own and config.init_from:
+            run, branch_step = config.branch
+            source = intact(RunFolder(run).checkpoints, branch_step, self._ranks)
+        self.activity = "rolling back"
+        restored = self._ranks.from_rank_zero(self._roll_back, source, is_own)
         step = restored.step
         self._has_eval_tasks = restored.has_eval_tasks
         if restored.has_eval_tasks:
@@ -243,48 +251,46 @@ class LearnerLoop:
         self._checkpoint(step)  # A branch gets its own, and from then on does not need its source.
         return step
 
-    def _roll_back(self) -> tuple[Checkpoint | None, bool, Restored]:
-        """Takes the run's folder over, and has the buffer go back to the checkpoint to start from.
-
-        Returns that checkpoint, whether it is the run's own, and the buffer's answer.
-        """
-        self._folder.begin_writing()
-        own = self._folder.checkpoints.newest_whole()
-        source = own
-        if own is None and self._config.init_from:
-            run, step = self._config.branch
-            source = RunFolder(run).checkpoints.whole(step)
-        self.activity = "rolling back"
+    def _roll_back(self, source: Checkpoint | None, is_own: bool) -> Restored:
+        """Has the buffer go back to the checkpoint to start from, which is the run's own or that of `init_from`."""
         location = source.location if source else None
-        restored = self._wait(self._buffer.restore(location, source is not own, self._folder.claim))
-        if own:
+        is_branch = source is not None and not is_own
+        restored = self._wait(self._buffer.restore(location, is_branch, self._folder.claim))
+        if is_own:
             logger.info("Resuming from step %d", restored.step)
         elif source:
             logger.info("Branching from %s at step %d", self._config.branch[0], restored.step)
-        return source, own is not None, restored
+        return restored
 
     def _repeat_unfinished_evaluations(self, spec: ModelSpec, restored: Restored) -> None:
         """Publishes each earlier version whose evaluation was cut short, from the checkpoint that was kept for it."""
         sources: list[Checkpoint | None] = []
         if restored.step and not self._config.init_from and 0 not in restored.evaluated:
             sources.append(None)  # Version 0 is the model itself.
-        sources += self._ranks.from_rank_zero(self._unevaluated_checkpoints, restored)
+        sources += self._unevaluated_checkpoints(restored)
         for source in sources:
             self._publish(self._load(spec, source), source.step if source else 0, evaluate=True)
             gc.collect()  # FSDP's hooks keep the model in a reference cycle.
 
     def _unevaluated_checkpoints(self, restored: Restored) -> list[Checkpoint]:
+        def list_unevaluated() -> list[Checkpoint]:
+            return [
+                checkpoint
+                for checkpoint in self._folder.checkpoints.all()
+                if checkpoint.step < restored.step
+                and checkpoint.evaluated
+                and checkpoint.step not in restored.evaluated
+            ]
+
         found = []
-        for checkpoint in self._folder.checkpoints.all():
-            if checkpoint.step >= restored.step or not checkpoint.evaluated or checkpoint.step in restored.evaluated:
-                continue
-            damage = checkpoint.damage()
-            if damage:
-                logger.warning("Checkpoint %d is damaged (%s), so it is not evaluated.", checkpoint.step, damage)
-            else:
+        for checkpoint in self._ranks.from_rank_zero(list_unevaluated):
+            damage = find_damage(checkpoint, self._ranks)
+            if not damage:
                 found.append(checkpoint)
+            elif self._ranks.rank == 0:
+                logger.warning("Checkpoint %d is damaged (%s), so it is not evaluated.", checkpoint.step, damage)
         return found
 
     def _load(self, spec: ModelSpec, checkpoint: Checkpoint | None) -> Learner:
         self.activity = "loading the model"
-        return Learner(self._config, spec, checkpoint.path if checkpoint else None, self._ranks)
+        return Learner(self._config, spec, checkpoint.location if checkpoint else None, self._ranks)

@@ -19,6 +19,7 @@ from rlray.learner.packing import Sample, Tree, build_tree, micro_batches, pack
 from rlray.models import adapter
 from rlray.models.forward import adopt_custom_attention, hidden_states, set_head_precision, token_logprobs
 from rlray.models.spec import ModelSpec, layers
+from rlray.store.location import Location
 
 # Logits in one chunk: 256 MiB in fp32.
 CHUNK_LOGITS = 2**26
@@ -42,12 +43,19 @@ class PolicyModel:
     If it is sharded, all ranks make each pass together. With `recompute` it uses activation checkpointing.
     """
 
-    def __init__(self, spec: ModelSpec, sharded: bool = False, recompute: bool = False) -> None:
+    def __init__(
+        self, spec: ModelSpec, sharded: bool = False, recompute: bool = False, saved_model: Location | None = None
+    ) -> None:
+        """The weights come from `saved_model`, a checkpoint's Hugging Face folder, or else from the spec's folder."""
         self.spec = spec
-        self.module = _trainable(spec, empty=True) if sharded else _trainable(spec).to(spec.device)
-        self._root = _Root(self.module)
         if sharded:
-            sharding.shard(self._root, self.module, spec, lambda: _trainable(spec))
+            self.module = _trainable(spec, empty=True)
+            self._root = _Root(self.module)
+            sharding.shard(self._root, self.module, spec, lambda: _trainable(spec), saved_model)
+        else:
+            folder = saved_model.fetch(owner=saved_model) if saved_model else spec.folder
+            self.module = _trainable(dataclasses.replace(spec, folder=folder)).to(spec.device)
+            self._root = _Root(self.module)
         if recompute:
             # Transformers' own switch works only in training mode, which would turn dropout on.
             for layer in layers(self.module):

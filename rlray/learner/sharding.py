@@ -1,5 +1,10 @@
-"""Spreads a model over the learner's ranks with FSDP2. Only rank 0 reads weights, and only into host memory."""
+"""Shards a model over the learner's ranks with FSDP2, and fills each rank's shards from the model's files.
 
+FSDP2 cuts every parameter along its first dimension, so a rank's shard is a range of rows.
+"""
+
+import contextlib
+import math
 from collections.abc import Callable
 
 import torch
@@ -8,49 +13,155 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
+from rlray.learner.model_files import ModelFiles, is_quantized
+from rlray.models import adapter
 from rlray.models.spec import ModelSpec, layers
+from rlray.store.location import Location
+from rlray.store.run_folder import locate
 
 
-def shard(root: nn.Module, module: PreTrainedModel, spec: ModelSpec, load: Callable[[], PreTrainedModel]) -> None:
-    """Turns a skeleton under `root` into shards of what `load` gives. A layer is whole only while it computes."""
+def shard(
+    root: nn.Module,
+    module: PreTrainedModel,
+    spec: ModelSpec,
+    load: Callable[[], PreTrainedModel],
+    saved_model: Location | None = None,
+) -> None:
+    """Shards `module`, a skeleton under `root`, and loads its weights. A layer is gathered only while it computes.
+
+    Each rank reads its own rows, from `saved_model` or else from the spec's folder. Only for a quantized model does
+    rank 0 call `load`, which holds all of it in host memory.
+    """
     mesh = init_device_mesh(spec.device, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(spec.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for part in (*layers(module), root):
         fully_shard(part, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
         assert isinstance(part, FSDPModule)
-        # The loss is already divided by the whole step's tokens, so the ranks' gradients add up.
+        # The loss is already divided by the tokens of the entire step, so the ranks' gradients add up.
         part.set_gradient_divide_factor(1.0)
         part.set_force_sum_reduction_for_comms(True)
     module.to_empty(device=spec.device)
 
+    if saved_model is None and is_quantized(spec):
+        _scatter_from_rank_0(module, load)
+    else:
+        _read_shards(module, spec, saved_model or locate(spec.folder))
+    with contextlib.suppress(OSError):  # Without that file, the settings from config.json stay.
+        module.generation_config = GenerationConfig.from_pretrained(spec.folder)
+
+
+@torch.no_grad()
+def _read_shards(module: PreTrainedModel, spec: ModelSpec, folder: Location) -> None:
+    # A second skeleton, without shards or an adapter, has the names and the shapes that the files are matched with.
+    skeleton = spec.skeleton(spec.dtype if spec.lora.rank else torch.float32)
+    factor_ids = {id(factor) for factor in adapter.factors(module).values()} if spec.lora.rank else set()
+    with ModelFiles(folder, skeleton) as files:
+        for name, parameter in module.named_parameters():
+            if id(parameter) not in factor_ids:
+                read_shard(parameter, files.read, _without_adapter(name))
+        _initialize_without_weights(skeleton)
+        for name, buffer in module.named_buffers():
+            base_name = _without_adapter(name)
+            buffer.copy_(files.read(base_name) if base_name in files else skeleton.get_buffer(base_name))
+        module._weight_conversions = files.used_rules  # Where `from_pretrained` leaves them for saving.
+
+    if spec.lora.rank:
+        # Every rank makes the entire new adapter, from the same random numbers as a single rank would.
+        initial_factors = adapter.factors(adapter.attach(skeleton, spec))
+        for name, factor in adapter.factors(module).items():
+            rows = local_rows(factor)
+            local(factor).copy_(initial_factors[name][rows.start : rows.stop])
+
+
+def _without_adapter(name: str) -> str:
+    """PEFT moves an adapted layer's own tensors into a submodule."""
+    return name.replace(".base_layer.", ".")
+
+
+def _initialize_without_weights(skeleton: PreTrainedModel) -> None:
+    """Does to a skeleton what `from_pretrained` does to a model once it has read the weights.
+
+    That computes the buffers which no file holds, such as RoPE's frequencies. For some models it also consumes random
+    numbers, on which a new adapter then depends.
+    """
+    for part in skeleton.modules():
+        for name, parameter in list(part.named_parameters(recurse=False, remove_duplicate=False)):
+            # An expanded scalar takes no memory. Unlike a meta tensor, it makes PEFT create the adapter on the CPU.
+            placeholder = nn.Parameter(torch.zeros((), dtype=parameter.dtype).expand(parameter.shape), False)
+            placeholder._is_hf_initialized = True  # type: ignore[attr-defined]
+            setattr(part, name, placeholder)
+        for name, buffer in list(part.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(part, name, torch.zeros_like(buffer, device="cpu"))
+    skeleton.initialize_weights()
+
+
+@torch.no_grad()
+def _scatter_from_rank_0(module: PreTrainedModel, load: Callable[[], PreTrainedModel]) -> None:
+    is_source = dist.get_rank() == 0
     sources: dict[str, Tensor] = {}
-    if dist.get_rank() == 0:
+    if is_source:
         loaded = load()
         sources = dict(loaded.named_parameters(remove_duplicate=False)) | dict(loaded.named_buffers())
-        module.generation_config = loaded.generation_config
-    with torch.no_grad():
-        for name, parameter in module.named_parameters():
-            parameter.copy_(scatter(sources.get(name), parameter))
-        for name, buffer in module.named_buffers():
-            dist.broadcast(buffer.copy_(sources[name]) if sources else buffer, 0)
+    for name, parameter in module.named_parameters():
+        assert isinstance(parameter, DTensor)
+        full = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+        if is_source:
+            full.copy_(sources[name])
+        parameter.copy_(distribute_tensor(full, parameter.device_mesh, parameter.placements))
+    for name, buffer in module.named_buffers():
+        if is_source:
+            buffer.copy_(sources[name])
+        dist.broadcast(buffer, 0)
 
 
-def scatter(source: Tensor | None, like: Tensor) -> Tensor:
-    """Rank 0's tensor, laid out as `like` is."""
-    data = (
-        torch.empty(like.shape, dtype=like.dtype, device=like.device)
-        if source is None
-        else source.to(like.device, like.dtype)
-    )
-    return distribute_tensor(data.detach(), like.device_mesh, like.placements) if isinstance(like, DTensor) else data
+@torch.no_grad()
+def read_shard(target: Tensor, read: Callable[[str, range | None], Tensor], name: str) -> None:
+    """Fills this rank's part of `target` with `read(name, rows)`. For an unsharded tensor, `rows` is None."""
+    if not isinstance(target, DTensor):
+        target.copy_(read(name, None))
+        return
+    rows = local_rows(target)
+    if rows:
+        target.to_local().copy_(read(name, rows))
 
 
-def full_tensor(tensor: Tensor) -> Tensor:
-    """Gathers a sharded tensor. Every rank has to ask for it."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+def local_rows(tensor: Tensor) -> range:
+    """Returns the rows of a sharded tensor that this rank holds. The last ranks may have fewer, or none."""
+    start = min(dist.get_rank() * _rows_per_rank(tensor), len(tensor))
+    return range(start, start + len(local(tensor)))
+
+
+def _rows_per_rank(tensor: Tensor) -> int:
+    return math.ceil(len(tensor) / dist.get_world_size())
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard of a tensor, or the tensor itself if it is not sharded."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """Gathers a sharded tensor on every rank. All ranks have to call this together."""
+    detached = tensor.detach()
+    return detached.full_tensor() if isinstance(detached, DTensor) else detached
+
+
+def gather_to(tensor: Tensor, destination: int) -> Tensor | None:
+    """Gathers a tensor into the host memory of one rank. All ranks call this together, and the others get None.
+
+    A tensor that is not sharded is already on every rank, and is returned on each.
+    """
+    if not isinstance(tensor, DTensor):
+        return tensor.detach().cpu()
+    own_shard = tensor.detach().to_local()  # type: ignore[attr-defined]
+    # A gather needs the same size from every rank.
+    padded = own_shard.new_zeros(_rows_per_rank(tensor), *tensor.shape[1:])
+    padded[: len(own_shard)] = own_shard
+    if dist.get_rank() != destination:
+        dist.gather(padded, dst=destination)
+        return None
+    shards: Tensor = padded.new_empty(dist.get_world_size(), *padded.shape)
+    dist.gather(padded, list(shards), dst=destination)
+    return shards.flatten(0, 1)[: len(tensor)].cpu()

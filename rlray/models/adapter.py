@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
 
 _ADAPTER_NAME = "default"
-_WEIGHTS_FILE = "adapter_model.safetensors"
+WEIGHTS_FILE = "adapter_model.safetensors"
 _CONFIG_FILE = "adapter_config.json"
 
 
@@ -93,14 +93,14 @@ def _adapted_layers(model: nn.Module) -> dict[str, "LoraLayer"]:
 
 def write(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor], base: str) -> None:
     """Saves the adapter's `tensors` as a PEFT folder. `base` is the base model's name in the run's config."""
-    save_file(dict(tensors), folder / _WEIGHTS_FILE, {"format": "pt"})
+    save_file(dict(tensors), folder / WEIGHTS_FILE, {"format": "pt"})
     config = dataclasses.replace(model.peft_config[_ADAPTER_NAME], base_model_name_or_path=base, inference_mode=True)
     config.save_pretrained(str(folder))
 
 
 def read(folder: Path) -> dict[str, Tensor]:
     """Returns the adapter's tensors from a PEFT folder."""
-    return load_file(folder / _WEIGHTS_FILE)
+    return load_file(folder / WEIGHTS_FILE)
 
 
 @torch.no_grad()
@@ -118,4 +118,4 @@ def write_merged(target: Path, adapter: Path, spec: ModelSpec) -> None:
     # Transformers loads some generation settings that it refuses to save. The adapter's copy replaces these defaults.
     model.generation_config = type(model.generation_config)()
     model.save_pretrained(target)
-    shutil.copytree(adapter, target, ignore=shutil.ignore_patterns(_WEIGHTS_FILE, _CONFIG_FILE), dirs_exist_ok=True)
+    shutil.copytree(adapter, target, ignore=shutil.ignore_patterns(WEIGHTS_FILE, _CONFIG_FILE), dirs_exist_ok=True)

@@ -6,7 +6,6 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ from rlray.errors import RunError, UserError
 from rlray.store.location import Location
 
 logger = logging.getLogger(__name__)
-FORMAT_VERSION = 1
+# Format 2 stores the optimizer's moments in shards. Format 1 can still be read.
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 # For each file's path within a checkpoint, its "bytes" and its "crc32".
 Checksums = dict[str, dict[str, int]]
@@ -62,15 +62,6 @@ def _checksum(file: BufferedIOBase) -> dict[str, int]:
 class Checkpoint:
     step: int
     location: Location
-
-    def __reduce__(self) -> tuple[type, tuple[int, Location]]:
-        """Leaves `path` behind when the checkpoint is sent to another rank, which may be on another machine."""
-        return Checkpoint, (self.step, self.location)
-
-    @cached_property
-    def path(self) -> Path:
-        """The checkpoint's files on this machine, for as long as this object lives."""
-        return self.location.fetch(self)
 
     @property
     def evaluated(self) -> bool:
@@ -163,7 +154,7 @@ class Checkpoints:
             raise UserError(f"{self._run} has no checkpoint of step {step}, only of {', '.join(map(str, known))}")
         return known[step]
 
-    def whole(self, step: int | None, find_damage: FindDamage = Checkpoint.damage) -> Checkpoint:
+    def intact(self, step: int | None, find_damage: FindDamage = Checkpoint.damage) -> Checkpoint:
         """Returns the checkpoint of `step`, or the newest for None. A damaged one is an error."""
         checkpoint = self.of(step)
         damage = find_damage(checkpoint)
@@ -171,7 +162,7 @@ class Checkpoints:
             raise UserError(f"{checkpoint.location} is damaged: {damage}")
         return checkpoint
 
-    def newest_whole(self, find_damage: FindDamage = Checkpoint.damage) -> Checkpoint | None:
+    def newest_intact(self, find_damage: FindDamage = Checkpoint.damage) -> Checkpoint | None:
         """Returns the checkpoint to resume from, if there is one. Damaged ones after it are moved to `damaged/`."""
         damaged: list[tuple[Checkpoint, str]] = []
         for checkpoint in reversed(self.all()):

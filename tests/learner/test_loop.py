@@ -243,11 +243,12 @@ async def test_a_stop_writes_a_checkpoint_of_the_last_step(configure):
 async def test_a_damaged_checkpoint_falls_back_to_the_one_before(configure, caplog):
     config = configure(train={"steps": 6}, checkpoint={"every": 2, "snapshot_every": 1})
     await crash(config, 5)
-    with (config.output / "checkpoints/step-000004/optimizer.safetensors").open("r+b") as file:
+    moments = "optimizer/rank-00000-part-00001.safetensors"
+    with (config.output / "checkpoints/step-000004" / moments).open("r+b") as file:
         file.seek(-9, 2)
         file.write(b"flipped")
     await runs.train(config)
-    assert "Checkpoint 4 is damaged (optimizer.safetensors" in caplog.text
+    assert f"Checkpoint 4 is damaged ({moments}" in caplog.text
     runs.assert_accounted(config, rows=8)
     runs.assert_exact(config)
 

@@ -211,7 +211,7 @@ def test_an_adapter_goes_from_one_rank_to_two_and_back_and_is_merged(two, name):
 def test_a_two_rank_checkpoint_is_a_model_folder_and_resumes_on_one(two, name):
     case = two[name]
     (batch,) = two[name]["steps"]
-    assert len(list(case["save"].glob("optimizer-*"))) == len(list(case["save"].glob("model/model-*"))) == 2
+    assert len(list(case["save"].glob("optimizer/rank-*"))) == len(list(case["save"].glob("model/model-*"))) == 2
     saved = t.load_plain(case["save"] / "model")
     assert torch.equal(flat(named_weights(saved)), flat(case["found"]["weights"]))
     assert case["found"]["probe"] == pytest.approx(t.plain_logprobs(saved, [5, 6, 7, 8])[1:], abs=1e-4)

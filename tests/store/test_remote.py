@@ -30,12 +30,12 @@ def test_an_upload_that_was_cut_short_is_no_checkpoint_and_a_damaged_one_is_move
     with pytest.raises(ConnectionError):
         folder.checkpoints.write(3, False, fill_and_fail)
     (folder.root / "checkpoints/step-000002/weights").write(b"broken")
-    checkpoint = folder.checkpoints.newest_whole()
-    assert (checkpoint.step, (checkpoint.path / "weights").read_text()) == (1, "intact")
+    checkpoint = folder.checkpoints.newest_intact()
+    copy = checkpoint.location.fetch(owner=checkpoint)
+    assert (checkpoint.step, (copy / "weights").read_text()) == (1, "intact")
     folder.roll_back(1)
     assert (folder.root / "checkpoints").names() == ["step-000001"]
     assert (folder.root / "damaged/step-000002/weights").read() == b"broken"
-    copy = checkpoint.path
     del checkpoint
     assert not copy.exists()
 

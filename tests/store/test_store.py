@@ -36,7 +36,7 @@ def test_the_earlier_checkpoint_loads_after_a_kill_during_a_save(tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
     assert os.listdir(tmp_path / "checkpoints") == ["step-000001"]
-    assert folder.checkpoints.newest_whole().step == 1
+    assert folder.checkpoints.newest_intact().step == 1
     folder.roll_back(1)
     assert os.listdir(tmp_path / ".tmp") == []
 
@@ -55,11 +55,11 @@ def test_a_damaged_checkpoint_is_moved_aside_unless_it_is_the_last(tmp_path, dam
     for step in (1, 2):
         checkpoints.write(step, False, fill)
     damage(tmp_path / "checkpoints/step-000002")
-    assert checkpoints.newest_whole().step == 1
+    assert checkpoints.newest_intact().step == 1
     assert (tmp_path / "damaged/step-000002").is_dir()
     damage(tmp_path / "checkpoints/step-000001")
     with pytest.raises(RunError, match="no earlier checkpoint is intact"):
-        checkpoints.newest_whole()
+        checkpoints.newest_intact()
     assert (tmp_path / "checkpoints/step-000001").is_dir()
 
 
@@ -83,7 +83,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     manifest = tmp_path / "checkpoints/step-000002/manifest.json"
     manifest.write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="needs a newer rlray"):
-        checkpoints.newest_whole()
+        checkpoints.newest_intact()
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "config.yaml"])
