@@ -1,0 +1,1 @@
+"""What a batch of tokens costs the learner's ranks and the buffer. `__main__.py` describes the benchmark."""
