@@ -2,5 +2,5 @@
 
 import os
 
-# As rlray's actors do. So parts that are timed alone have huge pages too, and so has TRL.
+# rlray's actors set this. Setting it here gives huge pages also to the parts that are timed alone, and to TRL.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

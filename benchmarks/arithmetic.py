@@ -23,35 +23,49 @@ from benchmarks.workload import advantages_of, config_of, parser_of, random_grou
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 
-SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
+# The sizes of the square matrices whose product gives the machine's best rate.
+MATRIX_SIZES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
 
 
-def useful_flop(spec: ModelSpec, size: int, prompt: int, reply: int) -> int:
-    """For one group. A reply's last token is predicted and never run."""
-    model, shape = spec.skeleton(spec.dtype), spec.architecture.get_text_config()
-    head = model.get_output_embeddings().weight.numel()
-    layers = sum(part.weight.numel() for part in model.modules() if isinstance(part, torch.nn.Linear)) - head
+def useful_flop(spec: ModelSpec, group_size: int, prompt: int, reply: int) -> int:
+    """Returns the useful FLOP of one group. A reply's last token is predicted, but is never an input."""
+    model = spec.skeleton(spec.dtype)
+    shape = spec.architecture.get_text_config()
+    head_weights = model.get_output_embeddings().weight.numel()
+    linear_weights = sum(part.weight.numel() for part in model.modules() if isinstance(part, torch.nn.Linear))
+    layer_weights = linear_weights - head_weights
     head_size = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
-    tokens, predictions = prompt + size * (reply - 1), 1 + size * (reply - 1)
-    pairs = sum(range(1, prompt + 1)) + size * sum(range(prompt + 1, prompt + reply))
+
+    tokens = prompt + group_size * (reply - 1)
+    predictions = 1 + group_size * (reply - 1)
+    pairs = sum(range(1, prompt + 1)) + group_size * sum(range(prompt + 1, prompt + reply))
     attention = 12 * shape.num_hidden_layers * shape.num_attention_heads * head_size * pairs
-    return 6 * (tokens * layers + predictions * head) + attention
+    return 6 * (tokens * layer_weights + predictions * head_weights) + attention
+
+
+def synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 def seconds_of(work: Callable[[], object]) -> float:
-    settle = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    settle()
+    synchronize()
     began = time.perf_counter()
     work()
-    settle()
+    synchronize()
     return time.perf_counter() - began
 
 
 def best_product_rate(spec: ModelSpec) -> float:
+    """Returns the FLOP per second of the quickest of several matrix products."""
     rates = []
-    for side in SIDES[spec.device]:
-        left, right, out = (torch.randn(side, side, dtype=spec.dtype, device=spec.device) for _ in range(3))
-        rates += [2 * side**3 / seconds_of(partial(torch.mm, left, right.T, out=out)) for _ in range(4)]
+    for size in MATRIX_SIZES[spec.device]:
+        left = torch.randn(size, size, dtype=spec.dtype, device=spec.device)
+        right = torch.randn_like(left)
+        out = torch.randn_like(left)
+        for _ in range(4):
+            seconds = seconds_of(partial(torch.mm, left, right.T, out=out))
+            rates.append(2 * size**3 / seconds)
     return max(rates)
 
 
@@ -65,23 +79,30 @@ def main() -> None:
     parser.add_argument("--micro-batch-tokens", type=int, help="by default the config's")
     parser.add_argument("--compile", action="store_true", help="set learner.compile")
     args = parser.parse_args()
-    budget = {"micro_batch_tokens": args.micro_batch_tokens} if args.micro_batch_tokens else {}
-    config = config_of(args.model, learner=budget | {"compile": args.compile})
+    settings = {"compile": args.compile}
+    if args.micro_batch_tokens:
+        settings["micro_batch_tokens"] = args.micro_batch_tokens
+    config = config_of(args.model, learner=settings)
     spec = ModelSpec.from_config(config)
-    learner, shape = Learner(config, spec), (args.group_size, args.prompt, args.reply)
-    times, peak = [], 0.0
+    learner = Learner(config, spec)
+
+    shape = (args.group_size, args.prompt, args.reply)
+    step_seconds = []
+    best_rate = 0.0
     for step in range(args.steps + 1):
         groups = [random_group(step * args.groups + index, spec.vocab_size, *shape) for index in range(args.groups)]
-        times.append(seconds_of(partial(learner.step, groups, advantages_of(groups), 1)))
-        peak = max(peak, best_product_rate(spec))
-    assert learner.updates == len(times), "an update was skipped"
-    flop, seconds = args.groups * useful_flop(spec, *shape), statistics.median(times[1:])
+        step_seconds.append(seconds_of(partial(learner.step, groups, advantages_of(groups), 1)))
+        best_rate = max(best_rate, best_product_rate(spec))
+    assert learner.updates == len(step_seconds), "an update was skipped"
+
+    flop = args.groups * useful_flop(spec, *shape)
+    seconds = statistics.median(step_seconds[1:])
     row = {
         "useful_gflop": round(flop / 1e9, 1),
         "step_seconds": round(seconds, 3),
         "learner_gflop_per_second": round(flop / seconds / 1e9, 1),
-        "product_gflop_per_second": round(peak / 1e9, 1),
-        "share": round(flop / seconds / peak, 3),
+        "product_gflop_per_second": round(best_rate / 1e9, 1),
+        "share": round(flop / seconds / best_rate, 3),
     }
     used = {"micro_batch_tokens": config.learner.micro_batch_tokens, "threads": torch.get_num_threads()}
     publish("arithmetic", [row], vars(args) | used | {"device": spec.device, "dtype": str(spec.dtype)})

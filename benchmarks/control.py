@@ -1,4 +1,4 @@
-"""For the benchmarks of the control plane: a real buffer actor, and a learner that only takes time."""
+"""Helpers for the benchmarks of the control plane: a real buffer actor, and a learner that only takes time."""
 
 import asyncio
 import contextlib
@@ -9,19 +9,28 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+from rlray.cluster.messages import ActorSpec
+from rlray.cluster.ray_supervisor import RemoteActor
 
 from benchmarks.workload import MODEL, config_of
 from rlray import Config
-from rlray.buffer.messages import BufferState
-from rlray.cluster.actor import ActorSpec
+from rlray.buffer.messages import BatchSummary
+from rlray.buffer.service import BufferService
 from rlray.cluster.links import BufferLink
-from rlray.cluster.member import Member
 from rlray.cluster.roles import BufferActor
+from rlray.learner.shares import EPISODES_PER_CALL
+from rlray.store.run_folder import RunFolder
 from rlray.weights.update import PolicyVersion, WeightUpdate
 
-# Steps before the clock starts. The first to ask get whole early steps, and that takes a few to even out.
-WARM_UP = 6
+# Steps before the clock starts. The first generators to ask get entire early steps, which takes a few to even out.
+WARM_UP_STEPS = 6
+START_TIMEOUT = 300
 STEP_TIMEOUT = 120
+
+
+class RunningBuffer(NamedTuple):
+    handle: Any
+    process: psutil.Process
 
 
 class Rates(NamedTuple):
@@ -30,52 +39,102 @@ class Rates(NamedTuple):
     idle_cores: float
 
 
+class _Clocks(NamedTuple):
+    """Seconds of wall time, of the buffer's CPU time, and of the idle time of all cores."""
+
+    wall: float
+    buffer_cpu: float
+    idle: float
+
+
 def config_with_tasks(folder: Path, groups_per_step: int) -> Config:
-    """The run never reaches its last step, so the pipeline is as full at the end as at the start."""
-    rows = ({"prompt": f"{index}. " + "text" * 100, "answer": "#### 1"} for index in range(1000))
-    (path := folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    """Returns the config of a run that never reaches its last step, so its pipeline is as full at the end as before."""
+    rows = [{"prompt": f"{index}. " + "text" * 100, "answer": "#### 1"} for index in range(1000)]
+    path = folder / "tasks.jsonl"
+    path.write_text("\n".join(json.dumps(row) for row in rows))
     env = {"path": str(path), "reward": "gsm8k"}
-    return config_of(MODEL, env=env, train={"steps": 10**6, "groups_per_step": groups_per_step})
+    train = {"steps": 10**6, "groups_per_step": groups_per_step}
+    return config_of(MODEL, output=folder / "run", env=env, train=train)
 
 
-def link_to(handle: Any, config: Config) -> BufferLink:
+def link_to(handle: Any, config: Config) -> BufferService:
     link = BufferLink(config.recovery.heartbeat_timeout)
     link.attach(handle)
-    return link
+    return link.service
 
 
 @contextlib.asynccontextmanager
-async def buffer_actor(config: Config) -> AsyncIterator[Member]:
-    buffer = Member(BufferActor, "buffer", ActorSpec("buffer", config, "train", 0, ""), {"num_cpus": 0})
+async def buffer_actor(config: Config) -> AsyncIterator[RunningBuffer]:
+    """Starts the buffer's actor, and yields it once it has read the tasks."""
+    actor = RemoteActor(BufferActor, ActorSpec("buffer", config, "train", 0, ""), {"num_cpus": 0})
     try:
-        while not buffer.ready:
-            await asyncio.sleep(0.1)
-            buffer.poll()
-            if buffer.exit:
-                raise RuntimeError("The buffer did not start") from buffer.exit.error
-        yield buffer
+        async with asyncio.timeout(START_TIMEOUT):
+            pid = await _wait_until_ready(actor)
+        yield RunningBuffer(actor.handle, psutil.Process(pid))
     finally:
-        buffer.kill()
+        actor.kill()
 
 
-async def learn(
-    buffer: Member, config: Config, steps: int, step_seconds: float, parcel_of: Callable[[PolicyVersion], Any]
+async def _wait_until_ready(actor: RemoteActor) -> int:
+    """Returns the actor's process id."""
+    while True:
+        poll = actor.poll()
+        if poll.death or poll.returned:
+            raise RuntimeError(f"The buffer did not start: {poll.death or poll.returned}")
+        if poll.health and poll.health.state.ready:
+            return poll.health.pid
+        await asyncio.sleep(0.1)
+
+
+async def simulate_learner(
+    buffer: RunningBuffer, config: Config, steps: int, step_seconds: float, send_weights: Callable[[PolicyVersion], Any]
 ) -> Rates:
-    """Collects each batch, sleeps in place of a step, and publishes a version."""
-    assert buffer.health is not None
-    link, process, marks = link_to(buffer.handle, config), psutil.Process(buffer.health.pid), []
-    await link.restore(BufferState(), branch=False)
-    await link.publish(WeightUpdate(PolicyVersion(0, 0), None), evaluate=False)
-    for step in range(1, WARM_UP + steps + 1):
+    """Takes each batch with its tokens, sleeps in place of training, and publishes a version. It records no step.
+
+    `send_weights` returns a version's weight refs, or None for no weights.
+    """
+    service = link_to(buffer.handle, config)
+    folder = RunFolder(config.output)
+    folder.create()
+    folder.begin_writing()
+    await service.restore(None, False, folder.claim)
+    await service.publish(WeightUpdate(PolicyVersion(0, 0), None), False)
+
+    readings = []
+    for step in range(1, WARM_UP_STEPS + steps + 1):
         async with asyncio.timeout(STEP_TIMEOUT):
-            while (batch := (await link.collect(step)).batch) is None:
-                pass
-        assert len(batch.results) == config.train.groups_per_step
-        if step in (WARM_UP, WARM_UP + steps):
-            marks.append((time.perf_counter(), sum(process.cpu_times()[:2]), psutil.cpu_times().idle))
+            batch = await _take_batch(service, step)
+        assert len(batch.groups) == config.train.groups_per_step
+        if step in (WARM_UP_STEPS, WARM_UP_STEPS + steps):
+            readings.append(_read_clocks(buffer.process))
         await asyncio.sleep(step_seconds)
-        await link.publish(WeightUpdate(PolicyVersion(0, step), parcel_of(PolicyVersion(0, step))), evaluate=False)
-    seconds, cpu, idle = (end - start for start, end in zip(*marks, strict=True))
+        version = PolicyVersion(0, step)
+        await service.publish(WeightUpdate(version, send_weights(version)), False)
+
+    start, end = readings
+    seconds = end.wall - start.wall
     groups = steps * config.train.groups_per_step
-    rate = groups * config.train.group_size / seconds
-    return Rates(round(rate, 1), round(1000 * cpu / groups, 2), round(idle / seconds, 2))
+    return Rates(
+        trajectories_per_second=round(groups * config.train.group_size / seconds, 1),
+        buffer_cpu_ms_per_group=round(1000 * (end.buffer_cpu - start.buffer_cpu) / groups, 2),
+        idle_cores=round((end.idle - start.idle) / seconds, 2),
+    )
+
+
+async def _take_batch(service: BufferService, step: int) -> BatchSummary:
+    """Waits for a step's batch, and fetches all its tokens as a single rank does."""
+    batch = None
+    while batch is None:
+        delivery = await service.next_batch(step)
+        batch = delivery.batch
+    episodes: list[tuple[int, int]] = []
+    for group in batch.groups:
+        episodes.extend((group.id, index) for index in range(len(group.trajectories)))
+    for start in range(0, len(episodes), EPISODES_PER_CALL):
+        await service.tokens(episodes[start : start + EPISODES_PER_CALL])
+    return batch
+
+
+def _read_clocks(buffer: psutil.Process) -> _Clocks:
+    cpu = buffer.cpu_times()
+    return _Clocks(time.perf_counter(), cpu.user + cpu.system, psutil.cpu_times().idle)

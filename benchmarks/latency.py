@@ -1,4 +1,4 @@
-"""What playing ahead gains on an OpenEnv server with lognormal latency: `max_staleness` 4 against 0.
+"""What asynchronous generation gains on an OpenEnv server with lognormal latency: `max_staleness` 4 against 0.
 
     python -m benchmarks.latency [--steps 25] [--median SECONDS] [--seed 0]
 
@@ -15,18 +15,20 @@ from transformers import LlamaConfig
 
 from benchmarks.common import make_parser, publish
 from benchmarks.steady import learner_seconds, rate, run_past, steady_settings, with_speedups
-from benchmarks.systems import Row, make_config, run_rlray, shown, use_device
+from benchmarks.systems import Row, make_config, measure_and_print, run_rlray, use_device
 from rlray import Config
 from rlray.envs.openenv.install import server_python
 from tests.tiny import SIZES, make_model
 
 SERVER = Path(__file__).with_name("slow_server")
-SIGMA, MAX_STALENESS = 1.0, 4
+SIGMA = 1.0
+MAX_STALENESS = 4
 # The first batches all start at once, which later ones never do.
 FIRST_TIMED = MAX_STALENESS + 2
 # Large enough that a step outweighs the cost of opening its 32 sessions.
 MODEL = SIZES | {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 3, "num_attention_heads": 4}
-TRIAL_MEDIAN, TRIAL_STEPS = 0.2, range(3, 11)
+TRIAL_MEDIAN = 0.2
+TRIAL_STEPS = range(3, 11)
 
 
 def configure(folder: Path, median: float, max_staleness: int, arguments: argparse.Namespace) -> Config:
@@ -49,17 +51,19 @@ def main() -> None:
     parser.add_argument("--rlray", nargs="+", default=[], metavar="KEY=VALUE", help="as in learner.cpus=4")
     arguments = parser.parse_args()
     use_device("cpu")
-    server_python(SERVER)  # So that no run's start-up holds the installation.
+    server_python(SERVER)  # Installs the server now, so that no run's start-up includes that.
     with tempfile.TemporaryDirectory() as scratch:
         make_model(Path(scratch, "model"), LlamaConfig(**MODEL | {"initializer_range": 0.02}))
-        if (median := arguments.median) is None:
+        median = arguments.median
+        if median is None:
             trial = configure(Path(scratch, "trial"), TRIAL_MEDIAN, MAX_STALENESS, arguments)
-            median = learner_seconds(run_rlray(trial, lambda metrics: len(metrics) >= TRIAL_STEPS[-1]), TRIAL_STEPS)
+            record = run_rlray(trial, lambda metrics: len(metrics) >= TRIAL_STEPS[-1])
+            median = learner_seconds(record, TRIAL_STEPS)
         rows = []
         for staleness in (0, MAX_STALENESS):
             config = configure(Path(scratch, str(staleness)), median, staleness, arguments)
             labels = {"max_staleness": staleness, "median_episode_s": median}
-            rows.append(shown(labels, functools.partial(measure, config, arguments.steps)))
+            rows.append(measure_and_print(labels, functools.partial(measure, config, arguments.steps)))
     publish("latency", with_speedups(rows), vars(arguments) | {"sigma": SIGMA, "model": MODEL})
 
 

@@ -4,7 +4,7 @@
 
 The default model is a tiny random Llama. Each case has a process of its own, which takes one very small step, so that
 the optimizer has its state, and then the measured one. `step_mib` is the peak above what was held between the two,
-with the batch already in memory. On a GPU the figures are what torch allocated there, and otherwise resident memory.
+with the batch already in memory. On a GPU it measures what torch allocated there, and otherwise resident memory.
 """
 
 import multiprocessing
@@ -25,19 +25,21 @@ from rlray.monitor.memory import peak_memory
 from tests.tiny import SIZES, make_model
 
 
-def measure(model: str, budget: int, count: int, shape: tuple[int, int, int]) -> dict[str, Any]:
+def measure(model: str, budget: int, group_count: int, shape: tuple[int, int, int]) -> dict[str, Any]:
+    """`shape` is a group's size, its prompt's tokens and each reply's tokens."""
     config = config_of(model, learner={"micro_batch_tokens": budget})
-    learner = Learner(config, spec := ModelSpec.from_config(config))
+    spec = ModelSpec.from_config(config)
+    learner = Learner(config, spec)
     small = [random_group(0, spec.vocab_size, 2, 4, 4)]
     learner.step(small, advantages_of(small), 1)
-    groups = [random_group(index, spec.vocab_size, *shape) for index in range(count)]
+    groups = [random_group(index, spec.vocab_size, *shape) for index in range(group_count)]
     on_gpu = spec.device == "cuda"
     held = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
-    figures = learner.step(groups, advantages_of(groups), 1)
+    metrics = learner.step(groups, advantages_of(groups), 1)
     peak = torch.cuda.max_memory_allocated() if on_gpu else peak_memory()["host"]
     return {
         "budget": budget,
-        "computed_tokens": figures["computed_tokens"],
+        "computed_tokens": metrics["computed_tokens"],
         "peak_mib": peak >> 20,
         "step_mib": (peak - held) >> 20,
     }
@@ -49,7 +51,8 @@ def main() -> None:
     parser.add_argument("--groups", type=int, default=16, help="in the plain batch, each of 8 x (100 + 64) tokens")
     parser.add_argument("--long", type=int, default=2048, help="tokens in each episode of the long group")
     args = parser.parse_args()
-    usual, prompt = (8, 100, 64), args.long // 16
+    usual = (8, 100, 64)
+    prompt = args.long // 16
     cases = {
         "a batch": (args.budget, args.groups, usual),
         "ten times the batch": (args.budget, 10 * args.groups, usual),

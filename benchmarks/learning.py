@@ -22,12 +22,12 @@ from benchmarks.systems import (
     REWARDS,
     Row,
     add_arguments,
-    drawn_rows,
     make_config,
+    measure_and_print,
     run_peer,
     run_rlray,
-    shown,
     systems_of,
+    trained_rows,
     use_device,
     write_lines,
 )
@@ -37,57 +37,71 @@ from rlray.models.hub import model_folder
 SYSTEM_PROMPT = "Reply with a number only. Do not use any words."
 # The sequences are short enough for a whole batch in one pass.
 PEER_MICRO_BATCH = 32
-TIMES = ("seconds", "without_startup_s")
 
 
 def make_sums() -> tuple[list[Row], list[Row]]:
-    """For training and for evaluation. A sum is held out in either order."""
-    training, held_out = [], []
+    """Returns the rows for training and those for evaluation. A sum is held out in either order."""
+    training = []
+    held_out = []
     for a, b in itertools.product(range(1, 21), range(1, 10)):
         prompt = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": f"{a} + {b} = ?"}]
-        held = random.Random(f"{sorted((a, b))}").random() < 0.25
-        (held_out if held else training).append({"prompt": prompt, "answer": a + b})
+        row = {"prompt": prompt, "answer": a + b}
+        if random.Random(f"{sorted((a, b))}").random() < 0.25:
+            held_out.append(row)
+        else:
+            training.append(row)
     return training, held_out
 
 
 def measure(system: str, config: Config, arguments: argparse.Namespace) -> Row:
-    def reached(events: list[Row]) -> Row | None:
-        evaluations = (row for row in events if row["kind"] == "eval" and row["step"])
-        return next((row for row in evaluations if row["reward"] >= arguments.target), None)
+    def first_at_target(events: list[Row]) -> Row | None:
+        for event in events:
+            if event["kind"] == "eval" and event["step"] > 0 and event["reward"] >= arguments.target:
+                return event
+        return None
 
     if system == PEER:
-        rows = drawn_rows(config, range(1, config.train.steps + 1))
-        record = run_peer(config, rows, PEER_MICRO_BATCH, arguments.trl, reached)
+        rows = trained_rows(config, range(1, config.train.steps + 1))
+        record = run_peer(config, rows, PEER_MICRO_BATCH, arguments.trl, first_at_target)
     else:
-        record = run_rlray(config, reached)
+        record = run_rlray(config, first_at_target)
         shutil.rmtree(config.output)  # Its checkpoints would fill the disk.
-    figures = {}
-    if hit := reached(record.events):
-        times = (round(hit["time"] - start, 1) for start in (record.began, record.ready))
-        figures = {"step": hit["step"], **dict(zip(TIMES, times, strict=True))}
-    evaluations = (row for row in record.events if row["kind"] == "eval")
-    return {
-        "reached": hit is not None,
-        **figures,
+
+    at_target = first_at_target(record.events)
+    result: Row = {"reached": at_target is not None}
+    if at_target is not None:
+        result["step"] = at_target["step"]
+        result["seconds"] = round(at_target["time"] - record.began, 1)
+        result["without_startup_s"] = round(at_target["time"] - record.ready, 1)
+    evaluations = [event for event in record.events if event["kind"] == "eval"]
+    curve = [[event["step"], round(event["time"] - record.began), round(event["reward"], 2)] for event in evaluations]
+    return result | {
         "startup_s": round(record.ready - record.began, 1),
         "peak_gb": record.peak_gb,
-        "step_seconds_reward": [
-            [row["step"], round(row["time"] - record.began), round(row["reward"], 2)] for row in evaluations
-        ],
+        "step_seconds_reward": curve,
     }
 
 
 def means(rows: list[Row], systems: list[str]) -> list[Row]:
-    """Only for a system that reached the target with every seed: leaving out its slowest would flatter it."""
-    found = {}
+    """Returns a row of means for each system that reached the target with every seed.
+
+    Other systems get none, because leaving out their slowest seeds would flatter them.
+    """
+    mean_rows: dict[str, Row] = {}
     for system in systems:
-        own = [row for row in rows if row["system"] == system]
-        if all(row.get("reached") for row in own):
-            found[system] = {key: round(statistics.fmean(row[key] for row in own), 1) for key in ("step", *TIMES)}
-    for mean in found.values() if PEER in found else ():
-        for name, key in zip(("speedup", "speedup_without_startup"), TIMES, strict=True):
-            mean[name] = round(found[PEER][key] / mean[key], 2)
-    return [{"system": system, "seed": "mean"} | mean for system, mean in found.items()]
+        own_rows = [row for row in rows if row["system"] == system]
+        if not all(row.get("reached") for row in own_rows):
+            continue
+        mean_rows[system] = {"system": system, "seed": "mean"}
+        for key in ("step", "seconds", "without_startup_s"):
+            mean_rows[system][key] = round(statistics.fmean(row[key] for row in own_rows), 1)
+
+    if PEER in mean_rows:
+        peer = mean_rows[PEER]
+        for mean in mean_rows.values():
+            mean["speedup"] = round(peer["seconds"] / mean["seconds"], 2)
+            mean["speedup_without_startup"] = round(peer["without_startup_s"] / mean["without_startup_s"], 2)
+    return list(mean_rows.values())
 
 
 def main() -> None:
@@ -99,7 +113,7 @@ def main() -> None:
     add_arguments(parser)
     arguments = parser.parse_args()
     use_device(arguments.device)
-    model_folder(arguments.model)  # So that no run's time holds the download.
+    model_folder(arguments.model)  # Downloads the model now, so that no run's time includes that.
     training, held_out = make_sums()
     settings = {
         "model": arguments.model,
@@ -116,9 +130,10 @@ def main() -> None:
         }
         rows = []
         for seed, system in itertools.product(arguments.seeds, systems_of(arguments)):
-            own = settings | {"env": env, "seed": seed}
-            config = make_config(Path(scratch, f"{system}-{seed}"), system, own, arguments.rlray)
-            rows.append(shown({"system": system, "seed": seed}, functools.partial(measure, system, config, arguments)))
+            run_settings = settings | {"env": env, "seed": seed}
+            config = make_config(Path(scratch, f"{system}-{seed}"), system, run_settings, arguments.rlray)
+            labels = {"system": system, "seed": seed}
+            rows.append(measure_and_print(labels, functools.partial(measure, system, config, arguments)))
     publish("learning", rows + means(rows, systems_of(arguments)), vars(arguments) | settings)
 
 

@@ -1,4 +1,4 @@
-"""What a weight update costs a generator, through `ProvenEngine.update` with the learner's probe.
+"""What a weight update costs a generator, through `VerifiedEngine.update` with the learner's probe.
 
     python -m benchmarks.pause [--model NAME] [--engines transformers vllm]
 
@@ -10,7 +10,7 @@ The parts are timed on an idle engine, so that none of them includes a wait for 
     probe      scoring the probe
     recompute  filling the dropped KV cache again for those requests, less the decoding pass that this replaces
 
-and the whole is timed with the requests in flight:
+The entire update is timed with the requests in flight:
 
     together   how much later they end with an update than without one
     held       how long `update` takes, during which finished replies and new requests wait
@@ -18,13 +18,13 @@ and the whole is timed with the requests in flight:
 
 import asyncio
 import contextlib
-import dataclasses
 import gc
 import statistics
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks.common import publish
@@ -41,34 +41,44 @@ from rlray.models.spec import ModelSpec
 from rlray.weights.buckets import Bucket
 from rlray.weights.update import Probe
 
-# Passes before the update begins.
-LEAD = 2
+# Decoding passes before the update begins.
+PASSES_BEFORE_UPDATE = 2
 
 
-class Endless(ModelSpec):
+class SpecWithoutStop(ModelSpec):
+    """A model whose replies always reach their full length."""
+
     @property
     def stop_ids(self) -> frozenset[int]:
         return frozenset()
 
 
-def trained_version(config: Config, spec: ModelSpec) -> tuple[list[Bucket], Probe]:
-    learner, groups = Learner(config, spec), [random_group(0, spec.vocab_size, 2, 8, 8)]
-    learner.step(groups, advantages_of(groups), 1)
-    return list(learner.weights().buckets()), make_probe(learner, 1, config.weights)
+class CallTimer:
+    """Wraps an object's async method, and keeps the times at which its latest call began and ended."""
 
+    def __init__(self, owner: Any, method: str) -> None:
+        self.began = 0.0
+        self.ended = 0.0
+        self._original = getattr(owner, method)
+        setattr(owner, method, self._timed_call)
 
-def watch(owner: Any, method: str) -> list[float]:
-    """A list that holds when the method's latest call began and ended."""
-    span, call = [0.0, 0.0], getattr(owner, method)
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
 
-    async def watched(*args: Any, **options: Any) -> Any:
-        span[0] = time.perf_counter()
-        result = await call(*args, **options)
-        span[1] = time.perf_counter()
+    async def _timed_call(self, *arguments: Any, **options: Any) -> Any:
+        self.began = time.perf_counter()
+        result = await self._original(*arguments, **options)
+        self.ended = time.perf_counter()
         return result
 
-    setattr(owner, method, watched)
-    return span
+
+def trained_version(config: Config, spec: ModelSpec) -> tuple[list[Bucket], Probe]:
+    """Returns the weights after one step, and their probe."""
+    learner = Learner(config, spec)
+    groups = [random_group(0, spec.vocab_size, size=2, prompt=8, reply=8)]
+    learner.step(groups, advantages_of(groups), 1)
+    return list(learner.weights().buckets()), make_probe(learner, 1, config.weights)
 
 
 async def seconds_of(work: Awaitable[Any]) -> float:
@@ -77,62 +87,76 @@ async def seconds_of(work: Awaitable[Any]) -> float:
     return time.perf_counter() - began
 
 
-@dataclasses.dataclass
 class Trial:
-    engine: Engine
-    spec: ModelSpec
-    buckets: list[Bucket]
-    probe: Probe
-    contexts: list[list[int]]
-    tokens: int
+    """Times weight updates on one engine. Each request starts from one of `contexts`, with `tokens` left to decode."""
 
-    def __post_init__(self) -> None:
-        self._proven, self._version = VerifiedEngine(self.engine, self.spec.shapes()), 0
-        self._load, self._score = watch(self.engine, "load"), watch(self.engine, "score")
-        self._pause = self._resume = self._load
-        if isinstance(self.engine, VllmEngine):
-            self._pause = watch(self.engine._llm, "pause_generation")
-            self._resume = watch(self.engine._llm, "resume_generation")
+    def __init__(
+        self,
+        engine: Engine,
+        spec: ModelSpec,
+        buckets: list[Bucket],
+        probe: Probe,
+        contexts: list[np.ndarray],
+        tokens: int,
+    ) -> None:
+        self._verified = VerifiedEngine(engine, spec.shapes())
+        self._buckets = buckets
+        self._probe = probe
+        self._contexts = contexts
+        self._tokens = tokens
+        self._version = 0
+        self._load = CallTimer(engine, "load")
+        self._score = CallTimer(engine, "score")
+        if isinstance(engine, VllmEngine):
+            self._pause = CallTimer(engine._llm, "pause_generation")
+            self._resume = CallTimer(engine._llm, "resume_generation")
+        else:  # This engine is stopped for all of the load.
+            self._pause = self._load
+            self._resume = self._load
 
     async def run(self) -> dict[str, float]:
         await self._update()
-        stopped = self._resume[1] - self._pause[0]
-        staging, probe = self._load[1] - self._load[0] - stopped, self._score[1] - self._score[0]
+        stopped = self._resume.ended - self._pause.began
+        staging = self._load.seconds - stopped
+        probe = self._score.seconds
         refill = await seconds_of(self._generate(1))
-        plain, _ = await self._in_flight(lambda: asyncio.sleep(0))
-        updated, held = await self._in_flight(self._update)
-        decoding_pass = plain / self.tokens
+        without_update, _ = await self._time_in_flight(lambda: asyncio.sleep(0))
+        with_update, held = await self._time_in_flight(self._update)
+        decoding_pass = without_update / self._tokens
         return {
             "stopped": stopped,
             "staging": staging,
             "probe": probe,
             "recompute": refill - decoding_pass,
-            "together": updated - plain,
+            "together": with_update - without_update,
             "held": held,
             "decoding_pass": decoding_pass,
         }
 
     async def _update(self) -> None:
         self._version += 1
-        await self._proven.update(self.buckets, self._version, self.probe)
+        await self._verified.update(self._buckets, self._version, self._probe)
 
     def _generate(self, tokens: int) -> asyncio.Future[list[Completion]]:
         sampling = SamplingConfig(max_tokens=tokens)
-        return asyncio.gather(*(self._proven.generate(ids, sampling, seed) for seed, ids in enumerate(self.contexts)))
+        requests = [self._verified.generate(context, sampling, seed) for seed, context in enumerate(self._contexts)]
+        return asyncio.gather(*requests)
 
-    async def _in_flight(self, event: Callable[[], Awaitable[None]]) -> tuple[float, float]:
-        """The seconds from the event's start to the requests' end, and to its own."""
-        requests, before = self._generate(LEAD + self.tokens), self._version
+    async def _time_in_flight(self, event: Callable[[], Awaitable[None]]) -> tuple[float, float]:
+        """Runs `event` amid decoding. Returns the seconds from its start to the requests' end, and to its own end."""
+        old_version = self._version
+        requests = self._generate(PASSES_BEFORE_UPDATE + self._tokens)
         await asyncio.sleep(0)
-        # Engines do not stream, so a short request behind the others tells that they are decoding.
-        await self._proven.generate(self.contexts[0], SamplingConfig(max_tokens=LEAD), 0)
+        # Engines do not stream, so the end of a short request behind the others shows that they are decoding.
+        await self._verified.generate(self._contexts[0], SamplingConfig(max_tokens=PASSES_BEFORE_UPDATE), 0)
         began = time.perf_counter()
-        own = await seconds_of(event())
+        event_seconds = await seconds_of(event())
         completions = await requests
-        whole = time.perf_counter() - began
-        if any(set(each.versions) != {before, self._version} for each in completions):
-            raise SystemExit("Not every request was in flight during the update. Raise --tokens.")
-        return whole, own
+        total_seconds = time.perf_counter() - began
+        for completion in completions:
+            if set(completion.versions.tolist()) != {old_version, self._version}:
+                raise SystemExit("Not every request was in flight during the update. Raise --tokens.")
+        return total_seconds, event_seconds
 
 
 async def main() -> None:
@@ -142,22 +166,29 @@ async def main() -> None:
     parser.add_argument("--tokens", type=int, default=256 if torch.cuda.is_available() else 8, help="left to decode")
     args = parser.parse_args()
     config = config_of(args.model)
-    spec = Endless.from_config(config)
+    spec = SpecWithoutStop.from_config(config)
     buckets, probe = trained_version(config, spec)
-    groups = [random_group(index, spec.vocab_size, reply=32) for index in range(4)]
-    contexts = [play.segments[0].token_ids for group in groups for play in group.trajectories]
+    contexts = []
+    for group_id in range(4):
+        for trajectory in random_group(group_id, spec.vocab_size, reply=32).trajectories:
+            contexts.append(trajectory.segments[0].token_ids)
+
     rows = []
     for name in args.engines:
         gc.collect()  # vLLM wants the memory that the learner or the other engine had.
         torch.cuda.empty_cache()
+        engine: Engine
         if name == "vllm":
             engine = await asyncio.to_thread(VllmEngine, spec, config.generators)
         else:
             engine = TransformersEngine(spec, config.generators.batching)
         async with contextlib.aclosing(engine):
             trial = Trial(engine, spec, buckets, probe, contexts, args.tokens)
-            runs = [await trial.run() for _ in range(args.repeats)]
-        rows.append({"engine": name} | {key: round(statistics.median(run[key] for run in runs), 3) for key in runs[0]})
+            repeats = [await trial.run() for _ in range(args.repeats)]
+        row = {"engine": name}
+        for part in repeats[0]:
+            row[part] = round(statistics.median(seconds[part] for seconds in repeats), 3)
+        rows.append(row)
         del engine, trial
     used = {"device": spec.device, "dtype": str(spec.dtype), "threads": torch.get_num_threads()}
     publish("pause", rows, vars(args) | used)

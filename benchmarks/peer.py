@@ -15,9 +15,9 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import rewards
 
-# Its quickest settings that leave the work as it is. One update for each generated batch needs no pass for old
+# TRL's quickest settings for the same work. One update for each generated batch needs no pass for old
 # log-probs, and a beta of 0 no reference.
-QUICK: dict[str, Any] = {
+FAST_SETTINGS: dict[str, Any] = {
     "beta": 0.0,
     "num_iterations": 1,
     "gradient_checkpointing": False,
@@ -33,32 +33,41 @@ QUICK: dict[str, Any] = {
 
 
 class Timer(TrainerCallback):
-    def __init__(self, trainer: GRPOTrainer, job: dict[str, Any]) -> None:
-        self._trainer, self._job = trainer, job
+    """Appends an event to the job's file at the start, after each step and after each evaluation, which it runs."""
 
-    def _note(self, kind: str, step: int, **figures: float) -> None:
+    def __init__(self, trainer: GRPOTrainer, job: dict[str, Any]) -> None:
+        self._trainer = trainer
+        self._job = job
+
+    def _log_event(self, kind: str, step: int, **metrics: float) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         with open(self._job["events"], "a") as file:
-            file.write(json.dumps({"kind": kind, "step": step, "time": time.time(), **figures}) + "\n")
+            file.write(json.dumps({"kind": kind, "step": step, "time": time.time(), **metrics}) + "\n")
 
     def on_train_begin(self, args: GRPOConfig, state: TrainerState, control: Any, **_: Any) -> None:
-        self._note("ready", 0)
+        self._log_event("ready", 0)
         self._evaluate_if_due(0)
 
     def on_step_begin(self, args: GRPOConfig, state: TrainerState, control: Any, **_: Any) -> None:
         if self._job["warm_up"] and not args.use_vllm:
-            self._trainer.generation_config.max_new_tokens = args.max_completion_length if state.global_step else 2
+            is_warm_up_step = state.global_step == 0
+            self._trainer.generation_config.max_new_tokens = 2 if is_warm_up_step else args.max_completion_length
 
     def on_step_end(self, args: GRPOConfig, state: TrainerState, control: Any, **_: Any) -> None:
-        self._note("train", state.global_step)
+        self._log_event("train", state.global_step)
         self._evaluate_if_due(state.global_step)
 
     def _evaluate_if_due(self, step: int) -> None:
-        trainer, rows = self._trainer, self._job["held_out"]
-        if not rows or (step % self._job["eval_every"] and step < trainer.args.max_steps):
+        trainer = self._trainer
+        rows = self._job["held_out"]
+        if not rows:
             return
-        model, tokenizer = trainer.model, trainer.processing_class
+        is_due = step % self._job["eval_every"] == 0 or step >= trainer.args.max_steps
+        if not is_due:
+            return
+        model: Any = trainer.model
+        tokenizer: Any = trainer.processing_class
         prompts = tokenizer.apply_chat_template(
             [row["prompt"] for row in rows], add_generation_prompt=True, padding=True, return_tensors="pt"
         ).to(model.device)
@@ -70,24 +79,33 @@ class Timer(TrainerCallback):
             eos_token_id=trainer.eos_token_ids,
             pad_token_id=tokenizer.pad_token_id,
         )
-        ids = model.eval().generate(**prompts, generation_config=greedy)[:, prompts["input_ids"].shape[1] :]
+        model.eval()
+        sequences = model.generate(**prompts, generation_config=greedy)
         model.train()
-        replies = [[{"content": text}] for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
-        scores = trainer.reward_funcs[0](completions=replies, **{key: [row[key] for row in rows] for key in rows[0]})
-        self._note("eval", step, reward=sum(scores) / len(scores))
+
+        prompt_length = prompts["input_ids"].shape[1]
+        texts = tokenizer.batch_decode(sequences[:, prompt_length:], skip_special_tokens=True)
+        replies = [[{"content": text}] for text in texts]
+        columns = {}
+        for name in rows[0]:
+            columns[name] = [row[name] for row in rows]
+        scores = trainer.reward_funcs[0](completions=replies, **columns)
+        self._log_event("eval", step, reward=sum(scores) / len(scores))
 
 
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_text())
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     function = getattr(rewards, job["reward"])
-    cache = {} if job["settings"].get("use_vllm") else {"generation_kwargs": {"use_cache": True}}
-    trainer = GRPOTrainer(
-        job["model"],
-        functools.update_wrapper(functools.partial(function, **job["reward_options"]), function),
-        GRPOConfig(**QUICK | cache | job["settings"], use_cpu=not torch.cuda.is_available()),
-        Dataset.from_list(job["rows"]),
-    )
+    reward = functools.partial(function, **job["reward_options"])
+    functools.update_wrapper(reward, function)  # TRL reads the function's name.
+
+    settings = dict(FAST_SETTINGS)
+    if not job["settings"].get("use_vllm"):
+        settings["generation_kwargs"] = {"use_cache": True}
+    settings |= job["settings"]
+    config = GRPOConfig(**settings, use_cpu=not torch.cuda.is_available())
+    trainer = GRPOTrainer(job["model"], reward, config, Dataset.from_list(job["rows"]))
     trainer.add_callback(Timer(trainer, job))
     trainer.train()
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.quickstart [--engines auto vllm] [--seeds 0 1 2]
 
-The saved model is then played again with nothing but `transformers.generate`, beside the untrained one.
+The saved model is then evaluated again with nothing but `transformers.generate`, beside the untrained one.
 """
 
 import asyncio
@@ -42,11 +42,15 @@ def run(engine: str, seed: int, output: Path) -> dict[str, float]:
 
 
 async def plain_reward(folder: Path, config: Config, url: str) -> float:
+    """Returns the mean held-out reward of the model in `folder`, decoded greedily by Transformers alone."""
+    assert isinstance(config.env, OpenEnvConfig)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    pool, totals = SessionPool(OpenEnvConfig(url=url)), []
+    pool = SessionPool(OpenEnvConfig(url=url))
+    totals = []
     for task in SeededTasks(0).held_out(config.eval.tasks):
-        messages, total = [{"role": "system", "content": config.env.system_prompt}], 0.0
+        messages = [{"role": "system", "content": config.env.system_prompt}]
+        total = 0.0
         async with pool.session({"seed": task.seed}) as (session, observation):
             while not observation.done:
                 messages.append({"role": "user", "content": observation.fields["text"]})
@@ -55,7 +59,7 @@ async def plain_reward(folder: Path, config: Config, url: str) -> float:
                 reply = tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
                 messages.append({"role": "assistant", "content": reply})
                 observation = await session.call("step", {"text": reply})
-                total += observation.reward
+                total += observation.reward or 0.0
         totals.append(total)
     return round(statistics.fmean(totals), 3)
 
@@ -64,7 +68,8 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--engines", nargs="+", default=["auto", "vllm"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    arguments, config = parser.parse_args(), load_config("quickstart")
+    arguments = parser.parse_args()
+    config = load_config("quickstart")
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         server = Server("sums", Path(scratch, "server.log"))
         stack.callback(server.close)
@@ -73,10 +78,10 @@ def main() -> None:
         for engine in arguments.engines:
             for seed in arguments.seeds:
                 output = Path(scratch, f"{engine}-{seed}")
-                figures = run(engine, seed, output)
+                result = run(engine, seed, output)
                 after = asyncio.run(plain_reward(output / "model", config, server.url))
                 plain = {"plain_before": baseline, "plain_after": after}
-                print(json.dumps({"engine": engine, "seed": seed} | figures | plain), flush=True)
+                print(json.dumps({"engine": engine, "seed": seed} | result | plain), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Prints the seconds and the CPU seconds of the whole command, and the size of the
 """
 
 import json
+import math
 import os
 import random
 import string
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import make_parser
 from rlray import Config
@@ -29,44 +31,55 @@ GROUP_SIZE = 8
 SHAPES = {"short replies": (64, 1, 4), "many steps": (4, 3, 100), "long replies": (64, 1, 2000)}
 
 
-def make_episode(draw: random.Random, turns: int, tokens: int) -> Trajectory:
-    def words() -> str:
-        return "".join(draw.choices(string.ascii_lowercase + "     \n<", k=4 * tokens))
+def random_text(rng: random.Random, tokens: int) -> str:
+    return "".join(rng.choices(string.ascii_lowercase + "     \n<", k=4 * tokens))
 
-    history, segment, spans = History(), Segment(), []
-    for _ in range(turns):
-        history.extend([user(words()), assistant(words())])
-        segment.add_context(draw.choices(range(150_000), k=tokens))
-        spans.append(Turn(0, len(segment.token_ids), len(segment.token_ids) + tokens, "stop", [0.5]))
-        logprobs = [-draw.expovariate(2) for _ in range(tokens)]
-        segment.add_sampled(draw.choices(range(150_000), k=tokens), logprobs, [0] * tokens)
-    return Trajectory(0, history, [segment], spans, "done", draw.random())
+
+def make_episode(rng: random.Random, turn_count: int, tokens: int) -> Trajectory:
+    history = History()
+    segment = Segment()
+    turns = []
+    for _ in range(turn_count):
+        history.extend([user(random_text(rng, tokens)), assistant(random_text(rng, tokens))])
+        segment.add_context(rng.choices(range(150_000), k=tokens))
+        start = len(segment.token_ids)
+        turns.append(Turn(0, start, start + tokens, "stop", [0.5]))
+        logprobs = [-rng.expovariate(2) for _ in range(tokens)]
+        segment.add_sampled(rng.choices(range(150_000), k=tokens), logprobs, [0] * tokens)
+    return Trajectory(0, history, [segment], turns, "done", rng.random())
+
+
+def make_metrics_row(rng: random.Random, step: int, steps: int) -> dict[str, Any]:
+    row = {"kind": "train", "step": step, "reward": step / steps + rng.gauss(0, 0.1), "elapsed": 4.0 * step}
+    row |= {"started": 2.0, "wait_seconds": 1.0, "train_seconds": 2.0, "publish_seconds": 0.5}
+    return row | {f"metric_{index}": rng.random() for index in range(40)}
 
 
 def make_run(path: Path, episodes: int, groups: int, turns: int, tokens: int) -> RunFolder:
-    """All steps share one file of trajectories, which saves the report nothing."""
-    draw, folder, steps = random.Random(0), RunFolder(path), -(-episodes // (groups * GROUP_SIZE))
+    """Writes a finished run. All steps are hard links to one file of trajectories, which saves the report nothing."""
+    rng = random.Random(0)
+    steps = math.ceil(episodes / (groups * GROUP_SIZE))
     rows = []
-    for id in range(groups):
-        plays = [make_episode(draw, turns, tokens) for _ in range(GROUP_SIZE)]
-        group = Group(str(id), id, plays, f"generator-{id % 4}", 1.0, 2.0)
-        rows += group_rows(pack_group(group), 1, [play.reward - 0.5 for play in plays])
-    config = Config(model="made/up", output=path, env={"url": "http://127.0.0.1:1"}, train={"steps": steps})
-    with folder.driving(config) as status:
+    for group_id in range(groups):
+        trajectories = [make_episode(rng, turns, tokens) for _ in range(GROUP_SIZE)]
+        group = Group(str(group_id), group_id, trajectories, f"generator-{group_id % 4}", 1.0, 2.0)
+        advantages = [reward - 0.5 for reward in group.rewards]
+        rows += group_rows(pack_group(group), 1, advantages)
+
+    settings = {"model": "made/up", "output": path, "env": {"url": "http://127.0.0.1:1"}, "train": {"steps": steps}}
+    folder = RunFolder(path)
+    with folder.driving(Config.model_validate(settings)) as status:
         folder.trajectories(1).write(to_parquet([to_table(rows)]))
-        first, lines = path / "trajectories" / f"{step_name(1)}.parquet", []
-        for step in range(1, steps + 1):
-            if step > 1:
-                os.link(first, first.with_stem(step_name(step)))
-            row = {"kind": "train", "step": step, "reward": step / steps + draw.gauss(0, 0.1), "elapsed": 4.0 * step}
-            row |= {"started": 2.0, "wait_seconds": 1.0, "train_seconds": 2.0, "publish_seconds": 0.5}
-            lines.append(json.dumps(row | {f"figure_{index}": draw.random() for index in range(40)}) + "\n")
+        first_file = path / "trajectories" / f"{step_name(1)}.parquet"
+        for step in range(2, steps + 1):
+            os.link(first_file, first_file.with_stem(step_name(step)))
+        lines = [json.dumps(make_metrics_row(rng, step, steps)) + "\n" for step in range(1, steps + 1)]
         (path / "metrics.jsonl").write_text("".join(lines))
         status.end("done")
     return folder
 
 
-def measure(path: Path) -> dict:
+def measure(path: Path) -> dict[str, float]:
     start = time.perf_counter()
     command = subprocess.Popen([sys.executable, "-m", "rlray", "report", str(path)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(command.pid, 0)
@@ -85,7 +98,8 @@ def main() -> None:
     episodes = parser.parse_args().episodes
     for name, shape in SHAPES.items():
         with tempfile.TemporaryDirectory() as folder:
-            make_run(path := Path(folder, "run"), episodes, *shape)
+            path = Path(folder, "run")
+            make_run(path, episodes, *shape)
             print(json.dumps({"shape": name, "episodes": episodes, **measure(path)}), flush=True)
 
 

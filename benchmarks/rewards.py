@@ -6,25 +6,32 @@ import time
 from typing import Any
 
 
-def by_place(completion_ids: list[list[int]], trainer_state: Any, size: int, log: str, **_: Any) -> list[float]:
-    """A reply's place in its group: no advantage is 0, so no work is skipped, and there is nothing to learn.
+def by_index(completion_ids: list[list[int]], trainer_state: Any, size: int, log: str, **_: Any) -> list[float]:
+    """Returns each reply's index in its group. No advantage is 0, so no work is skipped, and nothing can be learned.
 
-    It also notes when the replies were ready, and for which step.
+    It also appends to `log` when the replies were ready, for which step, and how many tokens they have.
     """
-    played = {"step": trainer_state.global_step + 1, "time": time.time(), "tokens": sum(map(len, completion_ids))}
-    if len(completion_ids) >= size:  # rlray tries a reward on fewer before it starts.
+    entry = {
+        "step": trainer_state.global_step + 1,
+        "time": time.time(),
+        "tokens": sum(len(ids) for ids in completion_ids),
+    }
+    if len(completion_ids) >= size:  # Before training, rlray checks a reward on fewer replies.
         with open(log, "a") as file:
-            file.write(json.dumps(played) + "\n")
+            file.write(json.dumps(entry) + "\n")
     return [float(index % size) for index in range(len(completion_ids))]
 
 
 def sums(completions: list[list[dict[str, str]]], answer: list[int], **_: Any) -> list[float]:
-    """1 for the right number alone, and up to 0.15 for a wrong one, less the further off it is."""
+    """Gives 1 for the right number alone, and up to 0.15 for a wrong one, less the further off it is."""
+    return [_score_sum(messages[-1]["content"], right) for messages, right in zip(completions, answer, strict=True)]
 
-    def score(text: str, right: int) -> float:
-        if (number := re.fullmatch(r"\s*([0-9]{1,6})\.?\s*", text)) is None:
-            return 0.0
-        error = abs(int(number[1]) - right)
-        return max(0.05, 0.16 - 0.01 * error) if error else 1.0
 
-    return [score(messages[-1]["content"], right) for messages, right in zip(completions, answer, strict=True)]
+def _score_sum(reply: str, right: int) -> float:
+    number = re.fullmatch(r"\s*([0-9]{1,6})\.?\s*", reply)
+    if number is None:
+        return 0.0
+    error = abs(int(number[1]) - right)
+    if error == 0:
+        return 1.0
+    return max(0.05, 0.16 - 0.01 * error)

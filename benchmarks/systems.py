@@ -15,7 +15,7 @@ import yaml
 
 from benchmarks.common import hardware, running
 from rlray import Config
-from rlray.config import load_config
+from rlray.config import DatasetConfig, load_config
 from rlray.models.hub import model_folder
 from rlray.store.checkpoints import step_name
 from rlray.tasks.dataset import DatasetTasks
@@ -28,7 +28,7 @@ NEVER = 10**6
 
 @dataclass(frozen=True)
 class Record:
-    """All times are by `time.time()`."""
+    """When things happened in one system's run. All times are by `time.time()`."""
 
     began: float
     ready: float
@@ -54,18 +54,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def systems_of(arguments: argparse.Namespace) -> list[str]:
-    return [PEER] * (not arguments.no_peer) + arguments.engines
+    if arguments.no_peer:
+        return list(arguments.engines)
+    return [PEER, *arguments.engines]
 
 
 def use_device(device: str) -> None:
-    """Every system gets the same one GPU, or none."""
+    """Gives every system the same single GPU, or none."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ["CUDA_VISIBLE_DEVICES"] = first if device == "cuda" else ""
 
 
 def read_lines(path: Path) -> list[Row]:
-    """Without a last line that is still being written."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    """Reads a JSON lines file, which may not exist yet, without a last line that is still being written."""
+    if not path.exists():
+        return []
+    complete_lines = path.read_bytes().split(b"\n")[:-1]
+    return [json.loads(line) for line in complete_lines]
 
 
 def write_lines(path: Path, rows: Sequence[Row]) -> str:
@@ -74,7 +79,7 @@ def write_lines(path: Path, rows: Sequence[Row]) -> str:
 
 
 def make_config(folder: Path, system: str, settings: Row, overrides: Sequence[str]) -> Config:
-    """Steps have 4 groups of 8. A restart would spoil the times, so it ends the run."""
+    """Returns a config with 4 groups of 8 in a step. A restart would spoil the times, so a failure ends the run."""
     folder.mkdir()
     fixed = {
         "output": str(folder / "run"),
@@ -83,30 +88,36 @@ def make_config(folder: Path, system: str, settings: Row, overrides: Sequence[st
         "checkpoint": {"every": NEVER, "keep": 1, "keep_best": False},
         "recovery": {"max_restarts": 0, "stop_timeout": 1},
     }
-    (path := folder / "settings.yaml").write_text(yaml.safe_dump(settings | fixed))
+    path = folder / "settings.yaml"
+    path.write_text(yaml.safe_dump(settings | fixed))
     return load_config(str(path), overrides)
 
 
-def drawn_rows(config: Config, steps: range) -> list[Row]:
-    """The rows that rlray trains on in these steps, in its order."""
-    rows, tasks = read_lines(Path(config.env.path)), DatasetTasks(config.env, config.seed)
+def trained_rows(config: Config, steps: range) -> list[Row]:
+    """Returns the dataset's rows that rlray trains on in these steps, in its order."""
+    assert isinstance(config.env, DatasetConfig)
+    rows = read_lines(Path(config.env.path))
+    tasks = DatasetTasks(config.env, config.seed)
     groups = config.train.groups_per_step
-    return [rows[int(tasks.task_at((step - 1) * groups + place).id)] for step in steps for place in range(groups)]
+    group_ids = range((steps.start - 1) * groups, (steps.stop - 1) * groups)
+    return [rows[int(tasks.task_at(group_id).id)] for group_id in group_ids]
 
 
 def run_rlray(config: Config, enough: Callable[[list[Row]], object]) -> Record:
     """Runs `rlray train` until its metrics so far are `enough`."""
     output = Path(config.output)
-    path, metrics = output.with_name("config.yaml"), output / "metrics.jsonl"
+    path = output.with_name("config.yaml")
+    metrics = output / "metrics.jsonl"
     path.write_text(yaml.safe_dump(config.to_dict()))
     with running([sys.executable, "-m", "rlray", "train", str(path)], output.with_name("log")) as child:
         child.watch(lambda: enough(read_lines(metrics)))
     rows = read_lines(metrics)
-    # `elapsed` counts from a moment of the learner's own. The last row was written when the file last changed.
+    # `elapsed` counts from a moment that the run does not record. The last row was written when the file last changed.
     zero = metrics.stat().st_mtime - rows[-1]["elapsed"]
     first = output / "trajectories" / f"{step_name(1)}.parquet"
     ready = min(pq.read_table(first, columns=["started"])["started"].to_pylist())
-    return Record(child.began, ready, [row | {"time": zero + row["elapsed"]} for row in rows], child.peak_gb)
+    events = [row | {"time": zero + row["elapsed"]} for row in rows]
+    return Record(child.began, ready, events, child.peak_gb)
 
 
 def run_peer(
@@ -117,38 +128,31 @@ def run_peer(
     enough: Callable[[list[Row]], object] = lambda events: False,
     warm_up: bool = False,
 ) -> Record:
-    """Trains on the rows in order, with the config's hyperparameters. `warm_up` puts a very short step first."""
-    output, train, (reward,) = Path(config.output), config.train, config.env.reward_functions
-    events, path = output.with_name("events.jsonl"), output.with_name("job.json")
-    rows = [rows[0] | {"prompt": [{"role": "user", "content": "Hi"}]}] * (train.groups_per_step * warm_up) + rows
-    settings = {
-        "output_dir": str(output),
-        "seed": config.seed,
-        "shuffle_dataset": False,
-        "max_steps": len(rows) // train.groups_per_step,
-        "num_generations": train.group_size,
-        "per_device_train_batch_size": micro_batch,
-        "max_completion_length": config.sampling.max_tokens,
-        "temperature": config.sampling.temperature,
-        "loss_type": "dapo",  # Its name for the mean over a batch's tokens, which is rlray's `grpo`.
-        "epsilon": config.loss.clip,
-        "learning_rate": train.lr,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": train.max_grad_norm or 0,
-        "bf16": config.precision.dtype == "bfloat16",
-    } | {key: yaml.safe_load(value) for key, value in (override.split("=", 1) for override in overrides)}
-    replies = train.groups_per_step * train.group_size
+    """Has TRL train on the rows in order, with the config's hyperparameters. `warm_up` puts a very short step first."""
+    assert isinstance(config.env, DatasetConfig)
+    if warm_up:
+        short_row = rows[0] | {"prompt": [{"role": "user", "content": "Hi"}]}
+        rows = [short_row] * config.train.groups_per_step + rows
+    held_out = []
+    if config.env.eval_path:
+        held_out = read_lines(Path(config.env.eval_path))[: config.eval.tasks]
+
+    output = Path(config.output)
+    events = output.with_name("events.jsonl")
+    (reward,) = config.env.reward_functions
+    steps = len(rows) // config.train.groups_per_step
     job = {
         "model": str(model_folder(config.model)),
-        "settings": settings | {"gradient_accumulation_steps": replies // settings["per_device_train_batch_size"]},
+        "settings": _peer_settings(config, steps, micro_batch, overrides),
         "rows": rows,
-        "held_out": read_lines(Path(config.env.eval_path))[: config.eval.tasks] if config.env.eval_path else [],
+        "held_out": held_out,
         "eval_every": config.eval.every,
         "reward": reward.label,
         "reward_options": reward.options,
         "warm_up": warm_up,
         "events": str(events),
     }
+    path = output.with_name("job.json")
     path.write_text(json.dumps(job))
     command = ["env", "HF_HUB_DISABLE_TELEMETRY=1", sys.executable, "-m", "benchmarks.peer", str(path)]
     with running(command, output.with_name("log")) as child:
@@ -157,8 +161,35 @@ def run_peer(
     return Record(child.began, ready["time"], rest, child.peak_gb)
 
 
-def shown(labels: Row, measure: Callable[[], Row]) -> Row:
-    """Prints a result as soon as it is known. A system that fails does not cost the others theirs."""
+def _peer_settings(config: Config, steps: int, micro_batch: int, overrides: Sequence[str]) -> Row:
+    """Returns the arguments of TRL's GRPOConfig that match an rlray config."""
+    train = config.train
+    settings: Row = {
+        "output_dir": str(config.output),
+        "seed": config.seed,
+        "shuffle_dataset": False,
+        "max_steps": steps,
+        "num_generations": train.group_size,
+        "per_device_train_batch_size": micro_batch,
+        "max_completion_length": config.sampling.max_tokens,
+        "temperature": config.sampling.temperature,
+        "loss_type": "dapo",  # TRL's name for the mean over a batch's tokens, which is rlray's `grpo`.
+        "epsilon": config.loss.clip,
+        "learning_rate": train.lr,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": train.max_grad_norm or 0,
+        "bf16": config.precision.dtype == "bfloat16",
+    }
+    for override in overrides:
+        key, value = override.split("=", 1)
+        settings[key] = yaml.safe_load(value)
+    replies = train.groups_per_step * train.group_size
+    settings["gradient_accumulation_steps"] = replies // settings["per_device_train_batch_size"]
+    return settings
+
+
+def measure_and_print(labels: Row, measure: Callable[[], Row]) -> Row:
+    """Measures one system, and prints its row at once. If it fails, the row says so and the other systems still run."""
     try:
         row = labels | measure()
     except subprocess.SubprocessError as error:

@@ -24,12 +24,12 @@ from benchmarks.systems import (
     PEER,
     Row,
     add_arguments,
-    drawn_rows,
     make_config,
+    measure_and_print,
     read_lines,
     run_peer,
-    shown,
     systems_of,
+    trained_rows,
     use_device,
     write_lines,
 )
@@ -37,9 +37,10 @@ from rlray import Config
 from rlray.models.hub import model_folder
 
 PROMPTS = 1024
+EXAMPLES = 8
 SYSTEM_TOKENS = 192
 PEER_MICRO_BATCH = 8
-# The least that lets generation and learning overlap, and the soonest to settle.
+# The lowest staleness that lets generation and learning overlap. It also reaches a steady state soonest.
 MAX_STALENESS = 1
 
 
@@ -55,34 +56,46 @@ class Work:
 WORKS = {"gsm8k": Work(None, 64, 4, 2), "shared": Work(256, 16, 6, 1), "long": Work(32, 256, 2, 1)}
 
 
-def length(tokenizer: PreTrainedTokenizerBase, prompt: list[Row]) -> int:
+def prompt_length(tokenizer: PreTrainedTokenizerBase, prompt: list[Row]) -> int:
     return len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"])
 
 
 def make_prompts(name: str, problems: list[Row], tokenizer: PreTrainedTokenizerBase) -> list[list[Row]]:
-    if name == "gsm8k":
+    """Returns a work's prompts. Where it fixes their length, questions are truncated and shorter ones are left out."""
+    prompt_tokens = WORKS[name].prompt_tokens
+    if prompt_tokens is None:
         return [[{"role": "user", "content": problem["question"]}] for problem in problems]
+
     encode = functools.partial(tokenizer.encode, add_special_tokens=False)
-    examples = "\n\n".join(f"{problem['question']}\n{problem['answer']}" for problem in problems[:8])
     if name == "shared":
-        system, ask = tokenizer.decode(encode(f"Solve it as in these examples.\n\n{examples}")[:SYSTEM_TOKENS]), ""
+        examples = "\n\n".join(f"{problem['question']}\n{problem['answer']}" for problem in problems[:EXAMPLES])
+        system_ids = encode(f"Solve it as in these examples.\n\n{examples}")
+        system = tokenizer.decode(system_ids[:SYSTEM_TOKENS])
+        request = ""
     else:
-        system, ask = "Write.", "Write a very long story: "
+        system = "Write."
+        request = "Write a very long story: "
 
     def prompt(question: str) -> list[Row]:
         return [{"role": "system", "content": system}, {"role": "user", "content": question}]
 
-    room = max(1, WORKS[name].prompt_tokens - length(tokenizer, prompt("")))
-    questions = (encode(ask + problem["question"]) for problem in problems[8:])
-    cut = dict.fromkeys(tokenizer.decode(ids[:room]) for ids in questions if len(ids) >= room)
-    return [prompt(question) for question in cut]
+    question_tokens = max(1, prompt_tokens - prompt_length(tokenizer, prompt("")))
+    questions = []
+    for problem in problems[EXAMPLES:]:
+        token_ids = encode(request + problem["question"])
+        if len(token_ids) >= question_tokens:
+            questions.append(tokenizer.decode(token_ids[:question_tokens]))
+    distinct_questions = dict.fromkeys(questions)
+    return [prompt(question) for question in distinct_questions]
 
 
 def measure(system: str, config: Config, arguments: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> Row:
     work = WORKS[arguments.work]
-    window = range(2, 2 + (arguments.steps or (work.peer_steps if system == PEER else work.steps)))
-    rows = drawn_rows(config, window)
-    prompts = {"prompt_tokens": round(statistics.fmean(length(tokenizer, row["prompt"]) for row in rows), 1)}
+    default_steps = work.peer_steps if system == PEER else work.steps
+    window = range(2, 2 + (arguments.steps or default_steps))
+    rows = trained_rows(config, window)
+    mean_length = statistics.fmean(prompt_length(tokenizer, row["prompt"]) for row in rows)
+    prompts = {"prompt_tokens": round(mean_length, 1)}
     if system == PEER:
         record = run_peer(config, rows, PEER_MICRO_BATCH, arguments.trl, warm_up=True)
         return rate(config, record, window, pipelined=False) | prompts
@@ -109,14 +122,18 @@ def main() -> None:
         env = {"path": write_lines(Path(scratch, "prompts.jsonl"), [{"prompt": prompt} for prompt in prompts])}
         configs = {}
         for system in systems_of(arguments):
-            own = steady_settings(folder := Path(scratch, system), env, MAX_STALENESS)
-            configs[system] = make_config(folder, system, settings | own, arguments.rlray)
+            folder = Path(scratch, system)
+            run_settings = settings | steady_settings(folder, env, MAX_STALENESS)
+            configs[system] = make_config(folder, system, run_settings, arguments.rlray)
         rows = [
-            shown({"system": system}, functools.partial(measure, system, config, arguments, tokenizer))
+            measure_and_print({"system": system}, functools.partial(measure, system, config, arguments, tokenizer))
             for system, config in configs.items()
         ]
-    train = next(iter(configs.values())).train.model_dump(include={"groups_per_step", "group_size", "max_staleness"})
-    publish("throughput", rows if arguments.no_peer else with_speedups(rows), vars(arguments) | settings | train)
+    if not arguments.no_peer:
+        rows = with_speedups(rows)
+    first_config = next(iter(configs.values()))
+    train = first_config.train.model_dump(include={"groups_per_step", "group_size", "max_staleness"})
+    publish("throughput", rows, vars(arguments) | settings | train)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python -m benchmarks.transports [--model NAME] [--lr 1e-6] [--steps 4]
 
-An AdamW step on random tokens comes before each update. The figures are medians, without the first update.
-`send_seconds` holds the learner. `receive_seconds` follow it, until the generator has read every byte once.
+An AdamW step on random tokens comes before each update. The results are medians, without the first update.
+`send_seconds` block the learner. `receive_seconds` follow it, until the generator has read every byte once.
 Both ends are on this machine, so no network is timed. The broadcast uses NCCL if there are two GPUs, else gloo.
 """
 
@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 import torch
@@ -29,13 +29,13 @@ from rlray.models.spec import ModelSpec, named_weights
 from rlray.weights.broadcast import BroadcastInfo, BroadcastReceiver, BroadcastSender
 from rlray.weights.buckets import Bucket, Weights
 from rlray.weights.object_store import StoreReceiver, StoreSender
-from rlray.weights.update import PolicyVersion, Sender, WeightUpdate
+from rlray.weights.update import PolicyVersion, Receiver, Sender, WeightUpdate
 
 HOST = "127.0.0.1"
 
 
 class OtherNode(RayObjects):
-    """Deltas are made only for other nodes, so the learner poses as one."""
+    """An object store on which the learner seems to be on another node, because deltas are made only then."""
 
     node = "learner"
 
@@ -47,81 +47,117 @@ def checksum(buckets: Iterable[Bucket]) -> list[int]:
     return [int(bucket.flat.view(torch.int64).sum()) for bucket in buckets]
 
 
-@ray.remote
-class Receivers:
+class ReceivingActor:
+    """Stands in for a generator's actor, with a receiver for each transport and no engine."""
+
     def __init__(self, device: str) -> None:
         store = RayObjects()
         self._broadcast = BroadcastReceiver("generator", StoreReceiver(store, deltas=False), HOST, device)
-        self._ends = {"full": StoreReceiver(store, False), "delta": StoreReceiver(store, True)}
+        self._receivers: dict[str, Receiver] = {
+            "full": StoreReceiver(store, deltas=False),
+            "delta": StoreReceiver(store, deltas=True),
+            "broadcast": self._broadcast,
+        }
 
     async def roll_call(self) -> bool:
         return await self._broadcast.ready()
 
-    async def attend(self, ticket: BroadcastInfo) -> bool:
-        return await self._broadcast.attend(ticket)
+    async def attend(self, info: BroadcastInfo) -> bool:
+        return await self._broadcast.attend(info)
 
-    async def receive(self, transport: str, snapshot: WeightUpdate) -> list[int]:
-        async with (self._ends | {"broadcast": self._broadcast})[transport].receive(snapshot) as buckets:
+    async def receive(self, transport: str, update: WeightUpdate) -> list[int]:
+        async with self._receivers[transport].receive(update) as buckets:
             return checksum(buckets)
 
 
 @dataclass
 class Route:
+    """One row of the results: a sender, the weights that it sends, and the name of the receiver for them."""
+
     name: str
     transport: str
     sender: Sender
     weights: Weights
 
 
+class Transfer(NamedTuple):
+    """The measurements of one weight update."""
+
+    went_as: str
+    mb: float
+    send_seconds: float
+    receive_seconds: float
+
+
 @torch.no_grad()
 def spread_between_roundings(learner: Learner) -> None:
-    """Published weights sit on bf16 values, far from rounding another way. After a long run they would not."""
+    """Moves each weight by up to half a bf16 step, as a long run would.
+
+    A downloaded model's weights sit exactly on bf16 values. Few would round another way, and deltas would be too small.
+    """
     for parameter in learner.model.module.parameters():
-        parameter += torch.ldexp(torch.rand_like(parameter) - 0.5, parameter.frexp().exponent - 8) * (parameter != 0)
+        noise = torch.ldexp(torch.rand_like(parameter) - 0.5, parameter.frexp().exponent - 8)
+        parameter += noise * (parameter != 0)
 
 
-def measure(learner: Learner, routes: list[Route], receivers: Any, steps: int) -> list[dict[str, Any]]:
-    runs = defaultdict(list)
+def transfer(route: Route, version: PolicyVersion, receiver: Any) -> Transfer:
+    began = time.perf_counter()
+    sent = route.sender.send(version, route.weights, lasting=False)
+    sent_at = time.perf_counter()
+    received = ray.get(receiver.receive.remote(route.transport, WeightUpdate(version, sent.refs)))
+    received_at = time.perf_counter()
+    assert received == checksum(route.weights.buckets()), f"{route.name} changed the weights"
+    return Transfer(sent.transport, sent.size / 1e6, sent_at - began, received_at - sent_at)
+
+
+def measure(learner: Learner, routes: list[Route], receiver: Any, steps: int) -> list[dict[str, Any]]:
+    transfers = defaultdict(list)
     for step in range(steps + 1):
-        groups = [random_group(step, learner.model.spec.vocab_size, 4, 32, 32)]
+        groups = [random_group(step, learner.model.spec.vocab_size, size=4, prompt=32, reply=32)]
         learner.step(groups, advantages_of(groups), 1)
         for route in routes:
-            stamp, began = PolicyVersion(0, step), time.perf_counter()
-            sent = route.sender.send(stamp, route.weights, lasting=False)
-            between = time.perf_counter()
-            arrived = ray.get(receivers.receive.remote(route.transport, WeightUpdate(stamp, sent.refs)))
-            figures = {"mb": sent.size / 1e6, "send_seconds": between - began}
-            runs[route.name].append((sent.transport, figures | {"receive_seconds": time.perf_counter() - between}))
-            assert arrived == checksum(route.weights.buckets()), f"{route.name} changed the weights"
-    return [
-        {"transport": name, "went_as": ", ".join(sorted({kind for kind, _ in timed}))}
-        | {key: round(statistics.median(figures[key] for _, figures in timed), 3) for key in timed[0][1]}
-        for name, (_, *timed) in runs.items()
-    ]
+            transfers[route.name].append(transfer(route, PolicyVersion(0, step), receiver))
+    return [summary(route.name, transfers[route.name][1:]) for route in routes]
 
 
-def whole_model(config: Config, receivers: Any, device: str, steps: int) -> list[dict[str, Any]]:
-    learner, audience = Learner(config, ModelSpec.from_config(config)), GeneratorLinks()
+def summary(name: str, transfers: list[Transfer]) -> dict[str, Any]:
+    return {
+        "transport": name,
+        "went_as": ", ".join(sorted({each.went_as for each in transfers})),
+        "mb": round(statistics.median(each.mb for each in transfers), 3),
+        "send_seconds": round(statistics.median(each.send_seconds for each in transfers), 3),
+        "receive_seconds": round(statistics.median(each.receive_seconds for each in transfers), 3),
+    }
+
+
+def measure_full_model(config: Config, receiver: Any, device: str, steps: int) -> list[dict[str, Any]]:
+    learner = Learner(config, ModelSpec.from_config(config))
     spread_between_roundings(learner)
-    tensors, size = named_weights(learner.model.module), int(config.weights.bucket_mb * 2**20)
-    fp32, bf16 = (Weights(tensors, dtype, size) for dtype in (torch.float32, torch.bfloat16))
-    audience.handles = {"generator": receivers}
+    tensors = named_weights(learner.model.module)
+    bucket_bytes = int(config.weights.bucket_mb * 2**20)
+    fp32 = Weights(tensors, torch.float32, bucket_bytes)
+    bf16 = Weights(tensors, torch.bfloat16, bucket_bytes)
+
+    links = GeneratorLinks()
+    links.handles = {"generator": receiver}
     full = StoreSender(RayObjects(), deltas=False)
-    broadcast = BroadcastSender(audience, full, HOST, device, config.weights.broadcast_timeout)
+    broadcast = BroadcastSender(links, full, HOST, device, config.weights.broadcast_timeout)
     routes = [
         Route("object store, fp32", "full", full, fp32),
         Route("object store, bf16", "full", full, bf16),
         Route("deltas, bf16", "delta", StoreSender(OtherNode(), deltas=True), bf16),
         Route("broadcast, bf16", "broadcast", broadcast, bf16),
     ]
-    return measure(learner, routes, receivers, steps)
+    return measure(learner, routes, receiver, steps)
 
 
-def adapter(config: Config, receivers: Any, steps: int) -> list[dict[str, Any]]:
-    learner = Learner(config, spec := ModelSpec.from_config(config))
-    name = f"LoRA rank {config.lora.rank}, {'fp32' if spec.dtype == torch.float32 else 'bf16'}"
-    route = Route(name, "full", StoreSender(RayObjects(), deltas=False), learner.weights())
-    return measure(learner, [route], receivers, steps)
+def measure_adapter(config: Config, receiver: Any, steps: int) -> list[dict[str, Any]]:
+    spec = ModelSpec.from_config(config)
+    learner = Learner(config, spec)
+    precision = "fp32" if spec.dtype == torch.float32 else "bf16"
+    sender = StoreSender(RayObjects(), deltas=False)
+    route = Route(f"LoRA rank {config.lora.rank}, {precision}", "full", sender, learner.weights())
+    return measure(learner, [route], receiver, steps)
 
 
 def main() -> None:
@@ -131,13 +167,16 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=16, help="of the adapter")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.device_count() > 1 else "cpu"
-    if device == "cuda":  # Ray gives the actor the first one.
+    if device == "cuda":  # Ray gives the actor the first GPU.
         torch.cuda.set_device(1)
+    full_config = config_of(args.model, train={"lr": args.lr})
+    lora_config = config_of(args.model, train={"lr": args.lr}, lora={"rank": args.rank})
     with tempfile.TemporaryDirectory() as logs, private_ray(Path(logs), include_dashboard=False):
-        receivers = Receivers.options(num_gpus=int(device == "cuda")).remote(device)
-        ray.get(receivers.roll_call.remote())
-        rows = whole_model(config_of(args.model, train={"lr": args.lr}), receivers, device, args.steps)
-        rows += adapter(config_of(args.model, train={"lr": args.lr}, lora={"rank": args.rank}), receivers, args.steps)
+        actor_class: Any = ray.remote(ReceivingActor)
+        receiver = actor_class.options(num_gpus=1 if device == "cuda" else 0).remote(device)
+        ray.get(receiver.roll_call.remote())
+        rows = measure_full_model(full_config, receiver, device, args.steps)
+        rows += measure_adapter(lora_config, receiver, args.steps)
     publish("transports", rows, vars(args) | {"broadcast_device": device})
 
 

@@ -1,4 +1,4 @@
-"""What the benchmarks of single parts share: their arguments, a config, and groups of random tokens."""
+"""Helpers for the benchmarks of single parts: their arguments, a config, and groups of random tokens."""
 
 import argparse
 import math
@@ -14,30 +14,38 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def parser_of(description: str | None, model: str | None = MODEL) -> argparse.ArgumentParser:
+    """Returns a parser that has the option `--model`."""
     parser = make_parser(description)
     parser.add_argument("--model", default=model)
     return parser
 
 
 def config_of(model: str, **sections: Any) -> Config:
-    """A part on its own writes no output, and only the buffer reads the tasks."""
-    return Config(**{"model": model, "output": "unused", "env": {"path": "unused.jsonl", "reward": "gsm8k"}} | sections)
+    """Returns a config whose output and tasks are placeholders. Only the buffer needs real ones."""
+    placeholders = {"model": model, "output": "unused", "env": {"path": "unused.jsonl", "reward": "gsm8k"}}
+    return Config.model_validate(placeholders | sections)
 
 
-def random_group(id: int, vocab: int, size: int = 8, prompt: int = 100, reply: int = 64) -> Group:
-    """The plays share their prompt and nothing more, and their rewards alternate."""
-    draw = random.Random(id)
-    context = [id % vocab, *draw.choices(range(vocab), k=prompt - 1)]
-    plays = []
-    for index, first in enumerate(draw.sample(range(vocab), size)):
+def random_group(group_id: int, vocab: int, size: int = 8, prompt: int = 100, reply: int = 64) -> Group:
+    """Returns a group whose episodes share their prompt and nothing more, with rewards that alternate 0 and 1."""
+    rng = random.Random(group_id)
+    prompt_ids = [group_id % vocab, *rng.choices(range(vocab), k=prompt - 1)]
+    distinct_first_ids = rng.sample(range(vocab), size)
+    trajectories = []
+    for index, first_id in enumerate(distinct_first_ids):
+        reply_ids = [first_id, *rng.choices(range(vocab), k=reply - 1)]
         segment = Segment()
-        segment.add_context(context)
-        segment.add_sampled([first, *draw.choices(range(vocab), k=reply - 1)], [-math.log(vocab)] * reply, [0] * reply)
+        segment.add_context(prompt_ids)
+        segment.add_sampled(reply_ids, [-math.log(vocab)] * reply, [0] * reply)
         history = History([user("text" * prompt), assistant("text" * reply)])  # A token is about four characters.
         turns = [Turn(0, prompt, prompt + reply, "length")]
-        plays.append(Trajectory(index, history, [segment], turns, "done", float(index % 2)))
-    return Group(f"task-{id}", id, plays)
+        trajectories.append(Trajectory(index, history, [segment], turns, "done", float(index % 2)))
+    return Group(f"task-{group_id}", group_id, trajectories)
 
 
 def advantages_of(groups: list[Group]) -> list[list[float]]:
-    return [[2 * reward - 1 for reward in group.rewards] for group in groups]
+    """Returns -1 for each reward of 0, and 1 for each reward of 1."""
+    advantages = []
+    for group in groups:
+        advantages.append([2 * reward - 1 for reward in group.rewards])
+    return advantages

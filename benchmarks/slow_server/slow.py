@@ -9,8 +9,8 @@ from typing import Any
 
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 
-# The plays of a task differ in their latency, and yet every run on the same tasks meets the same latencies.
-PLAYS: defaultdict[int | None, itertools.count] = defaultdict(itertools.count)
+# Counts each seed's episodes. They differ in latency, and yet every run on the same tasks meets the same latencies.
+EPISODE_COUNTERS: defaultdict[int | None, itertools.count] = defaultdict(itertools.count)
 
 
 class Reply(Action):
@@ -25,7 +25,8 @@ class Slow(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     def reset(self, seed: int | None = None, median: float = 0, sigma: float = 1, **kwargs: Any) -> Prompt:
-        self._seconds = median * random.Random(f"{seed} {next(PLAYS[seed])}").lognormvariate(0, sigma)
+        episode = next(EPISODE_COUNTERS[seed])
+        self._seconds = median * random.Random(f"{seed} {episode}").lognormvariate(0, sigma)
         return Prompt(text="".join(random.Random(seed).choices(string.ascii_lowercase, k=150)))
 
     def step(self, action: Reply, **kwargs: Any) -> Prompt:

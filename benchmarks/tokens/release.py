@@ -8,21 +8,22 @@ import time
 from collections import Counter
 from types import SimpleNamespace
 
+from rlray.buffer.results import training_result
+from rlray.envs.factory import RunTasks
+from rlray.learner.advantages import make_estimator
+from rlray.learner.loss import Loss
+from rlray.learner.team import Team, on_every_rank
+from rlray.weights.meeting import Meeting
+from rlray.weights.snapshot import Snapshot, Stamp
+
 from benchmarks.tokens import harness
 from benchmarks.tokens.workload import MEASURED_STEP, WARM_UP_STEP
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.messages import CheckIn, Cut
-from rlray.buffer.results import training_result
 from rlray.buffer.service import BufferService
-from rlray.envs.factory import RunTasks
-from rlray.learner.advantages import make_estimator
 from rlray.learner.learner import Learner
 from rlray.learner.loop import LearnerLoop
-from rlray.learner.loss import Loss
 from rlray.learner.model import PolicyModel
-from rlray.learner.team import Team, on_every_rank
-from rlray.weights.meeting import Meeting
-from rlray.weights.snapshot import Snapshot, Stamp
 
 
 class PackingOnlyModel(PolicyModel):
