@@ -13,7 +13,7 @@ from rlray.cluster.session import on_a_cluster, ray_session, several_nodes
 from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config, check_extras
 from rlray.envs.openenv.server import run_servers
-from rlray.envs.preflight import check_env
+from rlray.envs.preflight import check_env, check_reachable_servers
 from rlray.errors import UserError
 from rlray.models.hub import model_folder
 from rlray.store.run_folder import RunFolder
@@ -31,6 +31,8 @@ def launch(
             check_extras(config)
             check_env(config.env)
             model_folder(config.model, config.trust_remote_code)  # Downloads it once, before several actors would.
+        else:
+            check_reachable_servers(config.env)
         config, servers = stack.enter_context(run_servers(config, logs))
         config = stack.enter_context(ray_session(config, logs))
         if servers and (several_nodes() or config.cluster.wait):

@@ -95,6 +95,21 @@ class EnvStep(NamedTuple):
     """The number of the reply that held the action."""
 
 
+def field_at(observation: Any, path: str) -> Any:
+    """The value at a path into an observation, such as `info.hints.0`, or None if there is none."""
+    if isinstance(observation, list):
+        indices = range(-len(observation), len(observation))
+        observation = {str(index): observation[index] for index in indices}
+    if not isinstance(observation, dict):
+        return None
+    if path in observation:
+        return observation[path]
+    for name, value in observation.items():  # A name may hold dots of its own, so the path is not split at them.
+        if path.startswith(f"{name}."):
+            return field_at(value, path.removeprefix(f"{name}."))
+    return None
+
+
 @dataclass
 class Trajectory:
     """The record of one episode: its conversation, its tokens and its reward."""

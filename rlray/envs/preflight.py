@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from rlray.config import EnvConfig, OneEnv, OpenEnvConfig, members
 from rlray.envs.openenv.client import SessionPool
@@ -24,8 +26,25 @@ def check_env(config: EnvConfig) -> None:
             if env.type == "openenv":
                 _check_urls(env)
             _check_files(env)
-            with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop, as in a notebook.
-                thread.submit(asyncio.run, _check_services(env)).result()
+            _run(_check_workers(env))
+            if env.type == "openenv":
+                _check_capacity(env)
+
+
+def check_reachable_servers(config: EnvConfig) -> None:
+    """The driver's only check on a cluster: refuses a server that it can reach and that stays full.
+
+    Anything else may look different from the workers' nodes, so the generators check it.
+    """
+    for name, env in members(config).items():
+        if env.type != "openenv":
+            continue
+        try:
+            _check_urls(env)
+        except UserError:
+            continue
+        with naming_the_env(name):
+            _check_capacity(env)
 
 
 def _check_urls(config: OpenEnvConfig) -> None:
@@ -47,10 +66,18 @@ def _check_files(config: OneEnv) -> None:
             raise UserError(f"env.{key}: {error}") from None
 
 
-async def _check_services(config: OneEnv) -> None:
+async def _check_workers(config: OneEnv) -> None:
     async with contextlib.aclosing(Scorer(config, 0)) as scorer, contextlib.aclosing(Tools(config)) as tools:
         await scorer.start()
         await tools.start()
-    if config.type == "openenv" and config.url:
-        # No episode of this run has begun, so a server that stays full now is held by somebody else.
-        await SessionPool(config).wait_for_capacity()
+
+
+def _check_capacity(config: OpenEnvConfig) -> None:
+    """No episode of this run has begun, so a server that stays full now is held by somebody else."""
+    if config.url:
+        _run(SessionPool(config).wait_for_capacity())
+
+
+def _run(check: Coroutine[Any, Any, None]) -> None:
+    with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop, as in a notebook.
+        thread.submit(asyncio.run, check).result()

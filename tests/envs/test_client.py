@@ -11,7 +11,7 @@ import pytest
 from rlray import RunError, UserError
 from rlray.config import OpenEnvConfig, load_config
 from rlray.envs.openenv.client import SessionPool
-from rlray.envs.preflight import check_env
+from rlray.envs.preflight import check_env, check_reachable_servers
 from rlray.errors import TaskError
 from tests import runs
 
@@ -41,13 +41,21 @@ async def test_a_server_that_stays_down_for_connect_timeout_stops_the_run(progre
         await open_one_session(pool)
 
 
-async def test_the_preflight_refuses_a_server_that_somebody_else_keeps_full(games):
+@pytest.mark.parametrize("check", [check_env, check_reachable_servers])
+async def test_the_preflight_refuses_a_server_that_somebody_else_keeps_full(games, check):
     config = OpenEnvConfig(url=f"{games}/single", connect_timeout=2)
     async with SessionPool(config).session({}):
         with pytest.raises(RunError, match=r"env\.connect_timeout.*max_concurrent_envs"):
-            await asyncio.to_thread(check_env, config)
-    await asyncio.to_thread(check_env, config)
+            await asyncio.to_thread(check, config)
+    await asyncio.to_thread(check, config)
     await open_one_session(SessionPool(config))  # The preflight has given its session back.
+
+
+def test_on_a_cluster_a_server_that_the_driver_cannot_reach_is_left_to_the_generators():
+    config = OpenEnvConfig(url="http://127.0.0.1:1")
+    with pytest.raises(UserError, match=r"env\.url"):
+        check_env(config)
+    assert check_reachable_servers(config) is None
 
 
 async def test_the_wait_for_a_full_server_adds_up_over_cancelled_episodes(games):
