@@ -10,28 +10,32 @@ from transformers import PreTrainedTokenizerFast
 
 # Finding the package does not import it.
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
-_MARKER = re.compile(r"<\|[^<>\s]+>|<\w+\|>|<\uff5c[^<>]+>|</?think>|<(?:start|end)_of_turn>|\[gMASK\]|<sop>")
+_SPECIAL_TOKEN = re.compile(r"<\|[^<>\s]+>|<\w+\|>|<\uff5c[^<>]+>|</?think>|<(?:start|end)_of_turn>|\[gMASK\]|<sop>")
 
 
 @dataclass(frozen=True)
 class Family:
+    """How one family of models writes a reply."""
+
     stop: str
-    """What the model ends a reply with."""
+    """The token that the model ends a reply with."""
     bos: str | None = None
     eos: str = "<|endoftext|>"
     thought: str = "<think>{}</think>"
     """How the model writes its thinking."""
     answer: str = "{}"
+    """How the model writes its answer."""
 
 
-_DEEPSEEK = [f"<\uff5c{word}\u2581of\u2581sentence\uff5c>" for word in ("begin", "end")]
+_DEEPSEEK_BOS = "<\uff5cbegin\u2581of\u2581sentence\uff5c>"
+_DEEPSEEK_EOS = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 # The first prefix that fits a template's name counts.
 FAMILIES = {
     "qwen": Family("<|im_end|>", thought="<think>\n{}\n</think>\n\n"),
     "llama": Family("<|eot_id|>", "<|begin_of_text|>", "<|end_of_text|>"),
     "gemma4": Family("<turn|>", "<bos>", "<eos>", "<|channel>thought\n{}<channel|>"),
     "gemma": Family("<end_of_turn>", "<bos>", "<eos>"),
-    "deepseek": Family(_DEEPSEEK[1], *_DEEPSEEK),
+    "deepseek": Family(_DEEPSEEK_EOS, _DEEPSEEK_BOS, _DEEPSEEK_EOS),
     "gptoss": Family(
         "<|return|>",
         thought="<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
@@ -42,7 +46,9 @@ FAMILIES = {
     "phi": Family("<|end|>"),
 }
 # The "_training" files are trl's own variants, which no model comes with.
-NAMES = sorted(p.stem for p in FOLDER.glob("*.jinja") if p.name.startswith(tuple(FAMILIES)) and "_train" not in p.stem)
+NAMES = sorted(
+    path.stem for path in FOLDER.glob("*.jinja") if path.name.startswith(tuple(FAMILIES)) and "_train" not in path.stem
+)
 
 
 def family_of(name):
@@ -50,19 +56,21 @@ def family_of(name):
 
 
 def tokenizer_for(name):
-    """Bytes, "hi", and each marker as a special token, `<think>` too. Like the real ones, it adds its BOS."""
-    template, family = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8"), family_of(name)
-    vocab = {token: id for id, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "hi"])}
+    """A byte-level tokenizer with the named template, one token for "hi", and the template's special tokens.
+
+    `<think>` is a special token too. Like the real tokenizers, it adds its BOS.
+    """
+    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    family = family_of(name)
+    vocab = {token: token_id for token_id, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "hi"])}
     backend = Tokenizer(models.BPE(vocab, [("h", "i")]))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    markers = {*_MARKER.findall(template + family.thought), family.stop, family.eos, family.bos} - {None}
-    swallows_space = name.startswith("phi3")
-    backend.add_special_tokens(
-        [
-            AddedToken(text, rstrip=swallows_space and text.startswith("<|"), normalized=False)
-            for text in sorted(markers)
-        ]
-    )
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+
+    special_tokens = {*_SPECIAL_TOKEN.findall(template + family.thought), family.stop, family.eos, family.bos} - {None}
+    for text in sorted(special_tokens):
+        swallows_next_space = name.startswith("phi3") and text.startswith("<|")
+        backend.add_special_tokens([AddedToken(text, rstrip=swallows_next_space, normalized=False)])
     if family.bos:
         bos = [(family.bos, backend.token_to_id(family.bos))]
         backend.post_processor = processors.TemplateProcessing(single=f"{family.bos} $A", special_tokens=bos)
@@ -72,9 +80,10 @@ def tokenizer_for(name):
 
 
 def sentencepiece_tokenizer(adds_bos=True):
-    """Like Llama 2's: only a text's first word gets a space before it, and decoding drops that space."""
+    """A tokenizer like Llama 2's: only a text's first word gets a space before it, and decoding drops that space."""
     letters = ["\u2581", "\n", *map(chr, range(33, 127))]
-    backend = Tokenizer(models.BPE({token: id for id, token in enumerate(["<unk>", "<s>", "</s>", *letters])}, []))
+    vocab = {token: token_id for token_id, token in enumerate(["<unk>", "<s>", "</s>", *letters])}
+    backend = Tokenizer(models.BPE(vocab, []))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.decoder = decoders.Metaspace(prepend_scheme="first", split=False)
     backend.add_special_tokens(["<s>", "</s>"])

@@ -1,6 +1,7 @@
 """Conversations under real chat templates, with replies written as each family's models write them."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,23 +20,37 @@ def ids_of(tokenizer, text):
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-def rendered(tokenizer, messages, **arguments):
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **arguments)
+def rendered_by_transformers(tokenizer, messages):
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
 
-async def converse(name, texts, history=(), **arguments):
-    """Each reply spells "hi" with two tokens, which encoding its text again would make one."""
+def ids_with_hi_split(tokenizer, text):
+    """Spells "hi" with two tokens. Encoding the same text again would give one."""
+    token_ids = []
+    for part in re.split("(?<=h)(?=i )", text):
+        token_ids += ids_of(tokenizer, part)
+    return token_ids
+
+
+async def converse(name, reply_texts, first_messages=(), **template_arguments):
+    """Runs a conversation under the named template, in which the model samples these replies."""
     tokenizer = tokenizer_for(name)
-    stop = tokenizer.convert_tokens_to_ids(family_of(name).stop)
-    replies = [[id for part in re.split("(?<=h)(?=i )", t) for id in ids_of(tokenizer, part)] + [stop] for t in texts]
-    policy, script = scripted_recorder(tokenizer, replies, [stop], **arguments)
-    history = History(history)
-    for turn in range(len(texts)):
+    stop_id = tokenizer.convert_tokens_to_ids(family_of(name).stop)
+    replies = [[*ids_with_hi_split(tokenizer, text), stop_id] for text in reply_texts]
+    recorder, script = scripted_recorder(tokenizer, replies, [stop_id], **template_arguments)
+    history = History(first_messages)
+    for turn in range(len(replies)):
         if history.unfinished_reply is None:
             history.append(user(f"question {turn}"))
-        history.append(await policy.chat(history))
-    assert_sampled_contexts(policy, script, replies)
-    return tokenizer, policy, history, script
+        history.append(await recorder.chat(history))
+    assert_sampled_contexts(recorder, script, replies)
+    return SimpleNamespace(
+        tokenizer=tokenizer,
+        messages=list(history),
+        segments=recorder.segments,
+        prompt_ids=script.prompts,
+        first_prompt=tokenizer.decode(script.prompts[0]),
+    )
 
 
 def test_every_family_has_templates():
@@ -43,23 +58,29 @@ def test_every_family_has_templates():
 
 
 @pytest.mark.parametrize("name", NAMES)
-async def test_three_turns_are_token_exact(name):
-    """Each prompt is what Transformers renders from the messages as the model's makers would have them."""
-    tokenizer, family = tokenizer_for(name), family_of(name)
-    opening = rendered(tokenizer, [{"role": "user", "content": "a"}])
-    opened = re.search(r"<think>\n?\Z", opening)
-    thinks = not opening.rstrip().endswith(("</think>", "<channel|>"))
-    thoughts = [family.thought.format(f"idea {turn}") if thinks else "" for turn in range(3)]
-    if opened:
-        thoughts = [thought.removeprefix("<think>").lstrip() for thought in thoughts]
-    texts = [thought + family.answer.format(f"hi {turn}") for turn, thought in enumerate(thoughts)]
-    _, _, history, script = await converse(name, texts)
+async def test_each_of_three_prompts_is_what_transformers_renders(name):
+    """Transformers is given the messages in the form that the model's makers use."""
+    tokenizer = tokenizer_for(name)
+    family = family_of(name)
+    first_prompt = rendered_by_transformers(tokenizer, [{"role": "user", "content": "a"}])
+    template_opens_thinking = re.search(r"<think>\n?\Z", first_prompt) is not None
+    thinks = not first_prompt.rstrip().endswith(("</think>", "<channel|>"))
+    reply_texts = []
+    for turn in range(3):
+        thought = family.thought.format(f"idea {turn}") if thinks else ""
+        if template_opens_thinking:
+            thought = thought.removeprefix("<think>").lstrip()
+        reply_texts.append(thought + family.answer.format(f"hi {turn}"))
+    conversation = await converse(name, reply_texts)
 
     messages = []
-    for turn, (prompt, reply) in enumerate(zip(script.prompts, list(history)[1::2], strict=True)):
+    replies = conversation.messages[1::2]
+    for turn, (prompt, reply) in enumerate(zip(conversation.prompt_ids, replies, strict=True)):
         messages.append({"role": "user", "content": f"question {turn}"})
-        assert ids_of(tokenizer, tokenizer.decode(prompt)) == ids_of(tokenizer, rendered(tokenizer, messages))
-        assert family.bos is None or prompt.count(tokenizer.bos_token_id) == 1
+        expected_prompt = rendered_by_transformers(tokenizer, messages)
+        assert ids_of(tokenizer, tokenizer.decode(prompt)) == ids_of(tokenizer, expected_prompt)
+        if family.bos is not None:
+            assert prompt.count(tokenizer.bos_token_id) == 1
 
         thinking = rf"<think>\s*idea {turn}\s*</think>\s*" if thinks else ""
         assert re.fullmatch(f"{thinking}hi {turn}", reply.content)
@@ -83,9 +104,12 @@ async def test_three_turns_are_token_exact(name):
     ],
 )
 async def test_a_new_segment_starts_only_where_the_template_rewrites_the_past(name, reply, segments):
-    tokenizer, policy, _, script = await converse(name, [reply] * 3)
-    assert len(policy.segments) == segments
-    assert "|".join(tokenizer.convert_ids_to_tokens(script.prompts[-1])).count("h|i|") == (2 if segments == 1 else 0)
+    conversation = await converse(name, [reply] * 3)
+    assert len(conversation.segments) == segments
+    # Within a segment, the two earlier replies keep their sampled ids. A new segment encodes them again.
+    last_prompt_tokens = conversation.tokenizer.convert_ids_to_tokens(conversation.prompt_ids[-1])
+    split_spellings = "|".join(last_prompt_tokens).count("h|i|")
+    assert split_spellings == (2 if segments == 1 else 0)
 
 
 @pytest.mark.parametrize(
@@ -99,69 +123,83 @@ async def test_a_new_segment_starts_only_where_the_template_rewrites_the_past(na
         ("gemma4", "<|channel>thought\ncut sh", "<think>cut sh"),
     ],
 )
-async def test_a_cut_or_malformed_reply_is_readable_and_the_conversation_goes_on(name, sampled, text):
-    _, _, history, _ = await converse(name, [sampled] * 2)
-    assert history[1].content == history[3].content == text
+async def test_a_truncated_or_malformed_reply_is_readable_and_the_conversation_goes_on(name, sampled, text):
+    conversation = await converse(name, [sampled] * 2)
+    assert conversation.messages[1].content == text
+    assert conversation.messages[3].content == text
 
 
 def test_special_tokens_that_are_a_pair_of_tags_stay_in_the_reply():
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<answer>", "</answer>", "<s>", "</s>", "<pad>"], special_tokens=True)
-    chat = Renderer(tokenizer)
-    reply = chat.reply(chat.prompt(History([user("a")])), tokenizer.encode("<s><answer>4<pad></answer></s>"))
+    renderer = Renderer(tokenizer)
+    prompt = renderer.prompt(History([user("a")]))
+    reply = renderer.reply(prompt, tokenizer.encode("<s><answer>4<pad></answer></s>"))
     assert reply.content == "<answer>4</answer>"
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_end_of_turn_is_the_token_that_ends_a_reply(name):
     tokenizer = tokenizer_for(name)
-    stop = None if name.startswith("glm") else tokenizer.convert_tokens_to_ids(family_of(name).stop)
-    assert end_of_turn(tokenizer) == stop  # GLM has none: it stops at the next role's marker.
+    if name.startswith("glm"):  # GLM has none: it stops at the token that opens the next message.
+        assert end_of_turn(tokenizer) is None
+    else:
+        assert end_of_turn(tokenizer) == tokenizer.convert_tokens_to_ids(family_of(name).stop)
 
 
-async def test_arguments_reach_the_template(caplog):
-    tokenizer, _, history, script = await converse("qwen3", ["4"], enable_thinking=False)
-    assert tokenizer.decode(script.prompts[0]).endswith("assistant\n<think>\n\n</think>\n\n")
-    assert (history[1].content, caplog.text) == ("4", "")
-    Renderer(tokenizer, {"enable_thinkin": False})
+async def test_arguments_reach_the_template_and_an_unused_one_gets_a_warning(caplog):
+    conversation = await converse("qwen3", ["4"], enable_thinking=False)
+    assert conversation.first_prompt.endswith("assistant\n<think>\n\n</think>\n\n")
+    assert conversation.messages[1].content == "4"
+    assert caplog.text == ""
+    Renderer(conversation.tokenizer, {"enable_thinkin": False})
     assert "chat.arguments.enable_thinkin has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "qwen3_5_think", "deepseek_r1_distill"])
 def test_system_messages_and_two_turns_of_one_role_make_a_working_conversation(name):
-    words = ["Rule1", "Ask1", "Ask2", "Say1", "Say2", "Rule2", "Ask3"]
-    roles = [system, user, user, assistant, assistant, system, user]
+    renderer = Renderer(tokenizer_for(name))
+    messages = [
+        system("Rule1"),
+        user("Ask1"),
+        user("Ask2"),
+        assistant("Say1"),
+        assistant("Say2"),
+        system("Rule2"),
+        user("Ask3"),
+    ]
     for count in (2, 3, 7):
-        text = Renderer(tokenizer_for(name)).show(History(r(w) for r, w in zip(roles, words[:count], strict=False)))
-        assert sorted(re.findall(r"(?:Rule|Ask|Say)\d", text)) == sorted(words[:count])
+        text = renderer.show(History(messages[:count]))
+        contents = [message.content for message in messages[:count]]
+        assert sorted(re.findall(r"(?:Rule|Ask|Say)\d", text)) == sorted(contents)
 
 
-async def test_a_folded_system_prompt_keeps_one_segment():
-    tokenizer, policy, _, script = await converse("gemma", ["a", "b"], [system("Be brief.")])
-    assert tokenizer.decode(script.prompts[0]).startswith("<bos><start_of_turn>user\nBe brief.\n\nquestion 0<end_of")
-    assert len(policy.segments) == 1
+async def test_a_system_prompt_that_joins_the_users_message_keeps_one_segment():
+    conversation = await converse("gemma", ["a", "b"], [system("Be brief.")])
+    assert conversation.first_prompt.startswith("<bos><start_of_turn>user\nBe brief.\n\nquestion 0<end_of")
+    assert len(conversation.segments) == 1
 
 
-def test_a_system_prompt_that_the_template_would_leave_out_is_folded_in():
-    chat = Renderer(make_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'system'")))
-    assert chat.show(History([system("Be brief."), user("Why?")])).startswith("<|im_start|>user\nBe brief.\n\nWhy?")
+def test_a_system_prompt_that_the_template_would_leave_out_joins_the_users_message():
+    renderer = Renderer(make_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'system'")))
+    assert renderer.show(History([system("Be brief."), user("Why?")])).startswith("<|im_start|>user\nBe brief.\n\nWhy?")
 
 
-def test_a_conversation_that_cannot_be_mended_gets_the_templates_own_words():
+def test_a_conversation_that_the_template_refuses_fails_with_the_templates_message():
     with pytest.raises(TaskError, match=r"refused the messages \(assistant, user\): Conversation roles must alternate"):
         Renderer(tokenizer_for("gemma3")).show(History([assistant("Hello."), user("Why?")]))
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 async def test_an_unfinished_message_is_continued(name):
-    begun = [user("Sum?"), Message("assistant", "It is ", unfinished=True)]
-    tokenizer, _, history, script = await converse(name, ["4.", "Yes."], begun)
-    assert tokenizer.decode(script.prompts[0]).endswith("It is ")
-    assert list(history)[:3] == [user("Sum?"), assistant("It is 4."), user("question 1")]
+    prompt = [user("Sum?"), Message("assistant", "It is ", unfinished=True)]
+    conversation = await converse(name, ["4.", "Yes."], prompt)
+    assert conversation.first_prompt.endswith("It is ")
+    assert conversation.messages[:3] == [user("Sum?"), assistant("It is 4."), user("question 1")]
 
 
 @pytest.mark.parametrize(
-    ("name", "begun", "ending", "sampled"),
+    ("name", "unfinished", "ending", "sampled"),
     [
         ("qwen3", "<think>So", "<|im_start|>assistant\n<think>So", " 4</think>4"),
         ("qwen3", "", "<|im_start|>assistant\n", "<think>So 4</think>4"),
@@ -169,8 +207,8 @@ async def test_an_unfinished_message_is_continued(name):
         ("gptoss", "<think>So 4</think>", "So 4<|end|><|start|>assistant<|channel|>final<|message|>", "4"),
     ],
 )
-async def test_unfinished_thinking_is_continued_in_the_models_own_notation(name, begun, ending, sampled):
-    prompt = [user("Sum?"), Message("assistant", begun, unfinished=True)]
-    tokenizer, _, history, script = await converse(name, [sampled], prompt)
-    assert tokenizer.decode(script.prompts[0]).endswith(ending)
-    assert list(history) == [user("Sum?"), assistant("<think>So 4</think>4")]
+async def test_unfinished_thinking_is_continued_in_the_models_own_format(name, unfinished, ending, sampled):
+    prompt = [user("Sum?"), Message("assistant", unfinished, unfinished=True)]
+    conversation = await converse(name, [sampled], prompt)
+    assert conversation.first_prompt.endswith(ending)
+    assert conversation.messages == [user("Sum?"), assistant("<think>So 4</think>4")]

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,36 +13,43 @@ from tests.chat.families import FOLDER, NAMES, family_of, tokenizer_for
 from tests.generator.scripted import assert_sampled_contexts, scripted_recorder
 from tests.tiny import END, make_tokenizer
 
-TYPES = {
+PARAMETERS = {
     "code": {"type": "string"},
     "runs": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
     "files": {"type": "array", "items": {"type": "string"}},
 }
 TOOLS = [
-    {"type": "function", "function": {"name": "run", "description": "Runs it.", "parameters": {"properties": TYPES}}},
+    {
+        "type": "function",
+        "function": {"name": "run", "description": "Runs it.", "parameters": {"properties": PARAMETERS}},
+    },
     {"type": "function", "function": {"name": "wait"}},
 ]
 ARGUMENTS = {"code": '  print("é")\n7', "runs": 2, "files": ["a"]}
 JSON = '{"code":"  print(\\"\\u00e9\\")\\n7","runs":2,"files":["a"]}'  # Not as any template would space it.
-TEXTS = {"code": ARGUMENTS["code"], "runs": "2", "files": '["a"]'}
+ARGUMENTS_AS_TEXT = {"code": ARGUMENTS["code"], "runs": "2", "files": '["a"]'}
 
 
-def tags(form):
-    return "".join(form.format(*pair) for pair in TEXTS.items())
+def tagged_arguments(form):
+    return "".join(form.format(name, text) for name, text in ARGUMENTS_AS_TEXT.items())
 
 
-def deepseek(text):
-    return re.sub(r"<\|(.*?)\|>", lambda found: "<\uff5c" + found[1].replace(" ", "\u2581") + "\uff5c>", text)
-
-
+# The call of `run` with ARGUMENTS, in each format.
 HERMES = f'<tool_call>{{"name":"run","arguments":{JSON}}}</tool_call>'
-XML = "<tool_call>\n<function=run>\n" + tags("<parameter={}>\n{}\n</parameter>\n") + "</function>\n</tool_call>"
-GLM = "<tool_call>run" + tags("<arg_key>{}</arg_key><arg_value>{}</arg_value>") + "</tool_call>"
+XML = (
+    "<tool_call>\n<function=run>\n"
+    + tagged_arguments("<parameter={}>\n{}\n</parameter>\n")
+    + "</function>\n</tool_call>"
+)
+GLM = "<tool_call>run" + tagged_arguments("<arg_key>{}</arg_key><arg_value>{}</arg_value>") + "</tool_call>"
 GEMMA = '<|tool_call>call:run{code:<|"|>  print("é")\n7<|"|>,runs:2,files:[<|"|>a<|"|>]}<tool_call|>'
 DSML = (
-    '<~ calls>\n<~ invoke name="run">\n' + tags('<~ parameter name="{}">{}</~ parameter>\n') + "</~ invoke>\n</~ calls>"
+    '<~ calls>\n<~ invoke name="run">\n'
+    + tagged_arguments('<~ parameter name="{}">{}</~ parameter>\n')
+    + "</~ invoke>\n</~ calls>"
 )
-# How a template's models write that call, and the token after it. The first pattern that fits counts.
+# By a pattern for the template's name: the call, and the token after it if that is not the usual stop token.
+# The first pattern that fits counts.
 NATIVE = {
     r"qwen3_(\d|coder)": (XML, None),
     r"qwen3|qwen2_5(_base|_v2)?$": (HERMES, None),
@@ -54,45 +62,81 @@ NATIVE = {
 }
 
 
-def native(name):
-    return next((pair for pattern, pair in NATIVE.items() if re.match(pattern, name)), None)
+def native_format(name):
+    """The entry of NATIVE for a template, or None if the template has no call format of its own."""
+    for pattern, call_and_stop in NATIVE.items():
+        if re.match(pattern, name):
+            return call_and_stop
+    return None
 
 
-async def converse(tokenizer, texts, stops, **arguments):
-    stops = tokenizer.convert_tokens_to_ids(stops)
-    replies = [
-        [*tokenizer.encode(text, add_special_tokens=False), stop] for text, stop in zip(texts, stops, strict=True)
-    ]
-    policy, script = scripted_recorder(tokenizer, replies, stops, **arguments)
+def call_text(name):
+    """The call as a model writes it under this template: in its native format, or else in the fallback's."""
+    native = native_format(name)
+    return HERMES if native is None else native[0]
+
+
+def token_after_call(name):
+    native = native_format(name)
+    if native is None or native[1] is None:
+        return family_of(name).stop
+    return native[1]
+
+
+def names_and_arguments(reply):
+    return [(call.name, call.arguments) for call in reply.tool_calls]
+
+
+async def converse(tokenizer, reply_texts, stop_tokens):
+    """Runs a conversation with tools, in which the model samples these replies and every call gets a result."""
+    stop_ids = tokenizer.convert_tokens_to_ids(stop_tokens)
+    replies = []
+    for text, stop_id in zip(reply_texts, stop_ids, strict=True):
+        replies.append([*tokenizer.encode(text, add_special_tokens=False), stop_id])
+    recorder, script = scripted_recorder(tokenizer, replies, stop_ids)
     history = History([system("Be brief."), user("Go.")], TOOLS)
-    for turn in range(len(texts)):
-        history.append(reply := await policy.chat(history))
+    for turn in range(len(replies)):
+        reply = await recorder.chat(history)
+        history.append(reply)
         history.extend(tool_result(call, f"result {turn}") for call in reply.tool_calls)
         if reply.malformed_call:
             history.append(tool_result(None, f"result {turn}"))
-    assert_sampled_contexts(policy, script, replies)
-    return policy, [message for message in history if message.role == "assistant"], tokenizer.decode(script.prompts[-1])
+    assert_sampled_contexts(recorder, script, replies)
+    return SimpleNamespace(
+        segments=recorder.segments,
+        replies=[message for message in history if message.role == "assistant"],
+        last_prompt=tokenizer.decode(script.prompts[-1]),
+    )
 
 
-async def play(name, texts):
-    """The last text is the answer. A think block that the template opens is first filled and closed."""
-    tokenizer, family = tokenizer_for(name), family_of(name)
-    opening = Renderer(tokenizer).show(History([user("a")]))
-    thought = "idea\n</think>\n\n" if opening.rstrip().endswith("<think>") else ""
-    stop = (native(name) or (None, None))[1] or family.stop
-    stops = [stop] * (len(texts) - 1) + [family.stop]
-    return await converse(tokenizer, [thought + text for text in texts], stops)
+async def run_episode(name, calls, answer="Done."):
+    """Converses under the named template: one reply for each of `calls`, then the answer.
+
+    If the template opens a think block, each reply first fills and closes it.
+    """
+    tokenizer = tokenizer_for(name)
+    first_prompt = Renderer(tokenizer).show(History([user("a")]))
+    thought = "idea\n</think>\n\n" if first_prompt.rstrip().endswith("<think>") else ""
+    reply_texts = [thought + text for text in [*calls, answer]]
+    stop_tokens = [token_after_call(name)] * len(calls) + [family_of(name).stop]
+    return await converse(tokenizer, reply_texts, stop_tokens)
 
 
 @pytest.mark.parametrize("name", NAMES)
-async def test_calls_are_read_in_the_models_format_or_else_the_fallback(name):
-    call = native(name)[0] if native(name) else HERMES
-    _, replies, last = await play(name, [call, call, family_of(name).answer.format("Done.")])
-    assert [[(c.name, c.arguments) for c in reply.tool_calls] for reply in replies] == [[("run", ARGUMENTS)]] * 2 + [[]]
-    assert [reply.content.rpartition("</think>")[2].strip() for reply in replies] == ["", "", "Done."]
-    assert all(text in last for text in ("Runs it.", "Be brief.", "result 0", "result 1"))
-    assert ("To call one, write" in last) == (native(name) is None)
-    assert len({reply.tool_calls[0].id for reply in replies[:2]}) == 2
+async def test_calls_are_parsed_in_the_models_format_or_else_the_fallback(name):
+    episode = await run_episode(name, [call_text(name)] * 2, family_of(name).answer.format("Done."))
+    first, second, answer = episode.replies
+    assert names_and_arguments(first) == [("run", ARGUMENTS)]
+    assert names_and_arguments(second) == [("run", ARGUMENTS)]
+    assert names_and_arguments(answer) == []
+    assert first.tool_calls[0].id != second.tool_calls[0].id
+
+    after_thinking = [reply.content.rpartition("</think>")[2].strip() for reply in episode.replies]
+    assert after_thinking == ["", "", "Done."]
+    for text in ("Runs it.", "Be brief.", "result 0", "result 1"):
+        assert text in episode.last_prompt
+    explains_the_fallback = "To call one, write" in episode.last_prompt
+    assert explains_the_fallback == (native_format(name) is None)
 
 
 @pytest.mark.parametrize(
@@ -107,10 +151,10 @@ async def test_calls_are_read_in_the_models_format_or_else_the_fallback(name):
     ],
 )
 async def test_tool_turns_stay_in_one_segment_however_the_call_was_spaced(name, before, segments):
-    call = before + (native(name)[0] if native(name) else HERMES)
-    policy, _, last = await play(name, [call, call, "Done."])
-    assert len(policy.segments) == segments
-    assert last.count(call) == (2 if segments == 1 else 0)
+    call = before + call_text(name)
+    episode = await run_episode(name, [call, call])
+    assert len(episode.segments) == segments
+    assert episode.last_prompt.count(call) == (2 if segments == 1 else 0)
 
 
 @pytest.mark.parametrize(
@@ -132,8 +176,11 @@ async def test_tool_turns_stay_in_one_segment_however_the_call_was_spaced(name, 
     ids=lambda value: value[:20],
 )
 async def test_a_malformed_call_is_marked_and_the_model_can_be_told(name, text, problem):
-    _, (reply, _), last = await play(name, [text, "Done."])
-    assert problem in reply.malformed_call and not reply.tool_calls and "result 0" in last
+    episode = await run_episode(name, [text])
+    reply = episode.replies[0]
+    assert problem in reply.malformed_call
+    assert reply.tool_calls == ()
+    assert "result 0" in episode.last_prompt
     assert Message.from_dict(reply.to_dict()) == reply
 
 
@@ -150,39 +197,51 @@ async def test_a_malformed_call_is_marked_and_the_model_can_be_told(name, text, 
     ],
     ids=lambda value: value[:20],
 )
-async def test_thinking_and_plain_json_are_no_calls(name, text):
-    _, (reply,), _ = await converse(tokenizer_for(name), [text], [family_of(name).stop])
-    assert (reply.tool_calls, reply.malformed_call) == ((), None)
+async def test_thinking_and_plain_json_are_not_calls(name, text):
+    conversation = await converse(tokenizer_for(name), [text], [family_of(name).stop])
+    (reply,) = conversation.replies
+    assert reply.tool_calls == ()
+    assert reply.malformed_call is None
 
 
 async def test_several_calls_keep_their_order_and_the_text_around_them():
-    tricky = '<tool_call>{"name": "run", "arguments": {"code": "</think>"}}</tool_call>'
-    texts = [f'A{tricky}\n<tool_call>{{"name": "wait"}}</tool_call>B', "Done."]
-    (policy, (reply, _), last), (_, (again, _), _) = await play("gemma3", texts), await play("gemma3", texts)
-    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("run", {"code": "</think>"}), ("wait", {})]
-    assert (reply.content, len(policy.segments), last.count("result 0"), again) == ("A\nB", 1, 2, reply)
+    with_closing_tag = '<tool_call>{"name": "run", "arguments": {"code": "</think>"}}</tool_call>'
+    text = f'A{with_closing_tag}\n<tool_call>{{"name": "wait"}}</tool_call>B'
+    episode = await run_episode("gemma3", [text])
+    reply = episode.replies[0]
+    assert names_and_arguments(reply) == [("run", {"code": "</think>"}), ("wait", {})]
+    assert reply.content == "A\nB"
+    assert len(episode.segments) == 1
+    assert episode.last_prompt.count("result 0") == 2
+
+    rerun = await run_episode("gemma3", [text])
+    assert rerun.replies[0] == reply  # The calls get the same ids too.
 
 
 async def test_gpt_oss_may_think_and_speak_before_a_call():
     said = "<|channel|>analysis<|message|>idea<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
-    _, (reply, _), last = await play("gptoss", [f"{said}<|start|>assistant{native('gptoss')[0]}", "Done."])
-    assert (reply.content, len(reply.tool_calls)) == ("<think>idea</think>Wait.", 1) and "result 0" in last
+    episode = await run_episode("gptoss", [f"{said}<|start|>assistant{call_text('gptoss')}"])
+    reply = episode.replies[0]
+    assert reply.content == "<think>idea</think>Wait."
+    assert len(reply.tool_calls) == 1
+    assert "result 0" in episode.last_prompt
 
 
 def calls_in(tokenizer, text):
-    chat = Renderer(tokenizer)
-    reply = chat.reply(chat.prompt(History([user("a")], TOOLS)), tokenizer.encode(text, add_special_tokens=False))
-    return [(call.name, call.arguments) for call in reply.tool_calls]
+    renderer = Renderer(tokenizer)
+    prompt = renderer.prompt(History([user("a")], TOOLS))
+    reply = renderer.reply(prompt, tokenizer.encode(text, add_special_tokens=False))
+    return names_and_arguments(reply)
 
 
-def test_mistrals_calls_are_read():
+def test_mistrals_calls_are_parsed():
     tokenizer = make_tokenizer((FOLDER / "mistral_medium_3_5.jinja").read_text())
     tokenizer.bos_token = tokenizer.eos_token
     text = f"[TOOL_CALLS]run[ARGS]{JSON}[TOOL_CALLS]wait[ARGS]{{}}"
     assert calls_in(tokenizer, text) == [("run", ARGUMENTS), ("wait", {})]
 
 
-def test_a_tokenizers_own_response_template_reads_an_unknown_format():
+def test_a_tokenizers_own_response_template_parses_an_unknown_format():
     tokenizer = make_tokenizer((FOLDER / "qwen2_5.jinja").read_text().replace("tool_call>", "use>"))
     text = HERMES.replace("tool_call", "use")
     assert calls_in(tokenizer, text) == []
@@ -191,26 +250,29 @@ def test_a_tokenizers_own_response_template_reads_an_unknown_format():
 
 
 async def test_without_tools_a_call_is_text_and_earlier_calls_are_still_shown():
-    tokenizer, call = make_tokenizer(), ToolCall("wait", {}, "1")
-    policy, script = scripted_recorder(tokenizer, [[*tokenizer.encode(HERMES), END]])
-    reply = await policy.chat(History([user("a"), Message("assistant", tool_calls=(call,)), tool_result(call, "b")]))
-    assert reply == Message("assistant", HERMES) and '"name": "wait"' in tokenizer.decode(script.prompts[0])
+    tokenizer = make_tokenizer()
+    call = ToolCall("wait", {}, "1")
+    recorder, script = scripted_recorder(tokenizer, [[*tokenizer.encode(HERMES), END]])
+    history = History([user("a"), Message("assistant", tool_calls=(call,)), tool_result(call, "b")])
+    assert await recorder.chat(history) == Message("assistant", HERMES)
+    assert '"name": "wait"' in tokenizer.decode(script.prompts[0])
 
 
 async def test_concurrent_calls_with_tools_each_keep_their_context():
     tokenizer = make_tokenizer()
     replies = [[*tokenizer.encode(text), END] for text in (HERMES, HERMES.replace(":", ": "), "a", "b")]
-    policy, script = scripted_recorder(tokenizer, replies)
+    recorder, script = scripted_recorder(tokenizer, replies)
 
     async def branch():
         history = History([user("Go.")], TOOLS)
-        reply = await policy.chat(history)
-        await policy.chat(History([*history, reply, tool_result(reply.tool_calls[0], "ok")], TOOLS))
+        reply = await recorder.chat(history)
+        await recorder.chat(History([*history, reply, tool_result(reply.tool_calls[0], "ok")], TOOLS))
 
     await asyncio.gather(branch(), branch())
-    assert_sampled_contexts(policy, script, replies)
+    assert_sampled_contexts(recorder, script, replies)
 
 
 def test_tools_count_towards_a_prompts_length():
     prompts = [History([user("a")]), History([user("a")], TOOLS)]
-    assert [index for index, _ in unplayable(Renderer(make_tokenizer()), 100, enumerate(prompts))] == [1]
+    reasons = dict(unplayable(Renderer(make_tokenizer()), 100, enumerate(prompts)))
+    assert list(reasons) == [1]

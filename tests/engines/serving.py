@@ -10,7 +10,7 @@ from tests import tiny as t
 from tests.marks import needs_vllm
 
 ENGINE_KINDS = ["transformers", pytest.param("vllm", marks=needs_vllm)]
-# The same, where vLLM would have to start for one test alone.
+# For tests that would start vLLM for themselves alone, which takes about half a minute.
 ENGINE_KINDS_WITH_SLOW_VLLM = ["transformers", pytest.param("vllm", marks=[needs_vllm, pytest.mark.slow])]
 
 

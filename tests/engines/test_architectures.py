@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import Gemma3TextConfig, GPT2Config, LlamaConfig, Qwen2Config, Qwen3Config, Qwen3MoeConfig
 
-from tests.marks import needs_vllm
+from tests.engines.serving import ENGINE_KINDS_WITH_SLOW_VLLM
 from tests.runs import assert_exact, episodes, metrics, train, versions
 from tests.tiny import CONTEXT, END, SIZES, START, VOCAB, make_model
 
@@ -22,17 +22,6 @@ FAMILIES = {
     "gemma3": Gemma3TextConfig(**SIZES | {"initializer_range": 0.02}, **LAYERS, query_pre_attn_scalar=32),
     "gpt2": GPT2Config(**GPT2, vocab_size=VOCAB, bos_token_id=START, eos_token_id=END),
 }
-# vLLM takes long to start. CI runs it on the mixture of experts, whose weight update needs code of its own.
-VLLM_FAMILY_IN_CI = "qwen3_moe"
-
-
-def engine_and_family_cases():
-    cases = []
-    for family in FAMILIES:
-        marks = [needs_vllm] if family == VLLM_FAMILY_IN_CI else [needs_vllm, pytest.mark.slow]
-        cases.append(pytest.param("transformers", family))
-        cases.append(pytest.param("vllm", family, marks=marks))
-    return cases
 
 
 def unchanged_matrices(before_folder, after_folder):
@@ -52,7 +41,9 @@ def unchanged_matrices(before_folder, after_folder):
     return matrices - changed
 
 
-@pytest.mark.parametrize(("engine", "family"), engine_and_family_cases())
+# Where slow tests are left out, test_contract.py still runs vLLM on Llama, and test_lora.py on Qwen3-MoE.
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("engine", ENGINE_KINDS_WITH_SLOW_VLLM)
 async def test_two_steps_train_on_what_the_engine_sampled(configure, tmp_path, engine, family):
     config = configure(
         model=make_model(tmp_path / family, FAMILIES[family]),

@@ -14,6 +14,7 @@ from rlray.models.lora import factor_names, merge
 from tests import tiny as t
 from tests.adapters import adapted, adapter_buckets
 from tests.engines.serving import ENGINE_KINDS, logprob_gap, probe_of, start_engine
+from tests.engines.test_architectures import FAMILIES
 
 LORA = LoraConfig(rank=4, alpha=8)
 PROMPT = list(range(3, 43))
@@ -35,9 +36,12 @@ async def load_adapter(verified, model, version):
 
 
 @pytest.mark.parametrize("kind", ENGINE_KINDS)
-async def test_each_adapter_replaces_the_previous_one(tiny, kind):
-    models = {version: adapted(tiny, LORA, seed=version) for version in (1, 2)}
-    async with serving(tiny, kind=kind) as verified:
+async def test_each_adapter_replaces_the_previous_one(tmp_path, kind):
+    # A mixture of experts, so that this start of vLLM also tests that an update packs the experts again.
+    folder = t.make_model(tmp_path, FAMILIES["qwen3_moe"])
+    lora = LORA.model_copy(update={"targets": ["q_proj", "v_proj", "o_proj"]})
+    models = {version: adapted(folder, lora, seed=version) for version in (1, 2)}
+    async with serving(folder, lora, kind) as verified:
         for version, model in models.items():
             await load_adapter(verified, model, version)
             completion = await verified.generate(PROMPT, SamplingConfig(max_tokens=8), 0)
