@@ -8,7 +8,7 @@ from typing import Any
 
 from rlray.cluster.job_context import with_lasting_paths
 from rlray.cluster.launch import launch, stop_requests
-from rlray.cluster.supervisor import Supervisor
+from rlray.cluster.ray_supervisor import RaySupervisor
 from rlray.config import Config, check_trainable, run_location
 from rlray.errors import RunError, UserError
 from rlray.monitor.progress import Progress
@@ -19,23 +19,27 @@ logger = logging.getLogger(__name__)
 
 
 def train(config: Config) -> Path | str:
+    """Trains until the last step or a request to stop. Returns the folder of the trained model."""
     config = with_lasting_paths(config)
     check_trainable(config)
-    folder, afterwards = RunFolder(config.output), contextlib.ExitStack()
+    folder = RunFolder(config.output)
+    afterwards = contextlib.ExitStack()
     with Progress(config.train.steps, sys.stdout) as progress, afterwards, folder.driving(config) as status:
-        afterwards.callback(sum_up, folder)  # Only for a folder that is ours, and once it shows how the run ended.
+        # The summary is written only if the folder could be locked, and after its status says how the run ended.
+        afterwards.callback(sum_up, folder)
         logger.info("Run folder: %s", folder)
         with (
             watching(config, folder, progress) as show,
             launch(config, folder, "train", show) as supervisor,
-            stop_requests() as stop,
+            stop_requests() as stop_requested,
         ):
             while supervisor.outcome is None:
-                if stop.is_set():
+                if stop_requested.is_set():
                     supervisor.stop()
                 supervisor.tick()
-                if count := status.exchange(supervisor.status()):
-                    _scale(supervisor, count)
+                requested_generators = status.exchange(supervisor.status())
+                if requested_generators:
+                    _scale(supervisor, requested_generators)
         status.end(supervisor.outcome)
         if supervisor.outcome != "done":
             raise RunError(f"Stopped at step {status.step}. Run the same command to resume.")
@@ -44,6 +48,7 @@ def train(config: Config) -> Path | str:
 
 
 def evaluate(config: Config) -> dict[str, Any]:
+    """Evaluates the config's model without a learner. Returns the metrics row that it adds to evals.jsonl."""
     config = with_lasting_paths(config)
     folder = RunFolder(config.output)
     folder.create()
@@ -54,7 +59,7 @@ def evaluate(config: Config) -> dict[str, Any]:
     return folder.append_metrics(rows[0] | {"model": config.model}, "evals.jsonl")
 
 
-def _scale(supervisor: Supervisor, count: int) -> None:
+def _scale(supervisor: RaySupervisor, count: int) -> None:
     try:
         supervisor.scale(count)
         logger.info("Generators: %d", count)

@@ -8,81 +8,25 @@ import sys
 import time
 import traceback
 from collections import deque
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import ray
 
 from rlray.cluster.links import BufferLink
-from rlray.config import Config
+from rlray.cluster.messages import ActorSpec, Event, Exit, Health, State
 from rlray.errors import RunError, UserError
 from rlray.extras import broken_install
 from rlray.monitor.memory import peak_memory
 
 logger = logging.getLogger(__name__)
-# The least time between two lines on its state in an actor's log.
-STATE_SECONDS = 5
-# A smoke run trains at full length whatever the model says.
-Mode = Literal["train", "eval", "smoke"]
-# A metrics row, or a log record's level and text.
-Event = dict[str, Any] | tuple[int, str]
+# The least time between two lines on an actor's state in its log.
+STATE_LOG_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class ActorSpec:
-    name: str
-    config: Config
-    mode: Mode
-    restart_id: int
-    claim: str
-    """Of the driver, on the run's folder."""
-    gpus: float = 0
-    cpus: float | None = None
-    neighbours: int = 1
-    """How many actors compute on its node at the same time."""
-    checks: bool = False
-    """Whether no generator has yet tried the tasks on the template and the reward, as one must before weights load."""
+class _EventHandler(logging.Handler):
+    """Queues an actor's log records as events, which the driver shows to the user."""
 
-    def threads(self) -> int:
-        """Ray does not confine threads, and too many of them slow every actor on the node."""
-        cores = len(os.sched_getaffinity(0))
-        return max(1, min(cores, int(self.cpus or cores // self.neighbours)))
-
-
-@dataclass(frozen=True)
-class State:
-    activity: str
-    ready: bool = False
-    version: int | None = None
-    checked: bool = False
-    """Whether a generator has found the user's code and the environment in order."""
-    update_seconds: float | None = None
-    episodes: int | None = None
-    """That a generator has in flight."""
-    groups: int | None = None
-    """That are finished and wait in the buffer."""
-
-
-@dataclass(frozen=True)
-class Health:
-    pid: int
-    node: str
-    gpus: str
-    """Its CUDA_VISIBLE_DEVICES."""
-    state: State
-    events: list[Event]
-
-
-@dataclass(frozen=True)
-class Exit:
-    """How an actor's work ended. A crash may be mended by a restart; an error ends the run."""
-
-    kind: Literal["done", "stopped", "crash", "error"]
-    error: Exception | None = None
-
-
-class _Forward(logging.Handler):
     def __init__(self, events: deque[Event]) -> None:
         super().__init__(logging.INFO)
         self._events = events
@@ -92,83 +36,119 @@ class _Forward(logging.Handler):
 
 
 class Actor:
-    _version_word = "version"
-    _name = "not started"  # Ray asks for the repr even where it could not read the arguments.
+    """The base class of all actors. A subclass does its job in `_work` and describes it in `_state`."""
+
+    _version_word = "version"  # What the log calls `State.version`.
+    _name = "not started"  # Ray asks for the repr even if it could not read the constructor's arguments.
 
     def __init__(self, spec: ActorSpec) -> None:
-        self._spec, self._config, self._node = spec, spec.config, ray.util.get_node_ip_address()
+        self._spec = spec
+        self._config = spec.config
         self._name = spec.name
+        self._node = ray.util.get_node_ip_address()
         self._link = BufferLink(self._config.recovery.heartbeat_timeout)
-        if not spec.gpus:  # Ray leaves all of a node's GPUs visible to an actor that asked for none.
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._events: deque[Event] = deque()
-        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(spec.threads())
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for torch's large tensors in host memory.
-        # A waiting OpenMP thread would spin 30 times as long, on a core that a neighbour needs.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        self._logged, self._log_due = "", 0.0
-        package, log = logging.getLogger("rlray"), logging.StreamHandler(sys.stderr)
-        log.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%m-%d %H:%M:%S"))
-        package.setLevel(logging.DEBUG)
-        package.addHandler(log)
-        package.addHandler(_Forward(self._events))
+        self._logged_state = ""
+        self._next_state_log = 0.0
+        _set_environment(spec)
+        _set_up_logging(self._events)
 
     def __repr__(self) -> str:
         return self._name
 
     async def run(self, secrets: dict[str, str]) -> Exit:
-        """Ray records an actor's environment and the arguments that made it, but not those of a call."""
+        """Does the actor's work, and returns how it ended.
+
+        Secrets arrive here because Ray records an actor's environment and constructor arguments, but not a call's.
+        """
         os.environ.update(secrets)
         try:
-            return Exit("done" if await self._work() else "stopped")
+            complete = await self._work()
         except Exception as error:  # noqa: BLE001 - Every failure is the supervisor's to judge.
-            logged = "" if self._state().ready else _logged_error(self._node)
-            traceback.print_exc()
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            if isinstance(error, UserError | RunError):
-                return Exit("error", error)
-            # Once others have started, the fault may be one node's, and a restart may land on another.
-            if isinstance(error, ImportError) and self._spec.checks and not self._state().ready:
-                return Exit("error", broken_install(error))
-            return Exit("crash", RunError("".join(traceback.format_exception(error)).rstrip() + logged))
+            return self._exit_for(error)
+        return Exit("done" if complete else "stopped")
+
+    def _exit_for(self, error: Exception) -> Exit:
+        """Logs a failure, and tells an error that ends the run from a crash that a restart may mend."""
+        starting = not self._state().ready
+        logged_error = _first_logged_error(self._node) if starting else ""  # Before our own traceback is in the log.
+        traceback.print_exception(error)
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, UserError | RunError):
+            return Exit("error", error)
+        # Once other actors have started, a failed import may be one node's fault, and a restart may land on another.
+        if isinstance(error, ImportError) and starting and self._spec.checks:
+            return Exit("error", broken_install(error))
+        return Exit("crash", RunError("".join(traceback.format_exception(error)).rstrip() + logged_error))
 
     async def health(self) -> Health:
-        self._log(state := self._state())
+        """Answers the supervisor's health check, with the events since the previous one."""
+        state = self._state()
+        self._log_state(state)
         events = [self._events.popleft() for _ in range(len(self._events))]
         return Health(os.getpid(), self._node, os.environ.get("CUDA_VISIBLE_DEVICES", ""), state, events)
 
-    def _log(self, state: State) -> None:
-        """The log is what an actor can keep current on its page of Ray's dashboard.
+    def _log_state(self, state: State) -> None:
+        """Logs a changed state. The log is all that an actor can keep current on its page of Ray's dashboard.
 
         Ray reads the repr only once. Process titles and task names become labels, so each state would be a new series.
         """
-        text = state.activity if state.version is None else f"{self._version_word} {state.version}, {state.activity}"
-        if text != self._logged and (now := time.monotonic()) >= self._log_due:
+        text = state.activity
+        if state.version is not None:
+            text = f"{self._version_word} {state.version}, {text}"
+        now = time.monotonic()
+        if text != self._logged_state and now >= self._next_state_log:
             logger.debug("State: %s", text)
-            self._logged, self._log_due = text, now + STATE_SECONDS
+            self._logged_state = text
+            self._next_state_log = now + STATE_LOG_SECONDS
 
     async def memory(self) -> dict[str, int]:
         return peak_memory()
 
     async def attach(self, buffer: Any) -> None:
+        """Takes the handle of the buffer actor to use from now on."""
         self._link.attach(buffer)
 
     async def _work(self) -> bool:
-        """True if the run is complete, and False if it was stopped."""
+        """Returns True if the run is complete, and False if the actor was stopped."""
         raise NotImplementedError
 
     def _state(self) -> State:
         raise NotImplementedError
 
 
-def _logged_error(node: str) -> str:
-    """When vLLM does not start, the cause is only in what its own process has printed to this actor's log."""
+def _set_environment(spec: ActorSpec) -> None:
+    """Sets the variables that torch and the Hugging Face libraries read when they are imported."""
+    if not spec.gpus:  # Ray leaves all of a node's GPUs visible to an actor that asked for none.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["OMP_NUM_THREADS"] = str(spec.threads())
+    os.environ["MKL_NUM_THREADS"] = str(spec.threads())
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for torch's large tensors in host memory.
+    # By default a waiting OpenMP thread spins 30 times as long, on a core that a neighbour needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+def _set_up_logging(events: deque[Event]) -> None:
+    """Sends all of rlray's records to the actor's own log, and those from INFO up to the driver too."""
+    own_log = logging.StreamHandler(sys.stderr)
+    own_log.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%m-%d %H:%M:%S"))
+    package_logger = logging.getLogger("rlray")
+    package_logger.setLevel(logging.DEBUG)
+    package_logger.addHandler(own_log)
+    package_logger.addHandler(_EventHandler(events))
+
+
+def _first_logged_error(node: str) -> str:
+    """Finds the first error in this actor's log. If vLLM does not start, only its own process has printed the cause."""
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
             log = Path(f"/proc/self/fd/{descriptor}").resolve()
-            if log.is_file() and (errors := re.findall(r"\b\w+Error: .*", log.read_text(errors="replace"))):
-                return f"\n{errors[0]:.600} (from {log} on {node})"
+            if not log.is_file():
+                continue
+            error = re.search(r"\b\w+Error: .*", log.read_text(errors="replace"))
+            if error:
+                return f"\n{error[0]:.600} (from {log} on {node})"
     return ""

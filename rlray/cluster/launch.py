@@ -1,4 +1,4 @@
-"""Brings up all that a run needs, cheapest checks first, and takes it down again."""
+"""Starts all that a run needs and ends it again, and turns signals into requests to stop."""
 
 import contextlib
 import signal
@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from rlray.cluster.actor import Mode
 from rlray.cluster.job_context import secret_values
+from rlray.cluster.messages import Mode
+from rlray.cluster.ray_supervisor import RaySupervisor
 from rlray.cluster.session import on_a_cluster, ray_session, several_nodes
-from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config, check_extras
 from rlray.envs.openenv.server import run_servers
 from rlray.envs.preflight import check_env, check_reachable_servers
@@ -22,12 +22,13 @@ from rlray.store.run_folder import RunFolder
 @contextlib.contextmanager
 def launch(
     config: Config, folder: RunFolder, mode: Mode, report: Callable[[dict[str, Any]], None]
-) -> Iterator[Supervisor]:
+) -> Iterator[RaySupervisor]:
+    """Starts the environment servers, Ray and the actors, cheapest checks first. `report` gets each metrics row."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_on_signal(_interrupt))
-        secret_values(config)  # Refuses one that is not set.
+        secret_values(config)  # Raises if a secret is not set.
         logs = stack.enter_context(folder.logs())
-        if not on_a_cluster():  # There, only the workers' view counts, and the actors check it as they start.
+        if not on_a_cluster():  # On a cluster only the workers' view counts, and the actors check it as they start.
             check_extras(config)
             check_env(config.env)
             model_folder(config.model, config.trust_remote_code)  # Downloads it once, before several actors would.
@@ -39,14 +40,15 @@ def launch(
             raise UserError("env.server listens on this machine alone. On several nodes, run it yourself: set env.url.")
         for server in servers:
             server.wait_until_up()
-        supervisor = stack.enter_context(contextlib.closing(Supervisor(config, mode, folder.claim, servers, report)))
+        supervisor = RaySupervisor(config, mode, folder.claim, servers, report)
+        stack.callback(supervisor.close)
         supervisor.start()
         yield supervisor
 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM sets the event. A further Ctrl-C interrupts."""
+    """Yields an event that the first Ctrl-C or SIGTERM sets. A further Ctrl-C raises KeyboardInterrupt."""
     requested = threading.Event()
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -64,10 +66,13 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 @contextlib.contextmanager
 def _on_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handler) for number in numbers}
+    """Handles SIGINT and SIGTERM for the length of a block. Only the main thread can, so others do nothing."""
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[number] = signal.signal(number, handler)
     try:
         yield
     finally:
-        for number, previous in before.items():
+        for number, previous in previous_handlers.items():
             signal.signal(number, previous)

@@ -8,41 +8,53 @@ import secrets
 import shutil
 import signal
 import socket
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants, services
 
+from rlray.cluster import ray_internals
 from rlray.errors import UserError
 from rlray.host import Tether, environment
 from rlray.weights.rendezvous import SCRATCH
 
 logger = logging.getLogger(__name__)
+# The arguments of `ray.init` that keep Ray's own output out of the driver's.
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+SHUTDOWN_SECONDS = 10
+# Ray reads the token once per process, so every private cluster of this process has the same one.
+_PROCESS_TOKEN = secrets.token_hex(32)
+
+
+@contextlib.contextmanager
+def private_home() -> Iterator[Path]:
+    """Yields a temporary folder to use as HOME while a head node starts.
+
+    A head node asks the cloud providers' metadata addresses where it is, even with usage statistics off, unless
+    `~/ray_bootstrap_config.yaml` exists. This folder has that file.
+    """
+    # Under /tmp whatever TMPDIR says: Ray's sockets live here, and their paths must be short.
+    with tempfile.TemporaryDirectory(prefix="rlray-", dir="/tmp") as folder:
+        home = Path(folder)
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        yield home
 
 
 @contextlib.contextmanager
 def private_ray(logs: Path, metrics_port: int | None = None, **options: Any) -> Iterator[None]:
-    """A single-node Ray that listens on loopback, wants a token, calls nobody and leaves nothing behind.
+    """Runs a single-node Ray that listens on loopback, wants a token, contacts no other host and leaves no files.
 
-    A head node asks the cloud providers' metadata addresses where it is, even with usage statistics off, unless
-    `~/ray_bootstrap_config.yaml` exists. So it starts under a private home that has that file.
+    What the actors printed is copied to `logs` at the end. `options` go to `ray.init`.
     """
     if metrics_port:
-        _check_free(metrics_port)
+        _check_port_is_free(metrics_port)
     with contextlib.ExitStack() as stack:
-        # Under /tmp whatever TMPDIR says: Ray's sockets live here, and their paths must be short.
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlray-", dir="/tmp")))
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        token = os.environ.get("RAY_AUTH_TOKEN") or _process_token
+        home = stack.enter_context(private_home())
+        token = os.environ.get("RAY_AUTH_TOKEN") or _PROCESS_TOKEN
         (home / "token").write_text(token)
         stack.enter_context(
             environment(
@@ -52,43 +64,32 @@ def private_ray(logs: Path, metrics_port: int | None = None, **options: Any) -> 
                 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             )
         )
-        # Ray swaps 127.0.0.1 for the machine's outward address unless it is told that there will be no other nodes.
-        # It read that variable when it was imported.
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        stack.callback(_keep_logs, home / "ray" / "session_latest" / "logs", logs)
+        stack.enter_context(ray_internals.single_node_mode())
+        stack.callback(_copy_logs, home / "ray" / "session_latest" / "logs", logs)
 
-        real_home, others = str(Path.home()), set(psutil.Process().children())
-        ours: set[psutil.Process] = set()
+        daemons: set[psutil.Process] = set()
         tethers: list[Tether] = []
-        stack.callback(_shut_down, ours, tethers)
-        # In sessions of their own, Ray's daemons outlast a signal to our process group long enough for a checkpoint.
-        detached = patch.object(services, "ConsolePopen", partial(subprocess.Popen, start_new_session=True))
+        stack.callback(_shut_down, daemons, tethers)
+        # Workers get the real home back, where the user's caches and credentials are.
+        runtime_env = {"env_vars": {"HOME": str(Path.home()), SCRATCH: str(home)}}
+        earlier_children = set(psutil.Process().children())
         try:
-            with environment(HOME=str(home)), detached, own_sigterm():
-                context = ray.init(
-                    address="local",
-                    runtime_env={"env_vars": {"HOME": real_home, SCRATCH: str(home)}},
-                    _node_ip_address="127.0.0.1",
-                    _temp_dir=str(home / "ray"),
-                    _metrics_export_port=metrics_port,
-                    **QUIET | options,
+            with environment(HOME=str(home)), keep_sigterm_handler():
+                context = ray_internals.init_on_loopback(
+                    home / "ray", metrics_port, runtime_env=runtime_env, **(QUIET | options)
                 )
         finally:
-            ours.update(set(psutil.Process().children()) - others)
-        # The daemons die with us, but the helpers that they started would linger after a SIGKILL.
-        tethers += [Tether(daemon.pid) for daemon in ours]
+            daemons.update(set(psutil.Process().children()) - earlier_children)
+        # The daemons die with this process, but their own children would linger after a SIGKILL.
+        tethers.extend(Tether(daemon.pid) for daemon in daemons)
         if context.dashboard_url:
             logger.info("Ray dashboard: http://%s (its token is in %s)", context.dashboard_url, home / "token")
         yield
 
 
-# Ray reads the token once per process, so every private cluster of this process has the same.
-_process_token = secrets.token_hex(32)
-
-
-def _check_free(port: int) -> None:
-    """Ray's agent would die of a taken port, and say why only in its own log."""
-    if port == ray_constants.DEFAULT_DASHBOARD_PORT:
+def _check_port_is_free(port: int) -> None:
+    """Refuses a taken metrics port. Ray's agent would die of it, and say why only in its own log."""
+    if port == ray_internals.DASHBOARD_PORT:
         raise UserError(f"monitor.prometheus_port: {port} is the port of Ray's dashboard. Choose another.")
     try:
         socket.create_server(("127.0.0.1", port)).close()
@@ -97,8 +98,8 @@ def _check_free(port: int) -> None:
 
 
 @contextlib.contextmanager
-def own_sigterm() -> Iterator[None]:
-    """Puts back the handler that `ray.init` replaces."""
+def keep_sigterm_handler() -> Iterator[None]:
+    """Restores the SIGTERM handler after the block, because `ray.init` replaces it."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -107,40 +108,47 @@ def own_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
-def _shut_down(roots: set[psutil.Process], tethers: list[Tether]) -> None:
-    """`ray.shutdown` returns while the dashboard's helpers are still running, so they are ended here."""
-    processes = set(roots)
-    for root in roots:
+def _shut_down(daemons: set[psutil.Process], tethers: list[Tether]) -> None:
+    """Ends Ray and all of its processes. `ray.shutdown` alone returns while the dashboard's children still run."""
+    processes = set(daemons)
+    for daemon in daemons:
         with contextlib.suppress(psutil.NoSuchProcess):
-            processes.update(root.children(recursive=True))
+            processes.update(daemon.children(recursive=True))
     ray.shutdown(wait_for_processes=True)
     for tether in tethers:
         tether.kill()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    deadline = time.monotonic() + 10
-    while any(map(_running, processes)) and time.monotonic() < deadline:
+    deadline = time.monotonic() + SHUTDOWN_SECONDS
+    while any(_is_running(process) for process in processes) and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
-def _running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
+def _is_running(process: psutil.Process) -> bool:
+    try:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    return False
+    except psutil.NoSuchProcess:
+        return False
 
 
-def _keep_logs(source: Path, logs: Path) -> None:
-    """Keeps what the actors printed. A full disk must not hide the error that ended the run."""
-    with contextlib.suppress(OSError):
+def _copy_logs(ray_logs: Path, logs: Path) -> None:
+    """Copies what the actors and the raylet printed into the run's logs."""
+    with contextlib.suppress(OSError):  # A full disk must not hide the error that ended the run.
         (logs / "ray").mkdir(parents=True, exist_ok=True)
-        for path in [*source.glob("worker-*"), *source.glob("raylet.err")]:
+        for path in [*ray_logs.glob("worker-*"), *ray_logs.glob("raylet.err")]:
             if path.stat().st_size:
                 shutil.copy(path, logs / "ray" / _log_name(path))
 
 
 def _log_name(path: Path) -> str:
-    """Such as `generator-0-PID.err`. Ray names a log for its worker's id, and writes the actor's name at its start."""
+    """Names a worker's log for its actor, as in `generator-0-PID.err`.
+
+    Ray names the file for the worker's id, and writes the actor's name at its start.
+    """
     with path.open(errors="replace") as file:
-        names = re.findall(r"^:actor_name:([\w-]+)$", file.read(1000), re.MULTILINE)
-    return f"{names[-1]}-{path.name.rpartition('-')[2]}" if names else path.name
+        actor_names = re.findall(r"^:actor_name:([\w-]+)$", file.read(1000), re.MULTILINE)
+    if not actor_names:
+        return path.name
+    pid_and_suffix = path.name.rpartition("-")[2]
+    return f"{actor_names[-1]}-{pid_and_suffix}"

@@ -1,40 +1,37 @@
-"""One actor as the driver sees it. Nothing here blocks, so a frozen actor cannot hold the driver up."""
+"""The supervisor's records: what it knows of each actor, and how many restarts are left. There is no Ray here."""
 
-import contextlib
-import time
-import uuid
+from collections import defaultdict
 from typing import Any
 
-import ray
-from ray.exceptions import RayError
-
-from rlray.cluster.actor import Actor, ActorSpec, Event, Exit, Health, State
-from rlray.cluster.job_context import secret_values
+from rlray.cluster.messages import Exit, Health, Poll, Role, State
+from rlray.config import RecoveryConfig
 from rlray.errors import RunError
-from rlray.monitor.gauges import run_label
+
+# While an actor starts, an import or a load may keep it from answering for this many heartbeat timeouts.
+STARTING_HEARTBEATS = 3
 
 
 class Member:
-    def __init__(self, kind: type[Actor], role: str, spec: ActorSpec, place: dict[str, Any], *arguments: Any) -> None:
-        self.role, self.name = role, spec.name
-        self._recovery = spec.config.recovery
-        # Nothing looks an actor up by name. In a namespace of its own, it clashes with no predecessor or other run.
-        name = f"{run_label(spec.config).rpartition('/')[2]}/{self.name}"
-        options: Any = place | {"name": name, "namespace": uuid.uuid4().hex, "max_concurrency": 10_000}
-        options["enable_task_events"] = role != "buffer"  # Recording its many small calls would cost it a tenth.
-        remote: Any = ray.remote(**options)(kind)
-        self.handle: Any = remote.remote(spec, *arguments)
-        self._run = self.handle.run.remote(secret_values(spec.config))
-        self._ping = self.handle.health.remote()
-        self._started = self._asked = time.monotonic()
-        self._returned: Exit | None = None
+    """One actor as the supervisor knows it, with its heartbeat, start and stop deadlines."""
+
+    def __init__(self, role: Role, name: str, recovery: RecoveryConfig, now: float) -> None:
+        self.role = role
+        self.name = name
         self.health: Health | None = None
+        """The actor's latest answer to a health check."""
+        self.answers = 0
+        """How many health checks the actor has answered."""
         self.exit: Exit | None = None
-        self.buffer: Member | None = None
-        """The buffer that it has been told to use."""
-        self.may_load = False
+        """How the actor's work ended. Once it is set, it does not change."""
+        self.attached_to: int | None = None
+        """The restart id of the buffer that the actor has been told to use."""
+        self.may_start_engine = False
         """Whether a generator on a shared GPU has been given its turn to start its engine."""
         self.stop_deadline: float | None = None
+        self._recovery = recovery
+        self._starting_since = now
+        self._asked_at = now
+        self._returned: Exit | None = None
 
     @property
     def state(self) -> State:
@@ -48,64 +45,73 @@ class Member:
     def ready(self) -> bool:
         return self.state.ready
 
-    def excuse(self) -> None:
-        """It waits for something that has a deadline of its own, so its time to start begins anew."""
-        self._started = time.monotonic()
+    @property
+    def stopping(self) -> bool:
+        return self.stop_deadline is not None
 
-    def poll(self) -> list[Event]:
-        """Updates `health` and `exit`, and gives what the actor reported since the last call."""
-        events: list[Event] = []
-        now = time.monotonic()
-        try:
-            if _arrived(self._ping):
-                self.health = health = ray.get(self._ping)
-                events = health.events
-                # An exit counts only after a health check that was sent later, so that no event is lost.
+    def record(self, poll: Poll, now: float) -> None:
+        if poll.health is not None:
+            self.health = poll.health
+            self.answers += 1
+            self._asked_at = now
+            # A return counts only with the answer to a health check that was sent after it, so that no event is lost.
+            if self.exit is None:
                 self.exit = self._returned
-                if _arrived(self._run):
-                    self._returned = ray.get(self._run)
-                self._ping, self._asked = self.handle.health.remote(), now
-        except RayError as error:
-            cause = str(error).strip().splitlines()
-            self.exit = Exit("crash", RunError(f"{self.name} died: {cause[-1] if cause else error!r}"))
-        if self.exit is None and (overdue := self._overdue(now)):
-            self.exit = Exit("crash", RunError(overdue))
-        return events
+            self._returned = poll.returned
+        if poll.death is not None:
+            self._crash(f"{self.name} died: {poll.death!r}")
 
-    def _overdue(self, now: float) -> str | None:
-        start = self._recovery.start_timeout
-        # While it starts, an import or a load may keep it from answering for longer.
-        silence = self._recovery.heartbeat_timeout * (1 if self.ready else 3)
-        if self.health and now - self._asked > silence:
-            return f"{self.name} has not answered for {silence:g} s (recovery.heartbeat_timeout)"
-        if not self.ready and now - self._started > start:
-            return f"{self.name} is still {self.state.activity} after {start:g} s (recovery.start_timeout)"
-        return None
+    def check_deadlines(self, now: float) -> None:
+        """Counts the actor as crashed if it has been silent, or starting, for too long."""
+        max_silence = self._recovery.heartbeat_timeout
+        if not self.ready:
+            max_silence *= STARTING_HEARTBEATS
+        max_start = self._recovery.start_timeout
+        if self.health and now - self._asked_at > max_silence:
+            self._crash(f"{self.name} has not answered for {max_silence:g} s (recovery.heartbeat_timeout)")
+        elif not self.ready and now - self._starting_since > max_start:
+            self._crash(f"{self.name} is still {self.state.activity} after {max_start:g} s (recovery.start_timeout)")
 
-    def stop(self) -> None:
-        """Asks it to finish what it is doing."""
-        self.handle.stop.remote()
-        self.stop_deadline = time.monotonic() + self._recovery.stop_timeout
+    def _crash(self, cause: str) -> None:
+        if self.exit is None:
+            self.exit = Exit("crash", RunError(cause))
 
-    def kill(self) -> None:
-        ray.kill(self.handle)
+    def reset_start_deadline(self, now: float) -> None:
+        """Gives the actor its full time to start again. For one that waits for something with a deadline of its own."""
+        self._starting_since = now
 
-    def memory(self) -> dict[str, int]:
-        """Its peaks, or nothing if it does not answer. This one call blocks, and is for a run that has ended."""
-        with contextlib.suppress(RayError):
-            return dict(ray.get(self.handle.memory.remote(), timeout=self._recovery.heartbeat_timeout))
-        return {}
+    def set_stop_deadline(self, now: float) -> None:
+        self.stop_deadline = now + self._recovery.stop_timeout
+
+    def missed_stop_deadline(self, now: float) -> bool:
+        return self.stop_deadline is not None and now > self.stop_deadline
 
     def status(self) -> dict[str, Any]:
+        """The actor's entry in status.json. The actor must have answered."""
         assert self.health is not None
-        status = {"role": self.role, "name": self.name, "pid": self.health.pid, "node": self.health.node}
-        version = {"version": self.state.version} if self.role == "generator" else {}
-        return (
-            status
-            | version
-            | {"gpus": self.health.gpus, "activity": self.state.activity, "leaving": self.stop_deadline is not None}
-        )
+        status: dict[str, Any] = {"role": self.role, "name": self.name, "pid": self.health.pid, "node": self.node}
+        if self.role == "generator":
+            status["version"] = self.state.version
+        return status | {"gpus": self.health.gpus, "activity": self.state.activity, "leaving": self.stopping}
 
 
-def _arrived(reference: Any) -> bool:
-    return bool(ray.wait([reference], timeout=0)[0])
+class RestartBudget:
+    """Lets each part of a run fail `limit` times in a row."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._causes: defaultdict[str, list[str]] = defaultdict(list)
+
+    def spend(self, part: str, cause: str) -> None:
+        """Counts a failure. Raises RunError if the part has no restart left."""
+        causes = self._causes[part]
+        causes.append(cause)
+        if len(causes) > self._limit:
+            raise RunError(
+                f"The {part} failed with no restart left (recovery.max_restarts is {self._limit}). "
+                f"The first cause: {causes[0]}"
+            )
+
+    def reset(self, part: str) -> None:
+        """Forgets a part's failures, because it has helped the run to a new step."""
+        self._causes.pop(part, None)

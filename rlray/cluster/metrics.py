@@ -1,4 +1,4 @@
-"""A run's gauges, through Ray's metrics."""
+"""Exports a run's gauges, and vLLM's own metrics, through Ray's metrics."""
 
 import time
 from collections.abc import Iterable
@@ -11,51 +11,62 @@ from rlray.config import Config
 from rlray.monitor.gauges import DESCRIPTIONS, LatestRows, Reading, run_label
 
 REFRESH_SECONDS = 0.5
+# The histograms of vLLM's that are exported. Ray's agent replays each observation of a histogram in Python. vLLM has
+# about twenty, and one of them counts every token.
+VLLM_HISTOGRAMS = ("vllm:time_to_first_token_seconds", "vllm:e2e_request_latency_seconds")
 
 
 class RunMetrics:
-    """Ray drops a gauge that is no longer set, but keeps a counter for ever.
+    """The gauges of one run, which the driver sets again and again.
 
-    So all are gauges, which the driver sets again and again: those of a dead actor or an ended run go by themselves.
+    Ray drops a gauge that is no longer set, but keeps a counter for ever. So all are gauges, and those of a dead
+    actor or an ended run disappear by themselves.
     """
 
     def __init__(self, config: Config) -> None:
         self._run = run_label(config)
-        self._due = time.monotonic()
-        self._rows = LatestRows(self._due)
+        self._next_refresh = time.monotonic()
+        self._rows = LatestRows(self._next_refresh)
         self._gauges: dict[str, Gauge] = {}
 
-    def take(self, row: dict[str, Any]) -> None:
+    def record(self, row: dict[str, Any]) -> None:
         self._rows.take(row, time.monotonic())
 
     def refresh(self, restarts: int, members: Iterable[Member]) -> None:
-        if (now := time.monotonic()) < self._due:
+        now = time.monotonic()
+        if now < self._next_refresh:
             return
-        self._due = now + REFRESH_SECONDS
+        self._next_refresh = now + REFRESH_SECONDS
         readings = [*self._rows.readings(now), Reading("restarts", restarts, {})]
         for member in members:
-            state, labels = member.state, {"generator": member.name}
-            readings.append(Reading("buffer_groups", state.groups, {}))
-            if member.role == "learner":
-                readings.append(Reading("step", state.version, {}))
-            elif member.role == "generator":
-                readings += [
-                    Reading("episodes_in_flight", state.episodes, labels),
-                    Reading("weight_version", state.version, labels),
-                    Reading("update_seconds", state.update_seconds, labels),
-                ]
+            readings.extend(_readings_of(member))
         for name, value, labels in readings:
-            if value is not None:
-                if name not in self._gauges:
-                    self._gauges[name] = Gauge(f"rlray_{name}", DESCRIPTIONS[name], ("run", *labels))
-                self._gauges[name].set(value, {"run": self._run} | labels)
+            if value is None:
+                continue
+            if name not in self._gauges:
+                self._gauges[name] = Gauge(f"rlray_{name}", DESCRIPTIONS[name], ("run", *labels))
+            self._gauges[name].set(value, {"run": self._run} | labels)
 
 
-# Ray's agent replays each observation of a histogram in Python. vLLM has about twenty, and one counts every token.
-HISTOGRAMS = ("vllm:time_to_first_token_seconds", "vllm:e2e_request_latency_seconds")
+def _readings_of(member: Member) -> list[Reading]:
+    state = member.state
+    if member.role == "buffer":
+        return [Reading("buffer_groups", state.groups, {})]
+    if member.role == "generator":
+        labels = {"generator": member.name}
+        return [
+            Reading("episodes_in_flight", state.episodes, labels),
+            Reading("weight_version", state.version, labels),
+            Reading("update_seconds", state.update_seconds, labels),
+        ]
+    if member.name == "learner":  # Rank 0 speaks for all ranks.
+        return [Reading("step", state.version, {})]
+    return []
 
 
-class _Dropped:
+class _DroppedHistogram:
+    """Stands in for a histogram of vLLM's that is not exported."""
+
     def labels(self, *values: str, **named: str) -> Self:
         return self
 
@@ -63,28 +74,29 @@ class _Dropped:
         pass
 
 
-def stat_logger(**ours: str) -> type:
-    """vLLM's logger for Ray, with further labels on every series. Imports vLLM."""
+def stat_logger(**extra_labels: str) -> type:
+    """Returns vLLM's logger class for Ray, with further labels on every series. This imports vLLM."""
     from vllm.v1.metrics import ray_wrappers
 
-    def labelled(wrapper: Any) -> type:
+    def with_extra_labels(wrapper: Any) -> type:
         class Labelled(wrapper):
             def __init__(self, name: str, labelnames: Iterable[str] = (), **options: Any) -> None:
-                self._theirs = list(labelnames)
-                super().__init__(name, labelnames=[*self._theirs, *ours], **options)
+                self._vllm_labels = list(labelnames)
+                super().__init__(name, labelnames=[*self._vllm_labels, *extra_labels], **options)
 
             def labels(self, *values: str, **named: str) -> Any:
-                return super().labels(**dict(zip(self._theirs, values, strict=False)), **named, **ours)
+                positional = dict(zip(self._vllm_labels, values, strict=False))
+                return super().labels(**positional, **named, **extra_labels)
 
         return Labelled
 
-    histogram = labelled(ray_wrappers.RayHistogramWrapper)
+    histogram_class = with_extra_labels(ray_wrappers.RayHistogramWrapper)
 
     class StatLogger(ray_wrappers.RayPrometheusStatLogger):
-        _gauge_cls = labelled(ray_wrappers.RayGaugeWrapper)
-        _counter_cls = labelled(ray_wrappers.RayCounterWrapper)
+        _gauge_cls = with_extra_labels(ray_wrappers.RayGaugeWrapper)
+        _counter_cls = with_extra_labels(ray_wrappers.RayCounterWrapper)
 
         def _histogram_cls(self, name: str, **options: Any) -> Any:
-            return histogram(name, **options) if name in HISTOGRAMS else _Dropped()
+            return histogram_class(name, **options) if name in VLLM_HISTOGRAMS else _DroppedHistogram()
 
     return StatLogger

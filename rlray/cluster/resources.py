@@ -13,9 +13,12 @@ logger = logging.getLogger(__name__)
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 # An actor reserves this much of a CPU unless told otherwise: a laptop can run more actors than it has cores, and a
 # head node that offers no CPUs gets none of them.
-TOKEN_CPU = 0.01
+MIN_CPUS = 0.01
 # How a lone GPU is split between the learner, which also holds fp32 weights and moments, and the generator.
-SHARED_GPU = (0.65, 0.35)
+LEARNER_GPU_SHARE = 0.65
+GENERATOR_GPU_SHARE = 0.35
+# Fractions of a CPU or a GPU do not add up exactly in floating point.
+ROUNDING = 1e-6
 
 
 class NoCapacityError(UserError):
@@ -24,152 +27,276 @@ class NoCapacityError(UserError):
 
 @dataclass(frozen=True)
 class Node:
+    """A live node, with the CPUs and GPUs that other jobs leave free on it."""
+
     id: str
     cpus: float
     gpus: float
-    """What other jobs leave of them."""
     labels: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Need:
-    """Of one actor. It is met on a single node."""
+    """The resources of one actor. They all have to be on a single node."""
 
     cpus: float
     gpus: float
     labels: dict[str, str]
 
-    def admits(self, node: Node) -> bool:
-        return all(_matches(rule, node.labels.get(key)) for key, rule in self.labels.items())
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether the actor takes only a fraction of a GPU."""
+        return self.gpus % 1 != 0
+
+    def accepts_labels_of(self, node: Node) -> bool:
+        return all(_label_matches(rule, node.labels.get(key)) for key, rule in self.labels.items())
 
     def __str__(self) -> str:
-        amounts = [_counted(self.gpus, "GPU")] * bool(self.gpus) + [_counted(self.cpus, "CPU")] * (
-            self.cpus > TOKEN_CPU
-        )
-        labels = ", ".join(f"{key}={rule}" for key, rule in self.labels.items())
-        return (" and ".join(amounts) or "a share of a CPU") + (f" on a node with {labels}" if labels else "")
+        amounts = []
+        if self.gpus:
+            amounts.append(_counted(self.gpus, "GPU"))
+        if self.cpus > MIN_CPUS:
+            amounts.append(_counted(self.cpus, "CPU"))
+        text = " and ".join(amounts) or "a share of a CPU"
+        if self.labels:
+            text += " on a node with " + ", ".join(f"{key}={rule}" for key, rule in self.labels.items())
+        return text
 
 
 @dataclass(frozen=True)
 class Needs:
+    """The resources of a run's actors."""
+
     ranks: int
+    """The number of learner ranks. It is 0 in an evaluation."""
     rank: Need
     generator: Need
 
     @property
     def shared(self) -> bool:
         """Whether the learner's GPU may hold a generator too."""
-        return bool(self.ranks and self.rank.gpus % 1 and self.generator.gpus % 1)
+        return self.ranks > 0 and self.rank.shares_gpu and self.generator.shares_gpu
+
+    @property
+    def same_kind_of_device(self) -> bool:
+        """Whether the learner and the generators are all on GPUs, or all on CPUs."""
+        return (self.rank.gpus > 0) == (self.generator.gpus > 0)
 
     @property
     def can_broadcast(self) -> bool:
-        """NCCL takes one member for each GPU, and none without one."""
-        return not (self.generator.gpus % 1 or self.rank.gpus % 1) and bool(self.rank.gpus) == bool(self.generator.gpus)
+        """Whether weights can be broadcast. NCCL takes one member for each GPU, and no member without a GPU."""
+        if self.rank.shares_gpu or self.generator.shares_gpu:
+            return False
+        return self.same_kind_of_device
 
     def anywhere(self) -> "Needs":
+        """The same needs without their labels."""
         return Needs(self.ranks, replace(self.rank, labels={}), replace(self.generator, labels={}))
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One way to fit a run onto the nodes."""
+
     ranks: list[str]
     """The node of each learner rank."""
     generators: list[str]
-    """The node of each generator that fits beside them, spread evenly."""
+    """The node of each generator that would fit beside the ranks, spread evenly."""
 
-    def busiest(self, generators: int, in_turns: bool) -> int:
-        """The most actors that compute on one node at a time."""
-        ranks, others = Counter(self.ranks), Counter(self.generators[:generators])
-        return max((ranks | others if in_turns else ranks + others).values(), default=1)
+    def busiest(self, generator_count: int, in_turns: bool) -> int:
+        """The most actors that compute on one node at a time. `in_turns` means that the two roles never overlap."""
+        ranks = Counter(self.ranks)
+        generators = Counter(self.generators[:generator_count])
+        # For each node, `|` takes the larger count.
+        computing = ranks | generators if in_turns else ranks + generators
+        return max(computing.values(), default=1)
 
 
 def needs_of(config: Config, nodes: list[Node], training: bool) -> Needs:
-    """One GPU each; or one GPU shared by a learner and a generator; or none where the cluster has none."""
-    learner, generators = config.learner, config.generators
-    gpus, ranks = sum(node.gpus for node in nodes), learner.workers * training
-    lone = gpus == ranks == 1 and generators.count in (1, "auto") and learner.gpus is generators.gpus is None
-    defaults = SHARED_GPU if lone and not config.cluster.wait else (1, 1) if gpus else (0, 0)
-    return Needs(ranks, _need(learner, defaults[0]), _need(generators, defaults[1]))
+    """What the actors need. By default that is one GPU each, a share of a lone GPU, or no GPU if there is none."""
+    learner = config.learner
+    generators = config.generators
+    total_gpus = sum(node.gpus for node in nodes)
+    ranks = learner.workers if training else 0
+
+    one_of_each = ranks == 1 and generators.count in (1, "auto")
+    gpus_unset = learner.gpus is None and generators.gpus is None
+    if total_gpus == 1 and one_of_each and gpus_unset and not config.cluster.wait:
+        return Needs(ranks, _need(learner, LEARNER_GPU_SHARE), _need(generators, GENERATOR_GPU_SHARE))
+    default_gpus = 1 if total_gpus else 0
+    return Needs(ranks, _need(learner, default_gpus), _need(generators, default_gpus))
 
 
-def fitted(config: Config, needs: Needs) -> Config:
-    """Without the settings that the learner and the generators could not agree on with these GPUs."""
-    if needs.ranks and config.weights.transport == "collective" and not needs.can_broadcast:
+def fit_config(config: Config, needs: Needs) -> Config:
+    """Replaces the settings that the learner and the generators could not agree on with these GPUs."""
+    if not needs.ranks:
+        return config
+    if config.weights.transport == "collective" and not needs.can_broadcast:
         logger.warning("A broadcast needs a whole GPU for each actor, so weights go through the object store.")
-        config = config.model_copy(update={"weights": config.weights.model_copy(update={"transport": "object_store"})})
-    if needs.ranks and config.precision.dtype == "auto" and bool(needs.rank.gpus) != bool(needs.generator.gpus):
-        config = config.model_copy(update={"precision": config.precision.model_copy(update={"dtype": "float32"})})
+        weights = config.weights.model_copy(update={"transport": "object_store"})
+        config = config.model_copy(update={"weights": weights})
+    if config.precision.dtype == "auto" and not needs.same_kind_of_device:
+        precision = config.precision.model_copy(update={"dtype": "float32"})
+        config = config.model_copy(update={"precision": precision})
     return config
 
 
 def make_layout(needs: Needs, nodes: list[Node], generators: int) -> Layout:
-    """Packs the learner onto as few nodes as can be, in the way that leaves room for the most generators."""
-    plans = []
+    """Packs the learner onto as few nodes as possible, in the way that leaves capacity for the most generators."""
+    largest_first = sorted(nodes, key=lambda node: (-node.gpus, -node.cpus))
+    layouts = []
     for first in nodes:
-        rooms = {node.id: _Room(node) for node in sorted(nodes, key=lambda n: (n is not first, -n.gpus, -n.cpus))}
-        ranks: list[str] = []
-        for id, room in rooms.items():
-            while len(ranks) < needs.ranks and room.take(needs.rank):
-                ranks.append(id)
-        places: list[str] = []
-        while taken := [id for id, room in rooms.items() if room.take(needs.generator)]:
-            places += taken
-        if len(ranks) == needs.ranks and len(places) >= generators:
-            plans.append(Layout(ranks, places))
-    if not plans:
-        raise NoCapacityError(f"The run does not fit. {describe(needs, nodes, generators)}")
-    return min(plans, key=lambda plan: (len(set(plan.ranks)), -len(plan.generators)))
+        others = [node for node in largest_first if node is not first]
+        layout = _fill(needs, [first, *others])
+        if len(layout.ranks) == needs.ranks and len(layout.generators) >= generators:
+            layouts.append(layout)
+    if not layouts:
+        raise NoCapacityError(f"The run does not fit. {describe_shortage(needs, nodes, generators)}")
+    return min(layouts, key=lambda layout: (len(set(layout.ranks)), -len(layout.generators)))
+
+
+def _fill(needs: Needs, nodes: list[Node]) -> Layout:
+    """Fills the nodes with ranks in the given order. Then adds a generator to each node in turn until none fits."""
+    free = {node.id: _FreeResources(node) for node in nodes}
+    ranks: list[str] = []
+    for node in nodes:
+        while len(ranks) < needs.ranks and free[node.id].take(needs.rank):
+            ranks.append(node.id)
+    generators: list[str] = []
+    while True:
+        added = [node.id for node in nodes if free[node.id].take(needs.generator)]
+        if not added:
+            return Layout(ranks, generators)
+        generators.extend(added)
 
 
 def describe_needs(needs: Needs, generators: int) -> str:
-    parts = [(needs.ranks, "learner rank", needs.rank), (generators, "generator", needs.generator)]
-    wanted = [f"{_counted(count, role)} with {need}{' each' * (count > 1)}" for count, role, need in parts if count]
-    total = sum(count * need.gpus for count, _, need in parts)
-    return ", and ".join(wanted) + (f", so {_counted(total, 'GPU')} in all" if total else "")
+    roles = [(needs.ranks, "learner rank", needs.rank), (generators, "generator", needs.generator)]
+    phrases = []
+    for count, role, need in roles:
+        if count == 1:
+            phrases.append(f"1 {role} with {need}")
+        elif count > 1:
+            phrases.append(f"{count} {role}s with {need} each")
+    text = ", and ".join(phrases)
+    total_gpus = sum(count * need.gpus for count, _, need in roles)
+    if total_gpus:
+        text += f", so {_counted(total_gpus, 'GPU')} in all"
+    return text
 
 
-def describe(needs: Needs, nodes: list[Node], generators: int) -> str:
-    """What is wanted and what is available."""
-    keys = {**needs.rank.labels, **needs.generator.labels}
-    kinds = Counter(
-        f"{_counted(node.gpus, 'GPU')} and {_counted(node.cpus, 'CPU')}"
-        + "".join(f" ({key}={node.labels[key]})" for key in keys if key in node.labels)
-        for node in nodes
-    )
+def describe_shortage(needs: Needs, nodes: list[Node], generators: int) -> str:
+    """Says what is wanted and what is available."""
+    wanted_labels = needs.rank.labels | needs.generator.labels
+    kinds: Counter[str] = Counter()
+    for node in nodes:
+        labels = "".join(f" ({key}={node.labels[key]})" for key in wanted_labels if key in node.labels)
+        kinds[f"{_counted(node.gpus, 'GPU')} and {_counted(node.cpus, 'CPU')}{labels}"] += 1
     available = "; ".join(f"{_counted(count, 'node')} with {kind}" for kind, count in kinds.items())
     return f"Wanted: {describe_needs(needs, generators)}. Available: {available}."
 
 
-class _Room:
-    """What is left of a node. Fractions fill one GPU before they open the next, as in Ray."""
+class _FreeResources:
+    """What is left of a node as actors are added. Fractions fill one GPU before they start the next, as in Ray."""
 
     def __init__(self, node: Node) -> None:
-        self._node, self._cpus = node, node.cpus
-        self._gpus = [min(node.gpus - index, 1.0) for index in range(math.ceil(node.gpus))]
+        self._node = node
+        self._cpus = node.cpus
+        self._gpu_shares = [min(node.gpus - index, 1.0) for index in range(math.ceil(node.gpus))]
 
     def take(self, need: Need) -> bool:
-        share, count = min(need.gpus, 1.0), math.ceil(need.gpus)
-        free = sorted((i for i, left in enumerate(self._gpus) if left >= share - 1e-6), key=self._gpus.__getitem__)
-        if not need.admits(self._node) or self._cpus < need.cpus - 1e-6 or len(free) < count:
+        """Subtracts an actor's resources if they are there, and says whether they were."""
+        share = min(need.gpus, 1.0)
+        gpu_count = math.ceil(need.gpus)
+        usable = [index for index, left in enumerate(self._gpu_shares) if left >= share - ROUNDING]
+        if not need.accepts_labels_of(self._node) or self._cpus < need.cpus - ROUNDING or len(usable) < gpu_count:
             return False
         self._cpus -= need.cpus
-        for index in free[:count]:
-            self._gpus[index] -= share
+        fullest_first = sorted(usable, key=lambda index: self._gpu_shares[index])
+        for index in fullest_first[:gpu_count]:
+            self._gpu_shares[index] -= share
         return True
 
 
 def _need(section: Resources, default_gpus: float) -> Need:
-    labels = section.labels | ({ACCELERATOR_LABEL: section.accelerator} if section.accelerator else {})
-    gpus = (default_gpus or float(bool(section.accelerator))) if section.gpus is None else section.gpus
-    return Need(section.cpus or TOKEN_CPU, gpus, labels)
+    labels = dict(section.labels)
+    if section.accelerator:
+        labels[ACCELERATOR_LABEL] = section.accelerator
+    if section.gpus is not None:
+        gpus = section.gpus
+    elif section.accelerator and not default_gpus:
+        gpus = 1.0  # A type of GPU is named, so one is wanted even if the cluster has none yet.
+    else:
+        gpus = default_gpus
+    return Need(section.cpus or MIN_CPUS, gpus, labels)
 
 
-def _matches(rule: str, value: str | None) -> bool:
-    """Ray's label selectors."""
-    listed = re.fullmatch(r"in\((.*)\)", rule.removeprefix("!"))
-    values = [part.strip() for part in listed[1].split(",")] if listed else [rule.removeprefix("!")]
-    return (value in values) != rule.startswith("!")
+def _label_matches(rule: str, value: str | None) -> bool:
+    """Applies one of Ray's label selectors: `a`, `!a`, `in(a,b)` or `!in(a,b)`."""
+    if rule.startswith("!"):
+        return not _label_matches(rule.removeprefix("!"), value)
+    listed = re.fullmatch(r"in\((.*)\)", rule)
+    if listed:
+        return value in [part.strip() for part in listed[1].split(",")]
+    return value == rule
 
 
 def _counted(count: float, noun: str) -> str:
-    return f"{round(count, 2):g} {noun}{'s' * (count != 1)}"
+    plural = "" if count == 1 else "s"
+    return f"{round(count, 2):g} {noun}{plural}"
+
+
+class Capacity:
+    """What the live nodes can hold of one run. It is updated as nodes come and go."""
+
+    def __init__(self, config: Config, needs: Needs, nodes: list[Node]) -> None:
+        """Raises NoCapacityError if the configured actors do not fit, unless the run may wait for an autoscaler."""
+        self.needs = needs
+        self.layout: Layout | None = None
+        """None while the nodes cannot hold the learner and one generator."""
+        self._config = config
+        self._nodes = nodes
+        count = 1 if config.generators.count == "auto" else config.generators.count
+        try:
+            self.layout = make_layout(needs, nodes, count)
+        except NoCapacityError as error:
+            if not config.cluster.wait:
+                raise NoCapacityError(f"{error} To wait for an autoscaler, set cluster.wait.") from None
+            logger.info("%s Waiting for the cluster to grow.", error)
+            self._lay_out()
+
+    def update(self, nodes: list[Node]) -> None:
+        if nodes != self._nodes:  # With many CPUs, making a layout is slow.
+            self._nodes = nodes
+            self._lay_out()
+
+    def _lay_out(self) -> None:
+        try:
+            self.layout = make_layout(self.needs, self._nodes, 1)
+        except NoCapacityError:
+            self.layout = None
+
+    def check(self, generators: int) -> None:
+        """Raises NoCapacityError if that many generators do not fit, unless the run may wait for an autoscaler."""
+        if not self._config.cluster.wait:
+            make_layout(self.needs, self._nodes, generators)
+
+    def has_nodes(self, node_ids: list[str]) -> bool:
+        return set(node_ids) <= {node.id for node in self._nodes}
+
+    def describe_shortage(self) -> str:
+        return describe_shortage(self.needs, self._nodes, 1)
+
+    @property
+    def automatic_count(self) -> int:
+        """What `generators.count: auto` means now: as many as fit on the GPUs, or one on CPUs."""
+        if self.layout and self.needs.generator.gpus:
+            return len(self.layout.generators)
+        return 1
+
+    def busiest(self, generators: int) -> int:
+        """The most actors that compute on one node at a time, with that many generators."""
+        if self.layout is None:
+            return self.needs.ranks + generators
+        # Without staleness, the learner and the generators take turns.
+        return self.layout.busiest(generators, in_turns=self._config.train.max_staleness == 0)

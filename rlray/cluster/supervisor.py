@@ -1,296 +1,434 @@
-"""Keeps a run's actors alive: replaces the dead and the frozen, and adds and removes generators."""
+"""Decides how to keep a run's actors alive: which to start, which to replace, and when the run has ended.
+
+This is a pure state machine. Observations and the time go in, and decisions come out. `RaySupervisor` gathers the
+observations and carries out the decisions.
+"""
 
 import itertools
 import logging
-import time
-from collections.abc import Callable
 from typing import Any
 
-from rlray.cluster.actor import ActorSpec, Mode
-from rlray.cluster.budget import RestartBudget
-from rlray.cluster.member import Member
-from rlray.cluster.metrics import RunMetrics
-from rlray.cluster.placement import Placement, Reservation, beside_the_driver
-from rlray.cluster.resources import fitted
-from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, GeneratorActor, LearnerActor
+from rlray.cluster.member import Member, RestartBudget
+from rlray.cluster.messages import (
+    ActorSpec,
+    AttachToBuffer,
+    Decision,
+    DismissGenerator,
+    Exit,
+    Fail,
+    KillActor,
+    Log,
+    Mode,
+    Observation,
+    Poll,
+    ReportMetrics,
+    ReserveForLearner,
+    RestartServer,
+    Role,
+    SetReceivers,
+    StartActor,
+    StartEngine,
+    StopActor,
+    Survey,
+)
+from rlray.cluster.resources import Capacity, Node
 from rlray.config import Config
-from rlray.envs.openenv.server import Server
 from rlray.errors import RunError
 
-logger = logging.getLogger(__name__)
+# The core's name in the restart budget and its error.
 CORE = "learner or the buffer"
-TICK_SECONDS, REVIEW_SECONDS = 0.25, 2
-# Seconds for which the learner waits for its place before another is made.
-PATIENCE = 10
+# Seconds for which the learner waits for its resources before the supervisor looks for others.
+PLACEMENT_PATIENCE = 10
 
 
 class Supervisor:
-    """The buffer and the learner's ranks stand and fall together: all come back from the last checkpoint."""
+    """Supervises the core and the generators.
 
-    def __init__(
-        self, config: Config, mode: Mode, claim: str, servers: list[Server], report: Callable[[dict[str, Any]], None]
-    ) -> None:
-        self._mode, self._claim, self._report = mode, claim, report
-        self._servers = {f"environment's server at {server.url}": server for server in servers}
-        self._placement = Placement(config, training=mode != "eval")
-        self._config = fitted(config, self._placement.needs)
-        self._budget = RestartBudget(config.recovery.max_restarts)
-        # An evaluation may have the folder of a run that is training, and would pass for it.
-        self._metrics = RunMetrics(config) if mode == "train" else None
-        self._automatic = config.generators.count == "auto"
-        self._count = self._placement.automatic_count if self._automatic else int(config.generators.count)
-        self._serials = itertools.count()
-        self._restart_id = self._furthest = self._restarts = 0
-        self._core: list[Member] = []
-        self._generators: dict[str, Member] = {}
-        """By seat. A successor takes its predecessor's seat, and with it its restart count."""
-        self._leaving: list[Member] = []
-        self._rooms: dict[Member, Reservation] = {}
-        self._learner_room: Reservation | None = None
-        self._checked = False
-        self._said: set[str] = set()
-        self._audience: list[Member] = []
-        """The generators that the learner knows of."""
-        self._reviewed = self._progressed = self._roomy = time.monotonic()
-        """When the nodes were last looked at, a step or an evaluation ended, and the run had the room that it needs."""
+    The core is the buffer and the learner's ranks. If one of them fails, all come back from the last checkpoint. Each
+    generator has a numbered slot and is replaced alone. Its successor takes the slot, and with it the restart count.
+    """
+
+    def __init__(self, config: Config, mode: Mode, claim: str, capacity: Capacity, server_urls: list[str]) -> None:
         self.outcome: str | None = None
-        """`done` or `stopped`, once the run has ended."""
+        """`done` or `stopped`, once the run has ended without an error."""
+        self.restarts = 0
+        self._config = config
+        self._mode = mode
+        self._claim = claim
+        self._capacity = capacity
+        self._server_urls = server_urls
+        self._budget = RestartBudget(config.recovery.max_restarts)
+        self._decisions: list[Decision] = []
+
+        self._core: list[Member] = []  # The buffer, and then the ranks in order.
+        self._restart_id = 0
+        self._learner_nodes: list[str] = []  # The nodes to which the ranks are pinned, if any.
+        self._learner_placed = False
+        self._receivers: list[str] = []  # The generators that rank 0 has been told of.
+
+        self._generators: dict[int, Member] = {}  # By slot.
+        self._leaving: list[Member] = []  # Generators that have lost their slot and are finishing their episodes.
+        self._generator_numbers = itertools.count()
+        self._automatic_count = config.generators.count == "auto"
+        self._slots = capacity.automatic_count if self._automatic_count else int(config.generators.count)
+        self._code_checked = False
+
+        self._startup_lines: set[str] = set()
+        self._furthest_step = 0
+        self._progress_at = 0.0  # When a step or an evaluation last ended.
+        self._capacity_at = 0.0  # When the learner and one generator last had their resources.
+        self._final_exit: Exit | None = None  # The exit that ends the run, once there is one.
+        self._final_buffer_answer = 0
 
     @property
     def members(self) -> list[Member]:
-        return [*self._core, *self._generators.values(), *self._leaving]
+        return [*self._core, *self._all_generators]
 
     @property
-    def _lead(self) -> Member:
-        """Rank 0, or the buffer where nothing is trained."""
-        return self._core[min(1, len(self._core) - 1)]
+    def _all_generators(self) -> list[Member]:
+        return [*self._generators.values(), *self._leaving]
 
-    def start(self) -> None:
-        self._start_core()
-        self._fill_seats()
+    @property
+    def _buffer(self) -> Member:
+        return self._core[0]
+
+    @property
+    def _ranks(self) -> list[Member]:
+        return self._core[1:]
+
+    @property
+    def _leader(self) -> Member:
+        """The actor whose end is the run's end: rank 0, or the buffer in an evaluation."""
+        return self._ranks[0] if self._ranks else self._buffer
 
     def status(self) -> dict[str, Any]:
-        """Its `step` is None until the learner has restored it."""
+        """The content of status.json. Its `step` is None until the learner has restored it."""
+        if self._leader.stopping:
+            state = "stopping"
+        elif self._leader.ready:
+            state = "running"
+        else:
+            state = "starting"
         return {
-            "state": "stopping" if self._lead.stop_deadline else "running" if self._lead.ready else "starting",
-            "step": self._lead.state.version,
+            "state": state,
+            "step": self._leader.state.version,
             "steps": self._config.train.steps,
-            "restarts": self._restarts,
+            "restarts": self.restarts,
             "actors": [member.status() for member in self.members if member.health],
         }
 
-    def tick(self) -> None:
-        """Waits a moment, and looks after everything once. Raises if the run cannot go on."""
-        time.sleep(TICK_SECONDS)
-        self._tend_room()
-        for member in self.members:
-            for event in member.poll():
-                if isinstance(event, dict):
-                    self._progress(event)
-                elif member.ready or event[1] not in self._said:  # As they start, all have the same to say.
-                    self._said |= set() if member.ready else {event[1]}
-                    logger.log(event[0], "%s", event[1])
-        for member in self.members:
-            if member.exit and member.exit.kind == "error" and member.exit.error:
-                raise member.exit.error
-        self._tend_core()
-        if self.outcome is None:
-            self._tend_generators()
-            self._tend_servers()
-            self._introduce()
-            self._let_engines_start()
-            if self._metrics:
-                self._metrics.refresh(self._restarts, self.members)
+    def start(self, now: float) -> list[Decision]:
+        """Starts the core. The generators follow in `update`."""
+        self._capacity_at = now
+        if self._capacity.needs.ranks:
+            # On the layout's nodes, so that its generators fit too. Without a layout, wherever Ray finds capacity.
+            layout = self._capacity.layout
+            self._reserve_for_learner(layout.ranks if layout else [])
+        self._start_core(now)
+        return self._take_decisions()
 
-    def scale(self, count: int) -> None:
-        """The newest generators leave first, each after handing in what it is playing."""
-        if count > self._count:
-            self._placement.check(count)
-        self._count, self._automatic = count, False
-        for seat in [seat for seat in self._generators if seat not in self._seat_names()]:
-            generator = self._generators.pop(seat)
-            generator.stop()
-            self._leaving.append(generator)
+    def update(self, observation: Observation, now: float) -> list[Decision]:
+        """Takes in what has happened since the last update, and decides what to do about it."""
+        if self.outcome is not None:
+            return []
+        self._learner_placed = observation.learner_placed
+        for member in self.members:
+            self._record(member, observation.polls.get(member.name, Poll()), now)
+        self._find_final_exit()
+        if self._final_exit is not None:
+            self._end_after_last_metrics(self._final_exit, now)
+        else:
+            try:
+                self._supervise(observation, now)
+            except RunError as error:
+                self._decisions.append(Fail(error))
+        return self._take_decisions()
 
-    def stop(self) -> None:
-        """Has the learner write a checkpoint and end."""
-        if not self._lead.ready:
+    def scale(self, count: int, nodes: list[Node], now: float) -> list[Decision]:
+        """Sets the number of generators. Raises NoCapacityError if they do not fit on `nodes`.
+
+        The generators in the highest slots leave, each after finishing its episodes.
+        """
+        if count > self._slots:
+            self._capacity.update(nodes)
+            self._capacity.check(count)
+        self._slots = count
+        self._automatic_count = False
+        for slot in list(self._generators):
+            if slot >= count:
+                generator = self._generators.pop(slot)
+                self._stop(generator, now)
+                self._leaving.append(generator)
+        return self._take_decisions()
+
+    def stop(self, now: float) -> list[Decision]:
+        """Has the learner write a checkpoint and end. If it is still starting, the run ends at once."""
+        if self._final_exit is not None or self._leader.stopping:
+            return []
+        if self._leader.ready:
+            self._decisions.append(Log(logging.INFO, "Stopping after a checkpoint. A second Ctrl-C stops at once."))
+            self._stop(self._leader, now)
+        else:
             self.outcome = "stopped"
-        elif self._lead.stop_deadline is None:
-            logger.info("Stopping after a checkpoint. A second Ctrl-C stops at once.")
-            self._lead.stop()
+        return self._take_decisions()
 
-    def close(self) -> None:
+    def _supervise(self, observation: Observation, now: float) -> None:
+        if observation.survey:
+            self._review_capacity(observation.survey, now)
         for member in self.members:
-            member.kill()
-        for room in filter(None, [self._learner_room, *self._rooms.values()]):
-            room.release()
-
-    def _assign(self, name: str, gpus: float = 0, cpus: float | None = None) -> ActorSpec:
-        neighbours = self._placement.busiest(self._count)
-        return ActorSpec(
-            name, self._config, self._mode, self._restart_id, self._claim, gpus, cpus, neighbours, not self._checked
-        )
-
-    def _start_core(self) -> None:
-        self._restart_id += 1
-        self._said.clear()
-        self._progressed = time.monotonic()
-        self._audience = []
-        kind = EvaluatingBufferActor if self._mode == "eval" else BufferActor
-        self._core = [Member(kind, "buffer", self._assign("buffer"), beside_the_driver())]
-        if ranks := self._placement.needs.ranks:
-            room = self._learner_room = self._learner_room or self._placement.reserve_for_the_learner()
-            share = (self._placement.needs.rank.gpus, self._config.learner.cpus)
-            self._core.append(
-                lead := Member(LearnerActor, "learner", self._assign("learner", *share), room.options(), 0, None)
-            )
-            for rank in range(1, ranks):
-                job, address = self._assign(f"learner-{rank}", *share), lead.handle.address.remote()
-                self._core.append(Member(LearnerActor, "learner", job, room.options(rank), rank, address))
-
-    def _seat_names(self) -> list[str]:
-        return [f"generator in seat {index}" for index in range(self._count)]
-
-    def _fill_seats(self) -> None:
-        needs, empty = self._placement.needs, [seat for seat in self._seat_names() if seat not in self._generators]
-        # The learner chooses first, where there is a choice.
-        if not empty or (self._placement.plan and self._learner_room and not self._learner_room.reserved):
+            member.check_deadlines(now)
+        self._supervise_core(now)
+        if self.outcome is not None:
             return
-        for seat in empty:
-            job = self._assign(f"generator-{next(self._serials)}", needs.generator.gpus, self._config.generators.cpus)
-            room = Reservation(needs.generator)
-            self._generators[seat] = generator = Member(GeneratorActor, "generator", job, room.options())
-            self._rooms[generator] = room
+        self._supervise_generators(now)
+        for url, failure in observation.failed_servers.items():
+            self._count_restart(_server_part(url), failure, "Restarting the environment's server")
+            self._decisions.append(RestartServer(url))
+        self._connect_actors(now)
+        self._start_engines_in_turn(now)
 
-    def _progress(self, row: dict[str, Any]) -> None:
-        self._report(row)
-        if self._metrics:
-            self._metrics.take(row)
-        self._progressed = time.monotonic()
-        if row["kind"] == "train" and row["step"] > self._furthest:
-            self._furthest = row["step"]
-            serving = [seat for seat, member in self._generators.items() if member.state.version is not None]
-            for part in (CORE, *self._servers, *serving):
-                self._budget.forgive(part)
-
-    def _tend_room(self) -> None:
-        """Actors may wait for room for ever, as long as the learner and one generator have theirs."""
-        now = time.monotonic()
-        if now - self._reviewed < REVIEW_SECONDS:
+    def _record(self, member: Member, poll: Poll, now: float) -> None:
+        """Updates a member's record, and passes on the metrics rows and log lines that it has reported."""
+        member.record(poll, now)
+        if poll.health is None:
             return
-        self._reviewed = now
-        self._placement.review()
-        if self._automatic:
-            self._count = max(self._count, self._placement.automatic_count)
-        room = self._learner_room
-        waiting = [generator for generator, own in self._rooms.items() if not (generator.health or own.reserved)]
-        learner_waits = room is not None and not self._lead.ready and not room.reserved
-        # The planned nodes may also have been taken by another job.
-        if room and room.nodes and (self._placement.lost(room) or (learner_waits and now - self._roomy > PATIENCE)):
-            self._restart_core("the learner's node is gone or taken", move=True)
-            return
-        for member in waiting + (self._core[1:] if learner_waits else []):
-            member.excuse()
-        if learner_waits and self._placement.plan and len(waiting) < len(self._rooms):
-            self._make_room_for_the_learner(now)
-        all_generators_wait = bool(waiting) and len(waiting) == len(self._rooms)
-        if not (learner_waits or all_generators_wait):
-            self._roomy = now
-        key = "cluster.wait" if self._config.cluster.wait else "recovery.start_timeout"
-        if now - self._roomy > (limit := self._config.cluster.wait or self._config.recovery.start_timeout):
-            raise RunError(f"The cluster has had no room for {limit:g} s ({key}). {self._placement.shortage()}")
+        for event in poll.health.events:
+            if isinstance(event, dict):
+                self._record_metrics(event, now)
+                continue
+            level, text = event
+            if member.ready:
+                self._decisions.append(Log(level, text))
+            elif text not in self._startup_lines:  # Actors that are starting all have the same things to say.
+                self._startup_lines.add(text)
+                self._decisions.append(Log(level, text))
 
-    def _make_room_for_the_learner(self, now: float) -> None:
-        """The nodes would hold it and a generator, but the generators have taken its place."""
-        if now - self._roomy > PATIENCE:
-            logger.warning("The learner has no room, so the generators start again around it.")
+    def _record_metrics(self, row: dict[str, Any], now: float) -> None:
+        """Reports a row. A step that the run has never reached before gives the working parts their restarts back."""
+        self._decisions.append(ReportMetrics(row))
+        self._progress_at = now
+        if row["kind"] != "train" or row["step"] <= self._furthest_step:
+            return
+        self._furthest_step = row["step"]
+        self._budget.reset(CORE)
+        for url in self._server_urls:
+            self._budget.reset(_server_part(url))
+        for slot, generator in self._generators.items():
+            if generator.state.version is not None:
+                self._budget.reset(_generator_part(slot))
+
+    def _find_final_exit(self) -> None:
+        """Looks for an exit that ends the run: any actor's error, or else the leader's finished work."""
+        if self._final_exit is not None:
+            return
+        exits = [member.exit for member in self.members if member.exit and member.exit.kind == "error"]
+        if self._leader.exit and self._leader.exit.kind != "crash":
+            exits.append(self._leader.exit)
+        if exits:
+            self._final_exit = exits[0]
+            # The buffer's outstanding health check may be older than this exit. The one after it cannot be.
+            self._final_buffer_answer = self._buffer.answers + 2
+
+    def _end_after_last_metrics(self, final_exit: Exit, now: float) -> None:
+        """Ends the run once the buffer, which reports the metrics rows, can have no more to report."""
+        buffer = self._buffer
+        buffer.check_deadlines(now)
+        if buffer.ready and buffer.exit is None and buffer.answers < self._final_buffer_answer:
+            return
+        if final_exit.error is not None:
+            self._decisions.append(Fail(final_exit.error))
+        else:
+            self.outcome = final_exit.kind
+
+    def _review_capacity(self, survey: Survey, now: float) -> None:
+        """Follows the nodes. Generators may wait for resources for ever, if the learner and one of them have theirs."""
+        self._capacity.update(survey.nodes)
+        if self._automatic_count:
+            self._slots = max(self._slots, self._capacity.automatic_count)
+
+        learner_waits = bool(self._ranks) and not self._leader.ready and not self._learner_placed
+        learner_waited_long = learner_waits and now - self._capacity_at > PLACEMENT_PATIENCE
+        # A long wait for pinned nodes means that another job has taken them.
+        if self._learner_nodes and (learner_waited_long or not self._capacity.has_nodes(self._learner_nodes)):
+            self._move_learner(now)
+            return
+
+        generators = self._all_generators
+        waiting = [member for member in generators if member.name in survey.unplaced and not member.health]
+        all_generators_wait = bool(waiting) and len(waiting) == len(generators)
+        if learner_waited_long and self._capacity.layout and len(waiting) < len(generators):
+            # The nodes could hold the learner and a generator, but generators have taken what the learner needs.
+            self._warn("The learner has no room, so the generators start again around it.")
             while self._generators:
                 self._retire(self._generators.popitem()[1])
 
-    def _tend_core(self) -> None:
-        lead, now = self._lead, time.monotonic()
-        causes = [str(member.exit.error) for member in self._core if member.exit and member.exit.kind == "crash"]
+        if learner_waits:
+            waiting.extend(self._ranks)
+        for member in waiting:
+            member.reset_start_deadline(now)
+        if learner_waits or all_generators_wait:
+            self._check_capacity_deadline(now)
+        else:
+            self._capacity_at = now
+
+    def _check_capacity_deadline(self, now: float) -> None:
+        key = "cluster.wait" if self._config.cluster.wait else "recovery.start_timeout"
+        limit = self._config.cluster.wait or self._config.recovery.start_timeout
+        if now - self._capacity_at > limit:
+            raise RunError(f"The cluster has had no room for {limit:g} s ({key}). {self._capacity.describe_shortage()}")
+
+    def _reserve_for_learner(self, nodes: list[str]) -> None:
+        self._learner_nodes = nodes
+        self._learner_placed = False
+        self._decisions.append(ReserveForLearner(nodes))
+
+    def _move_learner(self, now: float) -> None:
+        """Restarts the core with the ranks on any nodes that Ray finds."""
+        # Ranks that have never answered lose nothing. If their node has died, that restart has been counted already.
+        if any(rank.health for rank in self._ranks):
+            self._count_restart(CORE, "the learner's node is gone or taken", "Going back to the last checkpoint")
+        self._kill_core()
+        self._reserve_for_learner([])
+        self._start_core(now)
+
+    def _supervise_core(self, now: float) -> None:
+        leader = self._leader
+        failures = [str(member.exit.error) for member in self._core if member.exit and member.exit.kind == "crash"]
         timeout = self._config.recovery.progress_timeout
-        if not (lead.ready and any(generator.ready for generator in self._generators.values())):
-            self._progressed = now  # The start timeout is in force.
-        elif now - self._progressed > timeout:
-            causes.append(
-                f"the {lead.name} is still {lead.state.activity} after {timeout:g} s (recovery.progress_timeout)"
-            )
+        if not leader.ready or not any(generator.ready for generator in self._generators.values()):
+            self._progress_at = now  # The start timeout applies instead.
+        elif now - self._progress_at > timeout:
+            activity = leader.state.activity
+            failures.append(f"the {leader.name} is still {activity} after {timeout:g} s (recovery.progress_timeout)")
 
-        if lead.exit and lead.exit.kind != "crash":
-            self.outcome = lead.exit.kind
-        elif lead.stop_deadline and (causes or now > lead.stop_deadline):
-            logger.warning("No checkpoint could be written in time. The run will resume from the one before.")
+        if leader.stopping and (failures or leader.missed_stop_deadline(now)):
+            self._warn("No checkpoint could be written in time. The run will resume from the one before.")
             self.outcome = "stopped"
-        elif causes:
-            self._restart_core(causes[0])
+        elif failures:
+            self._count_restart(CORE, failures[0], "Going back to the last checkpoint")
+            self._kill_core()
+            self._start_core(now)
 
-    def _restart_core(self, cause: str, move: bool = False) -> None:
-        if not move or any(rank.health for rank in self._core[1:]):  # Or the node's death has been counted already.
-            self._restarting(CORE, cause, "Going back to the last checkpoint")
-        for member in self._core:
-            member.kill()
-        if move and self._learner_room:
-            self._learner_room.release()
-            self._learner_room = Reservation(self._placement.needs.rank, self._placement.needs.ranks)
-        self._start_core()
+    def _start_core(self, now: float) -> None:
+        self._restart_id += 1
+        self._startup_lines.clear()
+        self._progress_at = now
+        self._receivers = []
+        self._core = [self._start_actor("buffer", "buffer", now)]
+        for rank in range(self._capacity.needs.ranks):
+            name = f"learner-{rank}" if rank else "learner"
+            self._core.append(self._start_actor("learner", name, now, rank))
 
-    def _tend_generators(self) -> None:
-        for seat, generator in list(self._generators.items()):
+    def _kill_core(self) -> None:
+        self._decisions.extend(KillActor(member.name) for member in self._core)
+
+    def _supervise_generators(self, now: float) -> None:
+        for slot, generator in list(self._generators.items()):
             if generator.exit:
-                self._restarting(seat, str(generator.exit.error), f"Replacing {generator.name}")
-                self._retire(self._generators.pop(seat))
+                self._count_restart(_generator_part(slot), str(generator.exit.error), f"Replacing {generator.name}")
+                self._retire(self._generators.pop(slot))
         for generator in list(self._leaving):
-            if generator.exit or not generator.ready or time.monotonic() > (generator.stop_deadline or 0):
+            if generator.exit or not generator.ready or generator.missed_stop_deadline(now):
                 self._retire(generator)
                 self._leaving.remove(generator)
-        self._fill_seats()
 
-    def _tend_servers(self) -> None:
-        for part, server in self._servers.items():
-            if failure := server.failure():
-                self._restarting(part, failure, "Restarting the environment's server")
-                server.close()
-                server.start()
-
-    def _introduce(self) -> None:
-        """Tells the actors of the current buffer, once that can answer, and the learner of the generators."""
-        buffer, lead, generators = self._core[0], self._lead, [*self._generators.values(), *self._leaving]
-        # The learner loads no weights without a buffer, and so none before the user's code has worked on a worker.
-        self._checked = self._checked or any(generator.state.checked for generator in generators)
-        held = lead is not buffer and not self._checked
-        for rank in self._core[1:] if held else ():
-            rank.excuse()
-        for member in generators + ([] if held else self._core[1:]):
-            if buffer.ready and member.buffer is not buffer:
-                member.handle.attach.remote(buffer.handle)
-                member.buffer = buffer
-        audience = [generator for generator in generators if generator.ready]
-        if lead is not buffer and audience != self._audience:
-            lead.handle.set_receivers.remote({generator.name: generator.handle for generator in audience})
-            self._audience = audience
-
-    def _let_engines_start(self) -> None:
-        """On shared GPUs, one at a time and after the learner: vLLM takes what appears while it starts for its own."""
-        needs, starting = self._placement.needs, [m for m in self._generators.values() if m.health and not m.ready]
-        for generator in (member for member in starting if needs.generator.gpus % 1 and not member.may_load):
-            busy = any(other.may_load and other.node == generator.node for other in starting)
-            if busy or (needs.shared and not self._lead.ready):
-                if generator.state.checked:
-                    generator.excuse()
-            else:
-                generator.handle.start_engine.remote()
-                generator.may_load = True
+        # If both would fit, the learner gets its resources first. Otherwise a generator might take them.
+        if self._ranks and self._capacity.layout and not self._learner_placed:
+            return
+        for slot in range(self._slots):
+            if slot not in self._generators:
+                name = f"generator-{next(self._generator_numbers)}"
+                self._generators[slot] = self._start_actor("generator", name, now)
 
     def _retire(self, generator: Member) -> None:
-        generator.kill()
-        self._rooms.pop(generator).release()
-        if (buffer := self._core[0]).ready:  # Its leases would expire anyway; this hands them out at once.
-            buffer.handle.call.remote("dismiss", generator.name)
+        self._decisions.append(KillActor(generator.name))
+        if self._buffer.ready:  # The generator's leases would expire anyway. This frees them at once.
+            self._decisions.append(DismissGenerator(generator.name))
 
-    def _restarting(self, part: str, cause: str, remedy: str) -> None:
+    def _connect_actors(self, now: float) -> None:
+        """Attaches the actors to the current buffer once it can answer, and tells rank 0 of the ready generators."""
+        clients = self._all_generators
+        if any(generator.state.checked for generator in clients):
+            self._code_checked = True
+        # Ranks load no weights without a buffer. Holding it back makes a fault in the user's code show first.
+        if self._code_checked:
+            clients.extend(self._ranks)
+        else:
+            for rank in self._ranks:
+                rank.reset_start_deadline(now)
+        for member in clients:
+            if self._buffer.ready and member.attached_to != self._restart_id:
+                member.attached_to = self._restart_id
+                self._decisions.append(AttachToBuffer(member.name))
+
+        receivers = [generator.name for generator in self._all_generators if generator.ready]
+        if self._ranks and receivers != self._receivers:
+            self._receivers = receivers
+            self._decisions.append(SetReceivers(receivers))
+
+    def _start_engines_in_turn(self, now: float) -> None:
+        """Lets engines on shared GPUs start one at a time on each node, and after a learner that shares with them.
+
+        vLLM counts all memory that is allocated on its GPU while it starts as its own.
+        """
+        needs = self._capacity.needs
+        if not needs.generator.shares_gpu:
+            return
+        learner_is_starting = needs.shared and not self._leader.ready
+        starting = [generator for generator in self._generators.values() if generator.health and not generator.ready]
+        for generator in starting:
+            if generator.may_start_engine:
+                continue
+            node_is_busy = any(other.may_start_engine and other.node == generator.node for other in starting)
+            if not node_is_busy and not learner_is_starting:
+                generator.may_start_engine = True
+                self._decisions.append(StartEngine(generator.name))
+            elif generator.state.checked:  # It has nothing left to do but wait for its turn.
+                generator.reset_start_deadline(now)
+
+    def _start_actor(self, role: Role, name: str, now: float, rank: int = 0) -> Member:
+        needs = self._capacity.needs
+        gpus, cpus = {
+            "buffer": (0, None),
+            "learner": (needs.rank.gpus, self._config.learner.cpus),
+            "generator": (needs.generator.gpus, self._config.generators.cpus),
+        }[role]
+        spec = ActorSpec(
+            name,
+            self._config,
+            self._mode,
+            self._restart_id,
+            self._claim,
+            gpus,
+            cpus,
+            neighbours=self._capacity.busiest(self._slots),
+            checks=not self._code_checked,
+        )
+        self._decisions.append(StartActor(role, spec, rank))
+        return Member(role, name, self._config.recovery, now)
+
+    def _stop(self, member: Member, now: float) -> None:
+        member.set_stop_deadline(now)
+        self._decisions.append(StopActor(member.name))
+
+    def _count_restart(self, part: str, cause: str, remedy: str) -> None:
+        """Takes a restart from the part's budget, and tells the user. Raises RunError if none is left."""
         self._budget.spend(part, cause)
-        self._restarts += 1
-        logger.warning("%s: %s", remedy, cause.strip().splitlines()[-1])
+        self.restarts += 1
+        self._warn(f"{remedy}: {cause.strip().splitlines()[-1]}")
+
+    def _warn(self, text: str) -> None:
+        self._decisions.append(Log(logging.WARNING, text))
+
+    def _take_decisions(self) -> list[Decision]:
+        decisions = self._decisions
+        self._decisions = []
+        return decisions
+
+
+def _generator_part(slot: int) -> str:
+    return f"generator in slot {slot}"
+
+
+def _server_part(url: str) -> str:
+    return f"environment's server at {url}"

@@ -103,7 +103,7 @@ def _check_resources(config: Config, scratch: Path) -> tuple[Needs, int]:
         with ray_session(config, scratch):
             placement = Placement(config, training=True)
         if count == "auto":
-            count = placement.automatic_count
+            count = placement.capacity.automatic_count
         return placement.needs, count
 
     check_extras(config)

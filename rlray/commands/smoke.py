@@ -42,7 +42,7 @@ def smoke(config: Config) -> Iterator[str]:
         supervisor = stack.enter_context(launch(config, folder, "smoke", rows.append))
         while supervisor.outcome is None:
             supervisor.tick()
-        memory = {member.name: member.memory() for member in supervisor.members if member.health}
+        memory = {member.name: supervisor.peak_memory(member.name) for member in supervisor.members if member.health}
         updates = [member.state.update_seconds for member in supervisor.members if member.state.update_seconds]
     (run.root / SMOKE).remove()  # After a failure it stays, with its logs.
     yield from _report_lines(config, rows, max(updates), memory)

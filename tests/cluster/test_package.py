@@ -49,7 +49,8 @@ def test_what_the_config_names_and_imports_is_shipped_and_works_alone(project, t
     code = {"reward.py", "helper.py", "words.txt", "limits.txt", "__init__.py", "inner.py", "b.txt"}
     assert shipped(package) == {"one.jsonl", *code} and config.env.path == "data/*.jsonl" and config.model == "a/b"
     package.write(tmp_path / "package.zip")
-    zipfile.ZipFile(tmp_path / "package.zip").extractall(node := tmp_path / "node")
+    node = tmp_path / "node"
+    zipfile.ZipFile(tmp_path / "package.zip").extractall(node)
     (tmp_path / "code").rename(tmp_path / "gone")
     script = (
         "import os, runpy, sys, rlray; assert rlray.__file__.startswith(os.getcwd())\n"
@@ -70,7 +71,8 @@ def test_a_datasets_linked_folders_are_shipped_and_a_loop_of_links_ends(project,
     (tmp_path / "more/two.jsonl").write_text("{}")
     Path("data/more").symlink_to(tmp_path / "more")
     Path("data/more/back").symlink_to(tmp_path / "project/data")
-    (package := Package()).take(load_config("run.yaml", ["env.path=data"]))
+    package = Package()
+    package.take(load_config("run.yaml", ["env.path=data"]))
     assert [name for name in package.files if name.endswith(".jsonl")] == ["data/more/two.jsonl", "data/one.jsonl"]
 
 
@@ -80,7 +82,7 @@ def test_an_included_folder_leaves_out_runs_and_hidden_and_excluded_files(projec
     assert shipped(package) == {"one.jsonl", "notes.txt", "limits.txt"}
 
 
-def test_what_is_too_large_stays_where_it_is(project, tiny, monkeypatch, caplog):
+def test_an_input_that_is_too_large_to_ship_keeps_its_path(project, tiny, monkeypatch, caplog):
     caplog.set_level("INFO", "rlray")
     package = Package()
     monkeypatch.setattr(package_module, "MAX_BYTES", sum(f.stat().st_size for f in package.files.values()) + 100_000)
@@ -90,8 +92,9 @@ def test_what_is_too_large_stays_where_it_is(project, tiny, monkeypatch, caplog)
         package.include(tiny)
 
 
-def test_an_editable_checkout_is_shipped_whole_also_beside_an_included_folder(project, monkeypatch):
-    (source := Path("mylib/src/mylib")).mkdir(parents=True)
+def test_an_editable_checkout_is_shipped_in_full_even_beside_an_included_folder(project, monkeypatch):
+    source = Path("mylib/src/mylib")
+    source.mkdir(parents=True)
     for name in ("__init__", *(f"part{number}" for number in range(600))):
         (source / f"{name}.py").write_text("import mylib")
     Path("own.py").write_text("import mylib")

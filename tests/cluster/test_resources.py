@@ -5,17 +5,20 @@ from collections import Counter
 import pytest
 
 from rlray import Config
-from rlray.cluster.actor import ActorSpec
-from rlray.cluster.resources import NoCapacityError, Node, fitted, make_layout, needs_of
+from rlray.cluster.messages import ActorSpec
+from rlray.cluster.resources import NoCapacityError, Node, fit_config, make_layout, needs_of
 
 
 def nodes(*gpus, cpus=8, **labels):
-    return [
-        Node("abc"[i], cpus, count, {key: values[i] for key, values in labels.items()}) for i, count in enumerate(gpus)
-    ]
+    """Nodes `a`, `b` and `c` with these numbers of GPUs. Each label has one value for each node."""
+    result = []
+    for index, count in enumerate(gpus):
+        own_labels = {key: values[index] for key, values in labels.items()}
+        result.append(Node("abc"[index], cpus, count, own_labels))
+    return result
 
 
-def plan(config, cluster):
+def lay_out(config, cluster):
     count = config.generators.count
     return make_layout(needs_of(config, cluster, True), cluster, 1 if count == "auto" else count)
 
@@ -27,7 +30,7 @@ def test_by_default_a_gpu_is_shared_only_where_there_is_a_single_one(configure, 
     config = configure(generators={"count": count})
     needs = needs_of(config, nodes(gpus), True)
     assert (needs.rank.gpus, needs.generator.gpus, needs.shared) == (*each, gpus == 1)
-    assert len(plan(config, nodes(gpus)).generators) >= count
+    assert len(lay_out(config, nodes(gpus)).generators) >= count
 
 
 @pytest.mark.parametrize(
@@ -41,14 +44,14 @@ def test_by_default_a_gpu_is_shared_only_where_there_is_a_single_one(configure, 
     ],
 )
 def test_ranks_are_packed_and_generators_take_the_rest(configure, cluster, ranks, gpus, expected):
-    found = plan(configure(learner={"workers": ranks}, generators={"count": "auto", "gpus": gpus}), nodes(*cluster))
-    assert ("".join(found.ranks), Counter(found.generators)) == expected
+    layout = lay_out(configure(learner={"workers": ranks}, generators={"count": "auto", "gpus": gpus}), nodes(*cluster))
+    assert ("".join(layout.ranks), Counter(layout.generators)) == expected
 
 
-@pytest.mark.parametrize(("rule", "room"), [("x", "a"), ("!x", "bc"), ("in(x, z)", "ac"), ("!in(x,z)", "b")])
-def test_label_rules_are_rays(configure, rule, room):
-    found = plan(configure(generators={"labels": {"pool": rule}}), nodes(0, 0, 0, pool="xyz"))
-    assert set(found.generators) == set(room)
+@pytest.mark.parametrize(("rule", "chosen"), [("x", "a"), ("!x", "bc"), ("in(x, z)", "ac"), ("!in(x,z)", "b")])
+def test_labels_select_nodes_by_rays_rules(configure, rule, chosen):
+    layout = lay_out(configure(generators={"labels": {"pool": rule}}), nodes(0, 0, 0, pool="xyz"))
+    assert set(layout.generators) == set(chosen)
 
 
 @pytest.mark.parametrize(
@@ -63,15 +66,16 @@ def test_label_rules_are_rays(configure, rule, room):
 )
 def test_what_cannot_fit_is_refused_with_wanted_and_available(configure, settings, cluster, message):
     with pytest.raises(NoCapacityError, match=re.escape(message)):
-        plan(configure(**settings), cluster)
+        lay_out(configure(**settings), cluster)
 
 
 def test_the_actors_of_a_node_divide_its_cores_unless_they_take_turns_or_reserve_some(configure, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    found = plan(config := configure(), nodes(0))
+    config = configure()
+    layout = lay_out(config, nodes(0))
 
     def threads(cpus=None, in_turns=False):
-        return ActorSpec("a", config, "train", 1, "", 0, cpus, found.busiest(1, in_turns)).threads()
+        return ActorSpec("a", config, "train", 1, "", 0, cpus, layout.busiest(1, in_turns)).threads()
 
     assert (threads(), threads(in_turns=True), threads(cpus=3)) == (4, 8, 3)
 
@@ -80,5 +84,5 @@ def test_the_actors_of_a_node_divide_its_cores_unless_they_take_turns_or_reserve
 def test_a_learner_on_the_cpu_shares_a_precision_and_a_transport_with_generators_on_gpus(gpus, dtype, transport):
     settings = {"learner": {"gpus": gpus}, "weights": {"transport": "collective"}}
     config = Config(model="m", output="o", env={"url": "http://127.0.0.1"}, **settings)
-    config = fitted(config, needs_of(config, [Node("a", 8, 2)], training=True))
+    config = fit_config(config, needs_of(config, [Node("a", 8, 2)], training=True))
     assert (config.precision.dtype, config.weights.transport) == (dtype, transport)

@@ -84,6 +84,7 @@ def test_shellcheck_finds_nothing_in_the_slurm_script():
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.slow
 def test_a_job_gets_a_guarded_cluster_that_outlasts_its_checkpoint_and_leaves_nothing(job):
     job.start("python", HERE / "survey.py")
     survey = json.loads(job.wait_for_file("survey.json"))

@@ -6,7 +6,7 @@ from tests.system.drivers import Command, Threaded
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """One real Ray for all tests of a file."""
+    """One real Ray, which all tests of a file share."""
     with private_ray(tmp_path_factory.mktemp("ray"), include_dashboard=False):
         yield
 
@@ -20,13 +20,13 @@ def start(cluster):
 @pytest.fixture
 def command(tmp_path):
     """Starts the `rlray train` command, which brings up its own Ray."""
-    started = []
+    commands = []
 
     def start(config, **options):
-        started.append(Command(config, tmp_path / f"command-{len(started)}", **options))
-        return started[-1]
+        commands.append(Command(config, tmp_path / f"command-{len(commands)}", **options))
+        return commands[-1]
 
     yield start
-    for each in started:
-        each.process.kill()
-        each.process.wait()
+    for started in commands:
+        started.process.kill()
+        started.process.wait()

@@ -15,16 +15,24 @@ from tests.runs import metrics, running, wait_for
 
 
 class Watched:
+    """A run as seen through its folder. A subclass provides `ended` and `note_processes`."""
+
     def __init__(self, config):
-        self.config, self.folder, self.processes = config, RunFolder(config.output), set()
+        self.config = config
+        self.folder = RunFolder(config.output)
+        self.processes = set()
 
     def status(self):
-        return self.folder.status.read() if self.folder.is_run else {"state": "starting", "step": 0, "actors": []}
+        if not self.folder.is_run:
+            return {"state": "starting", "step": 0, "actors": []}
+        return self.folder.status.read()
 
     def actors(self, role):
         return [actor for actor in self.status()["actors"] if actor["role"] == role]
 
     def until(self, condition):
+        """Waits until `condition()` is true, and returns its value. Fails if the run ends first."""
+
         def check():
             ended = self.ended()
             self.note_processes()
@@ -40,25 +48,29 @@ class Watched:
         self.until(lambda: self.status()["step"] >= goal and len(metrics(self.config)) >= goal)
 
     def signal(self, role, number):
-        """Signals the first actor of a role, and gives its process and its children."""
+        """Signals the first actor of a role, and returns its process and that process's descendants."""
         process = psutil.Process(self.until(lambda: self.actors(role))[0]["pid"])
         family = [process, *process.children(recursive=True)]
         process.send_signal(number)
         return family
 
     def note_family(self, pid):
+        """Remembers a process and its descendants, so that `survivors` can find them later."""
         with contextlib.suppress(psutil.NoSuchProcess):
             self.processes |= {psutil.Process(pid), *psutil.Process(pid).children(recursive=True)}
 
     def count(self, name):
-        """How many of its live processes have this in their name."""
-        return sum(name in (p.info["name"] or "") for p in psutil.process_iter(["name"]) if p in self.processes)
+        """How many of the run's live processes have this in their name."""
+        own = [process for process in psutil.process_iter(["name"]) if process in self.processes]
+        return sum(name in (process.info["name"] or "") for process in own)
 
     def survivors(self):
         return [process for process in self.processes if running(process)]
 
 
 class Threaded(Watched):
+    """`rlray.train` in a thread of this process, on the Ray that it is connected to."""
+
     def __init__(self, config):
         super().__init__(config)
         self._result = Future()
@@ -84,6 +96,8 @@ class Threaded(Watched):
 
 
 class Command(Watched):
+    """The `rlray` command in a process of its own, which starts a private Ray."""
+
     def __init__(self, config, scratch, prefix=(), env=None, verb="train"):
         super().__init__(config)
         scratch.mkdir()

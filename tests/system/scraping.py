@@ -22,9 +22,12 @@ MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
 
 
 class Prometheus:
+    """A client of a Prometheus server at `address` that scrapes the port `target`."""
+
     def __init__(self):
         with socket.create_server(("127.0.0.1", 0)) as own, socket.create_server(("127.0.0.1", 0)) as target:
-            self.address, self.target = f"127.0.0.1:{own.getsockname()[1]}", target.getsockname()[1]
+            self.address = f"127.0.0.1:{own.getsockname()[1]}"
+            self.target = target.getsockname()[1]
         self.token = secrets.token_hex(32)
         self._started = time.time()
 
@@ -44,7 +47,7 @@ class Prometheus:
 
 @contextlib.contextmanager
 def prometheus(folder):
-    """The shipped config, but quicker, on free ports, and blind to any cluster that this machine may have."""
+    """Runs Prometheus with the shipped config, but quicker, on free ports, and blind to this machine's clusters."""
     server = Prometheus()
     shutil.copytree(MONITORING, folder, ignore=shutil.ignore_patterns("token"))
     (folder / "token").write_text(server.token + "\n")
@@ -65,7 +68,7 @@ def prometheus(folder):
 
 @contextlib.contextmanager
 def frozen(url):
-    """Holds up the server that this process has started there, so that a run comes to rest."""
+    """Suspends the environment server that this process has started at `url`, so that a run comes to rest."""
     (server,) = [child for child in psutil.Process().children(recursive=True) if _listens(child, urlsplit(url).port)]
     server.suspend()
     try:
@@ -76,12 +79,13 @@ def frozen(url):
 
 def _listens(process, port):
     with contextlib.suppress(psutil.NoSuchProcess):
-        return any(c.status == psutil.CONN_LISTEN and c.laddr.port == port for c in process.net_connections())
+        listening = [connection for connection in process.net_connections() if connection.status == psutil.CONN_LISTEN]
+        return any(connection.laddr.port == port for connection in listening)
     return False
 
 
 def assert_state_is_shown(run, prometheus):
-    """The dashboard and Prometheus come to say what the run's folder says."""
+    """Asserts that the dashboard and Prometheus come to say what the run's folder says."""
     url = re.search(r"Ray dashboard: (\S+)", run.output)[1]
     headers = {"Authorization": f"Bearer {prometheus.token}"}
     assert prometheus.token not in run.output
@@ -102,7 +106,9 @@ def assert_state_is_shown(run, prometheus):
         return re.findall(r"State: (.*)", log)[-1]
 
     def differences():
-        (buffer,), (generator,), steps = run.actors("buffer"), run.actors("generator"), metrics(run.config)
+        (buffer,) = run.actors("buffer")
+        (generator,) = run.actors("generator")
+        steps = metrics(run.config)
         labels = f'{{run="{run.config.output}", generator="generator-0"}}'
         # The run may have come to rest in an evaluation, which holds the generator at its version.
         evaluated = {row["step"] for row in metrics(run.config, "eval")}
@@ -120,7 +126,7 @@ def assert_state_is_shown(run, prometheus):
             (prometheus.now(f"ray_rlray_weight_version{labels}"), [version]),
             (prometheus.now(f"ray_rlray_episodes_in_flight{labels} > 0"), [int(generator["activity"].split()[1])]),
         ]
-        return [pair for pair in pairs if pair[0] != pair[1]]
+        return [(shown, expected) for shown, expected in pairs if shown != expected]
 
     try:
         wait_for(lambda: not differences(), 90, pause=1)
@@ -129,17 +135,21 @@ def assert_state_is_shown(run, prometheus):
 
 
 def assert_queries_find_series(prometheus, config):
-    run, text = str(config.output), (MONITORING / "grafana/dashboards/rlray.json").read_text()
+    """Asserts that every query of the Grafana dashboard and of the alerts has found this run's series."""
+    run = str(config.output)
+    text = (MONITORING / "grafana/dashboards/rlray.json").read_text()
     dashboard = json.loads(text)
     assert set(re.findall(r"ray_rlray_(\w+)", text)) == DESCRIPTIONS.keys()
     series, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", dashboard["templating"]["list"][1]["query"]).groups()
     assert prometheus.get(f"label/{label}/values", **{"match[]": series}) == [run]
-    for target in (target for panel in dashboard["panels"] for target in panel.get("targets", ())):
+    targets = [target for panel in dashboard["panels"] for target in panel.get("targets", ())]
+    for target in targets:
         found = prometheus.ever(target["expr"].replace("$run", run).replace("$__rate_interval", "10s"))
         assert found, target["expr"]
         assert all(labels.keys() == set(re.findall(r"{{(\w+)}}", target["legendFormat"])) for labels in found), target
 
     (group,) = prometheus.get("rules")["groups"]
     assert [(rule["health"], rule["state"]) for rule in group["rules"]] == [("ok", "inactive")] * 3
-    for name in {name for rule in group["rules"] for name in re.findall(r"ray_\w+", rule["query"])}:
+    queries = " ".join(rule["query"] for rule in group["rules"])
+    for name in set(re.findall(r"ray_\w+", queries)):
         assert {labels["run"] for labels in prometheus.ever(name)} == {run}, name

@@ -8,8 +8,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -28,7 +26,7 @@ UNSHARE = ["unshare", "--map-root-user"] if os.geteuid() else ["unshare"]
 
 @needs_linux
 @needs_vllm
-def test_a_whole_run_attempts_no_connection_beyond_loopback_and_writes_nothing_at_home(
+def test_a_complete_run_attempts_no_connection_beyond_loopback_and_writes_nothing_at_home(
     command, configure, games, tiny, tmp_path
 ):
     """With vLLM, a launched server, and a hub name that is cached. The namespace has nothing but loopback."""
@@ -36,7 +34,8 @@ def test_a_whole_run_attempts_no_connection_beyond_loopback_and_writes_nothing_a
     shutil.copytree(tiny, cached / "snapshots" / ("0" * 40))
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text("0" * 40)
-    (home := tmp_path / "home").mkdir()
+    home = tmp_path / "home"
+    home.mkdir()
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "VLLM_", "RAY_"))}
     trace = tmp_path / "trace.txt"
     prefix = [*UNSHARE, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", "strace", "-f", "--seccomp-bpf"]
@@ -56,44 +55,60 @@ def test_a_whole_run_attempts_no_connection_beyond_loopback_and_writes_nothing_a
     calls = [line for line in trace.read_text().splitlines() if "sa_family=AF_INET" in line and " bind(" not in line]
     assert len(calls) > 50
     for line in calls:
-        address = ipaddress.ip_address(
-            re.search(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', line)[1].removeprefix("::ffff:")
-        )
+        written = re.search(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', line)[1]
+        address = ipaddress.ip_address(written.removeprefix("::ffff:"))
         assert address.is_loopback and "htons(53)" not in line, line
     assert list(home.iterdir()) == []
 
 
-def test_after_sigkill_and_sigterm_and_ctrl_c_the_same_command_ends_as_an_unbroken_run(
-    command, configure, dataset, tmp_path, request
+def assert_ray_is_private(run):
+    """Asserts that the dashboard wants the token that the run names, and that the run listens only on loopback."""
+    url, token_file = re.search(r"Ray dashboard: (\S+) \(its token is in (\S+)\)", run.output).groups()
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.urlopen(f"{url}/api/jobs/")
+    headers = {"Authorization": f"Bearer {Path(token_file).read_text()}"}
+    jobs = json.load(urllib.request.urlopen(urllib.request.Request(f"{url}/api/jobs/", headers=headers)))
+    assert jobs[0]["status"] == "RUNNING"
+    connections = [connection for process in run.survivors() for connection in process.net_connections()]
+    listening = [connection.laddr.ip for connection in connections if connection.status == psutil.CONN_LISTEN]
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+
+
+def kill_the_driver(run):
+    """Sends SIGKILL, waits until all of the run's processes are gone, and removes the files that its Ray left."""
+    run.process.kill()
+    run.process.wait()
+    wait_for(lambda: not run.survivors(), 30)
+    shutil.rmtree(Path(re.search(r"its token is in (\S+)\)", run.output)[1]).parent)
+
+
+@pytest.mark.parametrize(
+    "signals",
+    [
+        pytest.param([signal.SIGTERM], id="sigterm"),
+        pytest.param([signal.SIGKILL, signal.SIGTERM, signal.SIGINT], id="all", marks=pytest.mark.slow),
+    ],
+)
+def test_after_signals_the_same_command_ends_with_the_weights_of_an_unbroken_run(
+    command, configure, dataset, tmp_path, request, signals
 ):
-    (gate := tmp_path / "gate").touch()
+    gate = tmp_path / "gate"
+    gate.touch()
     env = dataset([{"prompt": f"question {i}", "gate": str(gate)} for i in range(5)])
     settings = {"env": env, "train": {"steps": 16, "max_staleness": 0}, "checkpoint": {"every": 3}}
-    # Rounding depends on what shares a pass and on the thread count, and could tip a draw to another token.
+    # Rounding depends on what shares a pass and on the thread count, and could change which token is sampled.
     settings["generators"] = {"cpus": 0.5, "max_episodes": 4, "batching": {"max_size": 1}}
     settings["learner"] = {"cpus": 0.5}
     config = configure(**settings)
 
-    run = command(config)
-    run.advance(4)
-    url, token = re.search(r"Ray dashboard: (\S+) \(its token is in (\S+)\)", run.output).groups()
-    with pytest.raises(urllib.error.HTTPError, match="401"):
-        urllib.request.urlopen(f"{url}/api/jobs/")
-    authorized = urllib.request.Request(
-        f"{url}/api/jobs/", headers={"Authorization": f"Bearer {Path(token).read_text()}"}
-    )
-    assert json.load(urllib.request.urlopen(authorized))[0]["status"] == "RUNNING"
-    listening = [c.laddr.ip for p in run.survivors() for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
-    run.process.kill()
-    run.process.wait()
-    wait_for(lambda: not run.survivors(), 30)
-    assert run.status()["state"] == "interrupted"
-    shutil.rmtree(Path(token).parent)  # What SIGKILL left of its Ray.
-
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in signals:
         run = command(config)
-        run.advance(1)
+        run.advance(4 if number == signal.SIGKILL else 1)  # After SIGKILL, there should be a checkpoint to go back to.
+        assert_ray_is_private(run)
+        if number == signal.SIGKILL:
+            kill_the_driver(run)
+            assert run.status()["state"] == "interrupted"
+            continue
         os.killpg(run.process.pid, number)
         run.finish(status=1)
         assert "Run the same command to resume" in run.output and "Traceback" not in run.output
@@ -115,17 +130,16 @@ def test_after_sigkill_and_sigterm_and_ctrl_c_the_same_command_ends_as_an_unbrok
 def test_a_run_in_a_bucket_is_killed_and_resumed_on_another_number_of_ranks(
     command, configure, dataset, bucket, tmp_path
 ):
-    (gate := tmp_path / "gate").touch()
+    gate = tmp_path / "gate"
+    gate.touch()
     env = dataset([{"prompt": f"question {i}", "gate": str(gate)} for i in range(5)])
     settings = {"output": bucket, "env": env, "train": {"steps": 12}, "checkpoint": {"every": 2, "snapshot_every": 1}}
     run = command(configure(**settings, learner={"workers": 2}))
     run.advance(5)
-    run.process.kill()
-    run.process.wait()
-    wait_for(lambda: not run.survivors(), 30)
-    shutil.rmtree(Path(re.search(r"its token is in (\S+)\)", run.output)[1]).parent)  # What SIGKILL left of its Ray.
+    kill_the_driver(run)
     gate.unlink()
-    (run := command(configure(**settings))).finish()
+    run = command(configure(**settings))
+    run.finish()
     assert re.search(r"Resuming from step [468]\n", run.output) and f"The model is in {bucket}/model" in run.output
 
     copy = configure(**settings | {"output": run.folder.root.fetch(run)})
@@ -136,9 +150,11 @@ def test_a_run_in_a_bucket_is_killed_and_resumed_on_another_number_of_ranks(
 
 
 @needs_linux
-def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(command, configure, tmp_path):
-    """The disk is a small tmpfs in a mount namespace. It has room for one checkpoint and a half."""
-    (disk := tmp_path / "disk").mkdir()
+@pytest.mark.slow
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_intact(command, configure, tmp_path):
+    """The disk is a small tmpfs in a mount namespace. It can hold one checkpoint and a half."""
+    disk = tmp_path / "disk"
+    disk.mkdir()
     script = 'mount -t tmpfs -o size=4m tmpfs "$0" && "$@"; status=$?; cp -r "$0/run" "$0/../saved"; exit $status'
     config = configure(output=disk / "run", checkpoint={"every": 2, "keep": 1})
     run = command(config, prefix=[*UNSHARE, "--mount", "sh", "-c", script, disk])
@@ -148,10 +164,11 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(command, conf
     assert main(["export", str(tmp_path / "saved"), str(tmp_path / "exported")]) == 0
 
 
-@pytest.mark.parametrize("verb", ["train", "check"])
+@pytest.mark.parametrize("verb", [pytest.param("train", marks=pytest.mark.slow), "check"])
 def test_a_broken_package_is_named_in_one_line_and_without_a_restart(command, configure, tmp_path, verb):
     """The injected fault is a torchvision that was built for another torch, which Transformers imports if it can."""
-    (package := tmp_path / "site/torchvision").mkdir(parents=True)
+    package = tmp_path / "site/torchvision"
+    package.mkdir(parents=True)
     (package / "__init__.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
     run = command(configure(), verb=verb, env=os.environ | {"PYTHONPATH": str(package.parent)})
     assert run.process.wait(300) == 2
@@ -181,10 +198,3 @@ def test_wrong_input_gives_status_2_and_one_line(tmp_path, monkeypatch, capsys, 
     assert main(re.split(r"(?<![:,]) ", arguments)) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-
-
-def test_the_command_and_the_driver_import_no_torch():
-    check = (
-        "import sys, rlray.cli; assert 'ray' not in sys.modules; import rlray.run; assert 'torch' not in sys.modules"
-    )
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -14,11 +14,33 @@ from tests.runs import GAMES, episodes, running, wait_for
 
 @pytest.fixture
 def gated(dataset, tmp_path):
-    """Seven rows whose rewards are slow until the returned function is called, so a run outlasts its faults."""
-    (gate := tmp_path / "gate").touch()
+    """An env section of seven rows, and a function that ends their slow rewards. So a run outlasts its faults."""
+    gate = tmp_path / "gate"
+    gate.touch()
     return dataset([{"prompt": f"question {i}", "gate": str(gate)} for i in range(7)]), gate.unlink
 
 
+def test_a_run_on_two_ranks_survives_a_killed_generator_and_a_killed_learner(start, configure, gated):
+    env, speed_up = gated
+    config = configure(
+        env=env, train={"steps": 16}, learner={"workers": 2}, checkpoint={"every": 2, "snapshot_every": 1}
+    )
+    run = start(config)
+    run.advance(2)
+    run.signal("generator", signal.SIGKILL)
+    run.advance(4)
+    (replacement,) = run.actors("generator")
+    run.signal("learner", signal.SIGKILL)
+    run.advance(2)
+    assert [(actor["name"], actor["pid"]) for actor in run.actors("generator")] == [("generator-1", replacement["pid"])]
+    speed_up()
+    run.finish()
+    assert run.status()["restarts"] == 2
+    runs.assert_accounted(config, rows=7)
+    runs.assert_exact(config)
+
+
+@pytest.mark.slow
 def test_a_run_survives_a_killed_and_a_frozen_generator_a_killed_learner_and_a_killed_buffer(start, configure, gated):
     env, speed_up = gated
     config = configure(
@@ -36,11 +58,11 @@ def test_a_run_survives_a_killed_and_a_frozen_generator_a_killed_learner_and_a_k
         ("buffer", signal.SIGKILL),
         ("learner", signal.SIGKILL),
     ]:
-        (warm,) = run.actors("generator")
+        (generator_before,) = run.actors("generator")
         family = run.signal(role, number)
         run.advance(4)
         wait_for(lambda family=family: not any(map(running, family)), 30)
-        assert (run.actors("generator")[0]["pid"] == warm["pid"]) == (role != "generator")
+        assert (run.actors("generator")[0]["pid"] == generator_before["pid"]) == (role != "generator")
     speed_up()
     run.finish()
     assert run.status()["restarts"] == 5
@@ -55,6 +77,7 @@ def engine_core(run):
 
 
 @needs_vllm
+@pytest.mark.slow
 def test_a_killed_vllm_generator_leaves_no_child_and_a_frozen_engine_is_replaced(start, configure, gated):
     env, speed_up = gated
     config = configure(
@@ -81,6 +104,7 @@ def test_a_killed_vllm_generator_leaves_no_child_and_a_frozen_engine_is_replaced
     runs.assert_exact(config)
 
 
+@pytest.mark.slow
 def test_a_killed_environment_server_is_started_again(start, configure):
     config = configure(env={"server": str(GAMES), "reset": {"delay": 0.3}}, train={"steps": 15})
     others = set(psutil.Process().children())
@@ -96,6 +120,7 @@ def test_a_killed_environment_server_is_started_again(start, configure):
     assert not [child for child in set(psutil.Process().children()) - others if running(child)]
 
 
+@pytest.mark.slow
 def test_going_from_one_generator_to_three_and_back_loses_nothing(start, configure, gated, capsys):
     env, speed_up = gated
     config = configure(env=env, train={"steps": 70})
@@ -113,7 +138,8 @@ def test_going_from_one_generator_to_three_and_back_loses_nothing(start, configu
     assert run.status()["restarts"] == 0
 
 
-def test_a_leaving_generator_hands_back_what_it_cannot_finish_in_time(start, configure, games):
+@pytest.mark.slow
+def test_tasks_that_a_leaving_generator_cannot_finish_in_time_go_to_another(start, configure, games):
     config = configure(
         env={"url": games, "reset": {"delay": 8, "turns": 1}},
         train={"steps": 2, "max_staleness": 0},
@@ -122,15 +148,19 @@ def test_a_leaving_generator_hands_back_what_it_cannot_finish_in_time(start, con
     )
     run = start(config)
     run.advance(1)
-    run.until(
-        lambda: [(a["version"], a["activity"]) for a in run.actors("generator")] == [(1, "running 4 episodes")] * 2
-    )
+
+    def both_are_busy_with_step_2():
+        states = [(actor["version"], actor["activity"]) for actor in run.actors("generator")]
+        return states == [(1, "running 4 episodes")] * 2
+
+    run.until(both_are_busy_with_step_2)
     assert main(["scale", str(config.output), "1"]) == 0
     run.finish()
     runs.assert_accounted(config)
     assert {row["generator"] for row in episodes(config) if row["step"] == 2} == {"generator-0"}
 
 
+@pytest.mark.slow
 def test_when_every_generator_raises_the_run_ends_with_the_first_traceback(start, configure):
     run = start(configure(recovery={"max_restarts": 1, "engine_timeout": 1e-9}))
     with pytest.raises(RunError, match=r"(?s)no restart left.*first cause: Traceback.*recovery.engine_timeout"):
@@ -138,6 +168,7 @@ def test_when_every_generator_raises_the_run_ends_with_the_first_traceback(start
     assert run.status().items() >= {"state": "failed", "restarts": 1}.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recovery", "message"),
     [

@@ -1,11 +1,11 @@
-"""Jobs on a real cluster: a head without CPUs, and two workers with 8 logical GPUs each. They run in this order."""
+"""Jobs on a real cluster: a head without CPUs, and two workers with 8 logical GPUs each. Each test starts its own."""
 
+import contextlib
 import json
 import re
 import shutil
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import yaml
@@ -15,10 +15,11 @@ from tests import runs
 from tests.marks import needs_linux, needs_logical_gpus, needs_vllm
 from tests.runs import episodes, metrics, wait_for
 from tests.system.drivers import Watched
-from tests.system.nodes import DASHBOARD, HEAD, Cluster
+from tests.system.nodes import DASHBOARD, HEAD, head_node
 
 pytestmark = [needs_linux, needs_logical_gpus]
-FIRST, SECOND = "10.77.0.2", "10.77.0.3"
+FIRST = "10.77.0.2"
+SECOND = "10.77.0.3"
 SECRET = "a-key-that-nobody-may-record"
 REWARD = """
 import os, time
@@ -31,33 +32,37 @@ def score(completions, gate, trainer_state, **columns):
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def laptop(tmp_path_factory):
     """The user's files, which no node sees."""
     return tmp_path_factory.mktemp("laptop")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def disk(tmp_path_factory):
-    """Shared by the head and the first worker alone."""
+    """A folder that only the head and the first worker share."""
     return tmp_path_factory.mktemp("disk")
 
 
-@pytest.fixture(scope="module")
-def nodes(laptop, disk):
-    cluster = Cluster(laptop)
-    try:
+@contextlib.contextmanager
+def three_nodes(laptop, disk):
+    with head_node(hidden=laptop) as cluster:
         cluster.add("--num-gpus=8", "--labels=disk=yes,ray.io/accelerator-type=A100")
         cluster.add("--num-gpus=8", "--labels=disk=no,ray.io/accelerator-type=H100", hide=disk)
         yield cluster
-    finally:
-        cluster.close()
 
 
 @pytest.fixture
-def project(laptop, untied, tmp_path, request):
+def nodes(laptop, disk):
+    with three_nodes(laptop, disk) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def project(laptop, untied, tmp_path):
     """A folder with a config, ignored data and a model. The reward and its helper lie in another."""
-    (home := laptop / request.node.name[:40] / "project").mkdir(parents=True)
+    home = laptop / "project"
+    home.mkdir()
     (home.parent / "code").mkdir()
     (home.parent / "code/reward.py").write_text(REWARD)
     (home.parent / "code/shares.py").write_text("def ascii_share(text): return sum(map(str.isascii, text)) / 6")
@@ -84,10 +89,13 @@ def project(laptop, untied, tmp_path, request):
 def submit(nodes, project, *arguments, wait=True, **options):
     command = ["-m", "rlray", "submit", "run.yaml", "--address", DASHBOARD, "--secret", "JUDGE_KEY"]
     command += ["--runtime-env", "ray.yaml", *arguments]
-    return (nodes.run if wait else nodes.start)(*command, cwd=project, JUDGE_KEY=SECRET, **options)
+    execute = nodes.run if wait else nodes.start
+    return execute(*command, cwd=project, JUDGE_KEY=SECRET, **options)
 
 
 class Job(Watched):
+    """A submitted run. `process` is the `rlray submit` that follows it, if there is one."""
+
     def __init__(self, project, output, steps, process=None):
         settings = yaml.safe_load((project / "run.yaml").read_text()) | {"model": project / "tiny", "output": output}
         settings["train"]["steps"] = steps
@@ -95,10 +103,12 @@ class Job(Watched):
         self.process = process
 
     def ended(self):
-        return self.process.poll() is not None if self.process else self.status()["state"] in ("done", "failed")
+        if self.process:
+            return self.process.poll() is not None
+        return self.status()["state"] in ("done", "failed")
 
     def note_processes(self):
-        """The hosts know them."""
+        """Does nothing: a job's processes are found through their hosts, and end with them."""
 
 
 LAYOUTS = {
@@ -116,11 +126,15 @@ LAYOUTS = {
 
 
 @pytest.fixture(scope="module")
-def placed(nodes, laptop):
-    output = nodes.run("-m", "tests.system.layouts", json.dumps(LAYOUTS), cwd=laptop, attached=True)
+def placed(tmp_path_factory):
+    """For each of the layouts, its actors' entries in the status, or the message that refused it."""
+    laptop = tmp_path_factory.mktemp("laptop")
+    with three_nodes(laptop, tmp_path_factory.mktemp("disk")) as nodes:
+        output = nodes.run("-m", "tests.system.layouts", json.dumps(LAYOUTS), cwd=laptop, attached=True)
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "ranks", "generators"),
     [
@@ -131,7 +145,9 @@ def placed(nodes, laptop):
     ],
 )
 def test_each_actor_gets_gpus_of_its_own_on_one_node(placed, layout, ranks, generators):
-    actors = {role: [a for a in placed[layout] if a["role"] == role] for role in ("buffer", "learner", "generator")}
+    actors = {"buffer": [], "learner": [], "generator": []}
+    for actor in placed[layout]:
+        actors[actor["role"]].append(actor)
     assert [(actor["node"], actor["gpus"]) for actor in actors["buffer"]] == [(HEAD, "")]
     for role, counts, each in (
         ("learner", ranks, 1),
@@ -139,17 +155,22 @@ def test_each_actor_gets_gpus_of_its_own_on_one_node(placed, layout, ranks, gene
     ):
         assert sorted(Counter(actor["node"] for actor in actors[role]).values()) == counts
         assert all(len(actor["gpus"].split(",")) == each for actor in actors[role])
-    devices = [(a["node"], int(gpu)) for a in actors["learner"] + actors["generator"] for gpu in a["gpus"].split(",")]
-    assert len(set(devices)) == len(devices) and set(devices) <= {(n, i) for n in (FIRST, SECOND) for i in range(8)}
+    devices = []
+    for actor in actors["learner"] + actors["generator"]:
+        devices.extend((actor["node"], int(gpu)) for gpu in actor["gpus"].split(","))
+    assert len(set(devices)) == len(devices)
+    assert all(node in (FIRST, SECOND) and gpu in range(8) for node, gpu in devices)
 
 
+@pytest.mark.slow
 def test_nodes_are_chosen_by_type_and_label_and_fractions_share_a_gpu(placed):
     assert [actor["node"] for actor in placed["by type"]] == [HEAD, SECOND, FIRST, FIRST]
     _, learner, generator = placed["shared"]
     assert (learner["node"], learner["gpus"]) == (generator["node"], generator["gpus"]) and learner["node"] == FIRST
 
 
-def test_what_cannot_fit_is_refused(placed):
+@pytest.mark.slow
+def test_a_layout_that_cannot_fit_is_refused(placed):
     assert re.search("17 GPUs in all. Available: .*2 nodes with 8 GPUs and 1 CPU", placed["too many"])
     assert "1 learner rank with 1 GPU and 2 CPUs" in placed["too wide"]
 
@@ -160,23 +181,27 @@ def test_a_job_trains_on_one_shared_gpu_without_a_broadcast(nodes, project, disk
     runs.assert_exact(Job(project, disk / "shared", 3).config)
 
 
-def test_a_wrong_token_or_address_is_named(nodes, project):
-    assert "refuses the token" in submit(nodes, project, status=2, RAY_AUTH_TOKEN="wrong")
-    assert "No Ray dashboard answers" in submit(nodes, project, "--address", f"{HEAD}:1", status=2)
+@pytest.mark.slow
+def test_a_wrong_token_or_address_is_named(laptop, project):
+    with head_node(hidden=laptop) as nodes:
+        assert "refuses the token" in submit(nodes, project, status=2, RAY_AUTH_TOKEN="wrong")
+        assert "No Ray dashboard answers" in submit(nodes, project, "--address", f"{HEAD}:1", status=2)
 
 
+@pytest.mark.slow
 def test_a_relative_output_lasts_and_is_refused_where_the_learner_cannot_see_it(nodes, project, disk):
     """Through plain `ray job submit`. The driver's node was started in a folder that the second worker lacks."""
     (project / "reward.py").write_text("def lengths(completions, **columns): return list(map(len, completions))")
     (project / ".gitignore").unlink()
     command = ["-m", "ray.scripts.scripts", "job", "submit", "--address", DASHBOARD, "--working-dir", ".", "--"]
     command += ["rlray", "train", "run.yaml", "env.reward=reward.py:lengths", "learner.labels.disk='no'"]
-    nodes.hosts[2].shell(f"mount -t tmpfs tmpfs {nodes.home}/node-1", everything=True)
+    nodes.hosts[2].hide(nodes.home / "node-1")
     output = nodes.run(*command, cwd=project, status=1, RAY_AUTH_MODE="token")
     assert f"Run folder: {nodes.home}/node-1/runs/demo" in output
     assert f"the learner's node {SECOND} does not see the driver's" in output and "exit code 2" in output
 
 
+@pytest.mark.slow
 def test_the_users_code_is_imported_on_a_worker_before_any_weights_load(nodes, project, disk):
     (project.parent / "code/shares.py").write_text("import only_on_the_laptop")
     (project / "tiny/model.safetensors").write_text("Loading this would be another error.")
@@ -184,6 +209,7 @@ def test_the_users_code_is_imported_on_a_worker_before_any_weights_load(nodes, p
     assert "No module named 'only_on_the_laptop'" in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_smoke_check_from_an_attached_driver_reports_and_leaves_nothing(nodes, project, disk):
     """Two ranks and a broadcast, over the network."""
     command = ["-m", "rlray", "check", "run.yaml", "--smoke", f"output={disk}/smoke", "sampling.max_tokens=200"]
@@ -213,8 +239,10 @@ def test_a_stopped_job_writes_a_checkpoint_and_leaves_no_vllm_process(nodes, pro
     assert "delta" in {row["weight_transport"] for row in metrics(job.config)}
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_cut_link_and_a_killed_node_and_uses_a_new_one(nodes, project, disk, tmp_path):
-    (gate := tmp_path / "gate").touch()
+    gate = tmp_path / "gate"
+    gate.touch()
     overrides = [f"output={disk}/run", "train.steps=80", "generators.labels={}", "generators.gpus=4"]
     overrides += ["generators.count=auto", "recovery.heartbeat_timeout=20", "cluster.wait=600"]
     job = Job(project, disk / "run", 80, submit(nodes, project, *overrides, wait=False))
@@ -229,7 +257,7 @@ def test_a_job_survives_a_cut_link_and_a_killed_node_and_uses_a_new_one(nodes, p
         "-m", "rlray", "status", disk / "run", "--json", "--address", DASHBOARD, cwd=project
     ).splitlines()
     status = json.loads(line)
-    assert [(a["node"], len(a["gpus"])) for a in status["actors"][:2]] == [(HEAD, 0), (FIRST, 1)]
+    assert [(actor["node"], len(actor["gpus"])) for actor in status["actors"][:2]] == [(HEAD, 0), (FIRST, 1)]
 
     assert "report.html" in nodes.run("-m", "rlray", "report", disk / "run", "--address", DASHBOARD, cwd=project)
     assert (disk / "run/report.html").stat().st_size > 10_000
@@ -249,7 +277,7 @@ def test_a_job_survives_a_cut_link_and_a_killed_node_and_uses_a_new_one(nodes, p
     third = nodes.add("--num-gpus=8", "--labels=disk=yes")
     job.until(lambda: serving().count(third.address) == 2)
     job.advance(2)
-    first.kill()  # With the learner, which now has to take a generator's place.
+    first.kill()  # With the learner, which now has to take a generator's GPUs.
     job.until(lambda: [actor["node"] for actor in job.actors("learner")] == [third.address])
     gate.unlink()
 
@@ -261,10 +289,15 @@ def test_a_job_survives_a_cut_link_and_a_killed_node_and_uses_a_new_one(nodes, p
     assert runs.weight_distance(disk / "run/model", project / "tiny") > 1e-3
     assert len({row["generator"] for row in episodes(job.config)}) >= 3
 
+    assert_the_secret_is_recorded_nowhere(nodes, project, disk, output)
+
+
+def assert_the_secret_is_recorded_nowhere(nodes, project, disk, output):
+    """Looks in the job's output, in the dashboard's records, and in every file of Ray's and of the run's."""
     script = "import os, requests, sys\nheaders = {'Authorization': 'Bearer ' + os.environ['RAY_AUTH_TOKEN']}\n"
     script += "for part in ('jobs/', 'v0/actors?detail=1', 'v0/runtime_envs?detail=1'):\n"
     script += f"    print(requests.get('{DASHBOARD}/api/' + part, headers=headers).text)"
     records = nodes.run("-c", script, cwd=project)
     assert "FLAVOUR" in records and SECRET not in records + output
-    files = [path for root in (nodes.home, disk) for path in Path(root).rglob("*") if path.is_file()]
+    files = [path for path in [*nodes.home.rglob("*"), *disk.rglob("*")] if path.is_file()]
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []

@@ -18,7 +18,8 @@ from tests.runs import episodes, metrics, versions
 from tests.system import scraping
 
 
-def playing(games, engine, count, staleness):
+def game_settings(games, engine, count, staleness):
+    """A run of 16 steps with evaluations, on episodes of three turns from the OpenEnv server at `games`."""
     return {
         "env": {"url": games, "reset": {"turns": 3, "delay": 0.1}},
         "train": {"steps": 16, "max_staleness": staleness},
@@ -30,9 +31,10 @@ def playing(games, engine, count, staleness):
 
 
 @needs_vllm
-def test_a_vllm_run_is_as_exact_and_shows_in_the_dashboard_and_in_prometheus(command, configure, games, tmp_path):
+@pytest.mark.slow
+def test_a_vllm_run_is_exact_and_shows_in_the_dashboard_and_in_prometheus(command, configure, games, tmp_path):
     with scraping.prometheus(tmp_path / "prometheus") as prometheus:
-        config = configure(**playing(games, "vllm", 1, 2), monitor={"prometheus_port": prometheus.target})
+        config = configure(**game_settings(games, "vllm", 1, 2), monitor={"prometheus_port": prometheus.target})
         variables = {"RAY_AUTH_TOKEN": prometheus.token, "RAY_metrics_report_interval_ms": "1000"}
         run = command(config, env=os.environ | variables)
         run.advance(2)
@@ -52,9 +54,9 @@ def test_a_taken_metrics_port_is_named_before_ray_starts(tmp_path):
             pass
 
 
-@pytest.mark.parametrize("staleness", [0, 2])
-def test_a_run_trains_on_exactly_what_was_sampled_within_the_bound(start, configure, games, staleness):
-    config = configure(**playing(games, "transformers", 2, staleness))
+@pytest.mark.parametrize("staleness", [pytest.param(0, marks=pytest.mark.slow), 2])
+def test_a_run_trains_on_exactly_what_was_sampled_within_the_staleness_bound(start, configure, games, staleness):
+    config = configure(**game_settings(games, "transformers", 2, staleness))
     run = start(config)
     run.advance(2)
     assert_no_torch_in_the_buffer(run)
@@ -63,28 +65,28 @@ def test_a_run_trains_on_exactly_what_was_sampled_within_the_bound(start, config
 
 
 def assert_no_torch_in_the_buffer(run):
-    assert not any("libtorch" in part.path for part in psutil.Process(run.actors("buffer")[0]["pid"]).memory_maps())
+    buffer = psutil.Process(run.actors("buffer")[0]["pid"])
+    assert not any("libtorch" in mapping.path for mapping in buffer.memory_maps())
+
+
+def spans_a_step(episode, step):
+    """Whether the episode was running from before the step's training began until after it ended."""
+    return episode["started"] < step["started"] < step["started"] + step["train_seconds"] < episode["finished"]
 
 
 def assert_trained_within_the_bound(config):
-    count, staleness = config.generators.count, config.train.max_staleness
+    staleness = config.train.max_staleness
     assert (config.output / "report.html").is_file()
     runs.assert_accounted(config)
     runs.assert_exact(config)
-    played, steps = episodes(config), metrics(config)
-    assert len({row["generator"] for row in played}) == count
+    recorded = episodes(config)
+    steps = metrics(config)
+    assert len({row["generator"] for row in recorded}) == config.generators.count
     assert sorted(row["step"] for row in metrics(config, "eval")) == [0, 6, 12, 16]
     assert max(row["staleness_max"] for row in steps) == staleness
-    overlapped = [
-        step
-        for step in steps
-        if any(
-            row["started"] < step["started"] < step["started"] + step["train_seconds"] < row["finished"]
-            for row in played
-        )
-    ]
+    overlapped = any(spans_a_step(episode, step) for episode in recorded for step in steps)
     if staleness:
-        assert overlapped and any(len(versions(row)) > 1 for row in played)
+        assert overlapped and any(len(versions(row)) > 1 for row in recorded)
     else:
         assert not overlapped and max(row["logprob_gap"] for row in steps) < 1e-4
 
@@ -122,7 +124,8 @@ def test_a_bad_row_is_the_users_error_and_not_a_restart(start, configure, datase
 def test_train_reports_a_long_row_and_a_missing_column_before_it_loads_weights(
     start, configure, dataset, tiny, tmp_path
 ):
-    shutil.copytree(tiny, model := tmp_path / "model")
+    model = tmp_path / "model"
+    shutil.copytree(tiny, model)
     (model / "model.safetensors").write_text("Loading this would be another error.")
     rows = [{"prompt": "a"}, {"prompt": "b"}, {"prompt": "c" * 600}]
     with pytest.raises(rlray.UserError, match=r"(?s)row 1: env.reward.*answer.*rows.jsonl, row 3: the prompt has"):
