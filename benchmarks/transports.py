@@ -59,11 +59,11 @@ class ReceivingActor:
             "broadcast": self._broadcast,
         }
 
-    async def roll_call(self) -> bool:
+    async def ready_for_broadcast(self) -> bool:
         return await self._broadcast.ready()
 
-    async def attend(self, info: BroadcastInfo) -> bool:
-        return await self._broadcast.attend(info)
+    async def receive_broadcast(self, info: BroadcastInfo) -> bool:
+        return await self._broadcast.receive_broadcast(info)
 
     async def receive(self, transport: str, update: WeightUpdate) -> list[int]:
         async with self._receivers[transport].receive(update) as buckets:
@@ -174,7 +174,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as logs, private_ray(Path(logs), include_dashboard=False):
         actor_class: Any = ray.remote(ReceivingActor)
         receiver = actor_class.options(num_gpus=1 if device == "cuda" else 0).remote(device)
-        ray.get(receiver.roll_call.remote())
+        ray.get(receiver.ready_for_broadcast.remote())
         rows = measure_full_model(full_config, receiver, device, args.steps)
         rows += measure_adapter(lora_config, receiver, args.steps)
     publish("transports", rows, vars(args) | {"broadcast_device": device})

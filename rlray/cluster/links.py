@@ -85,21 +85,22 @@ class GeneratorLinks:
 
     def __init__(self) -> None:
         self.handles: dict[str, Any] = {}
-        self._present: dict[str, Any] = {}
-        self._attending: dict[str, Any] = {}
+        self._asked: dict[str, Any] = {}
+        self._receiving: dict[str, Any] = {}
 
     def names(self) -> set[str]:
         return set(self.handles)
 
-    def roll_call(self, timeout: float) -> set[str]:
-        self._present = dict(self.handles)
-        return _answered_true({name: handle.roll_call.remote() for name, handle in self._present.items()}, timeout)
+    def ready(self, timeout: float) -> set[str]:
+        self._asked = dict(self.handles)
+        answers = {name: handle.ready_for_broadcast.remote() for name, handle in self._asked.items()}
+        return _answered_true(answers, timeout)
 
-    def invite(self, info: "BroadcastInfo") -> None:
-        self._attending = {name: self._present[name].attend.remote(info) for name in info.members}
+    def start_receiving(self, info: "BroadcastInfo") -> None:
+        self._receiving = {name: self._asked[name].receive_broadcast.remote(info) for name in info.members}
 
     def confirmed(self, timeout: float) -> set[str]:
-        return _answered_true(self._attending, timeout)
+        return _answered_true(self._receiving, timeout)
 
 
 def _answered_true(calls: dict[str, Any], timeout: float) -> set[str]:

@@ -163,11 +163,11 @@ class GeneratorActor(Actor):
         if self._generator:
             self._generator.leave()
 
-    async def roll_call(self) -> bool:
+    async def ready_for_broadcast(self) -> bool:
         return bool(await self._receiver.ready())
 
-    async def attend(self, info: "BroadcastInfo") -> bool:
-        return bool(await self._receiver.attend(info))
+    async def receive_broadcast(self, info: "BroadcastInfo") -> bool:
+        return bool(await self._receiver.receive_broadcast(info))
 
     async def _work(self) -> bool:
         spec = self._spec

@@ -8,8 +8,7 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from rlray.weights.process_group import interface
-from rlray.weights.rendezvous import Address, Rendezvous, join
+from rlray.weights.rendezvous import Address, Rendezvous, interface_variables, join
 
 T = TypeVar("T")
 
@@ -28,7 +27,7 @@ class Ranks:
     @classmethod
     def join(cls, rank: int, size: int, host: str, rendezvous: Rendezvous | Address, timeout: float) -> Self:
         """Sets up torch's default process group. Rank 0 passes the rendezvous, and the other ranks its address."""
-        os.environ.update(interface(host))
+        os.environ.update(interface_variables(host))
         store = rendezvous.open(timeout) if isinstance(rendezvous, Rendezvous) else join(rendezvous, timeout)
         limit = timedelta(seconds=timeout)
         backend = "nccl" if torch.cuda.is_available() else "gloo"

@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from datetime import timedelta
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
 from rlray.errors import DisconnectedError
+from rlray.host import environment
 from rlray.weights.buckets import Bucket, Layout, Weights, empty_bucket
-from rlray.weights.process_group import BroadcastGroup
-from rlray.weights.rendezvous import Address, Rendezvous, join
+from rlray.weights.rendezvous import Address, Rendezvous, interface_variables, join
 from rlray.weights.update import PolicyVersion, Receiver, Sender, Sent, WeightUpdate
 
 logger = logging.getLogger(__name__)
@@ -44,14 +46,49 @@ class Receivers(Protocol):
     def names(self) -> set[str]:
         """Returns the names of all generators."""
 
-    def roll_call(self, timeout: float) -> set[str]:
+    def ready(self, timeout: float) -> set[str]:
         """Returns the generators that answer in time and are not still loading the previous version."""
 
-    def invite(self, info: BroadcastInfo) -> None:
-        """Calls `BroadcastReceiver.attend` on each member, without waiting for it."""
+    def start_receiving(self, info: BroadcastInfo) -> None:
+        """Calls `BroadcastReceiver.receive_broadcast` on each member, without waiting for it."""
 
     def confirmed(self, timeout: float) -> set[str]:
         """Returns the members that received all of the last broadcast."""
+
+
+class BroadcastGroup:
+    """A process group apart from the default one, so that it can fail and be replaced. Faults are RuntimeErrors."""
+
+    def __init__(self, store: dist.Store, host: str, rank: int, size: int, device: str, timeout: float) -> None:
+        self._device = device
+        # NCCL's handshake has no deadline of its own, so the members first wait for each other in the store.
+        store.set(f"here/{rank}", "")
+        store.wait([f"here/{other}" for other in range(size)], timedelta(seconds=timeout))
+        backends: Any = dist
+        if device == "cpu":
+            options = backends.ProcessGroupGloo._Options()
+            options._devices = [backends.ProcessGroupGloo.create_device(hostname=host)]
+            options._timeout = timedelta(seconds=timeout)
+            self._group = backends.ProcessGroupGloo(store, rank, size, options)
+        else:
+            os.environ.update(interface_variables(host))
+            options = backends.ProcessGroupNCCL.Options()
+            options._timeout = timedelta(seconds=2 * timeout)
+            # After a fault, NCCL's watchdog then drops the communicator. By default it would end the process.
+            with environment(TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+                self._group = backends.ProcessGroupNCCL(store, rank, size, options)
+
+    def broadcast(self, tensor: torch.Tensor, deadline: float) -> None:
+        """Sends rank 0's tensor to all members. After a fault the group cannot be used again."""
+        work = self._group.broadcast([tensor], dist.BroadcastOptions())
+        while not work.is_completed():
+            if time.monotonic() > deadline:
+                raise RuntimeError("it was not over within weights.broadcast_timeout")
+            time.sleep(0.0005)
+        work.wait()
+
+    def close(self) -> None:
+        self._group.abort()
 
 
 class BroadcastSender:
@@ -102,7 +139,7 @@ class BroadcastSender:
         def seconds_left() -> float:
             return max(deadline - time.monotonic(), 0.01)
 
-        members = tuple(sorted(self._receivers.roll_call(self._timeout / 2)))
+        members = tuple(sorted(self._receivers.ready(self._timeout / 2)))
         if not members:
             return set()
         same_members = self._last_info is not None and self._last_info.members == members
@@ -113,7 +150,7 @@ class BroadcastSender:
             self._store = self._rendezvous.open(seconds_left())
         address = self._rendezvous.address
         self._last_info = BroadcastInfo(version, weights.layouts, address, self._group_id, members, seconds_left())
-        self._receivers.invite(self._last_info)
+        self._receivers.start_receiving(self._last_info)
         if self._group is None:
             # This waits for all members, so it comes after they were told.
             self._group = BroadcastGroup(self._store, self._host, 0, len(members) + 1, self._device, seconds_left())
@@ -158,7 +195,7 @@ class BroadcastReceiver:
         async with self._lock:
             return True
 
-    async def attend(self, info: BroadcastInfo) -> bool:
+    async def receive_broadcast(self, info: BroadcastInfo) -> bool:
         """Takes part in a broadcast, and returns whether all of it arrived. The engine goes on decoding meanwhile."""
         async with self._lock:
             self._staged_version = None

@@ -1,10 +1,12 @@
-"""Where the members of a process group find each other."""
+"""Where the members of a process group find each other, and which network interface they use."""
 
 import os
 import socket
 import tempfile
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -50,3 +52,19 @@ def join(address: Address, timeout: float, **options: Any) -> "Store":
     store = dist.FileStore(address)
     store.set_timeout(timedelta(seconds=timeout))
     return store
+
+
+def interface_variables(host: str) -> dict[str, str]:
+    """Returns the variables that keep gloo and NCCL's handshake on `host`'s interface, unless the user set them."""
+    name = _interface_name(host)
+    if name is None:
+        return {}
+    wanted = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    return {key: value for key, value in wanted.items() if key not in os.environ}
+
+
+def _interface_name(host: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == host for entry in entries):
+            return name
+    return "lo" if host.startswith("127.") else None

@@ -21,6 +21,7 @@ from rlray import Config
 from rlray.learner import checkpoint as checkpoint_module
 from rlray.learner.learner import Learner
 from rlray.learner.ranks import Ranks
+from rlray.models import adapter
 from rlray.models.spec import ModelSpec
 from rlray.store.disk import Disk
 from rlray.store.remote import Remote
@@ -158,6 +159,10 @@ def run_rank(folder, rank, size, jobs):
 def main(folder):
     torch.set_num_threads(1)
     jobs = pickle.loads((folder / "jobs").read_bytes())
+    for job in jobs.values():  # Imports the model's code and PEFT once, and not again in each rank.
+        skeleton = job.spec.skeleton(torch.float32)
+        if job.spec.lora.rank:
+            adapter.attach(skeleton, job.spec)
     context = multiprocessing.get_context("fork")
     for size, grouped in itertools.groupby(jobs.items(), key=lambda item: item[1].ranks):
         own_jobs = list(grouped)

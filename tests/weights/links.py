@@ -47,13 +47,13 @@ class LocalReceivers:
     def names(self):
         return set(self.by_name)
 
-    def roll_call(self, timeout):
+    def ready(self, timeout):
         return self.names()
 
-    def invite(self, info):
+    def start_receiving(self, info):
         self.last_info = info
         self._answers = {
-            name: asyncio.run_coroutine_threadsafe(self.by_name[name].attend(info), self._loop)
+            name: asyncio.run_coroutine_threadsafe(self.by_name[name].receive_broadcast(info), self._loop)
             for name in set(info.members) - self.frozen
         }
 
