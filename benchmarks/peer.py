@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import Dataset  # type: ignore[import-untyped]
 from transformers import GenerationConfig, TrainerCallback, TrainerState
 from trl import GRPOConfig, GRPOTrainer
 

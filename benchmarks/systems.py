@@ -95,7 +95,7 @@ def make_config(folder: Path, system: str, settings: Row, overrides: Sequence[st
 
 def trained_rows(config: Config, steps: range) -> list[Row]:
     """Returns the dataset's rows that rlray trains on in these steps, in its order."""
-    assert isinstance(config.env, DatasetConfig)
+    assert isinstance(config.env, DatasetConfig) and config.env.path
     rows = read_lines(Path(config.env.path))
     tasks = DatasetTasks(config.env, config.seed)
     groups = config.train.groups_per_step

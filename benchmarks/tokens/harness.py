@@ -194,14 +194,14 @@ def _run_together(processes: Sequence[BaseProcess]) -> None:
     """Runs the processes to their end. If one fails, the others would wait for it, so they are killed."""
     for process in processes:
         process.start()
-    running = {process.sentinel: process for process in processes}
+    running: dict[Any, BaseProcess] = {process.sentinel: process for process in processes}
     try:
         while running:
             ended = wait(list(running), TIMEOUT)
             if not ended:
                 raise SystemExit(f"No process of the benchmark ended within {TIMEOUT} s")
             for sentinel in ended:
-                process = running.pop(sentinel)  # type: ignore[call-overload]
+                process = running.pop(sentinel)
                 process.join()
                 if process.exitcode != 0:
                     raise SystemExit(f"A process of the benchmark ended with status {process.exitcode}")
