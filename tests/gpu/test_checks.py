@@ -22,14 +22,15 @@ def setup(tmp_path_factory):
     return Setup(small=True, scratch=tmp_path_factory.mktemp("gpu-check"))
 
 
-def learner_restarts_positions(monkeypatch):
-    """Positions wrap around, as they would in too narrow a type. The self-check's rows are too short to show it."""
-    pack = PolicyModel.pack
+def positions_wrap_around(monkeypatch):
+    """The learner's positions wrap, as they would in too narrow a type. The self-check's rows are too short to show it."""
+    make_tree = PolicyModel.tree
 
-    def wrapped(self, *arguments):
-        return (dataclasses.replace(tree, positions=tree.positions % 16) for tree in pack(self, *arguments))
+    def wrapped(self, samples):
+        tree = make_tree(self, samples)
+        return dataclasses.replace(tree, positions=tree.positions % 16)
 
-    monkeypatch.setattr(PolicyModel, "pack", wrapped)
+    monkeypatch.setattr(PolicyModel, "tree", wrapped)
 
 
 def engine_ignores_the_temperature(monkeypatch):
@@ -82,16 +83,16 @@ def advantages_have_the_wrong_sign(monkeypatch):
 
 # A check, the fault that is planted, and the comparison that has to notice it.
 FAULTS = [
-    ("gradient-fp32", learner_restarts_positions, "gradient's error"),
-    ("gradient-bf16", learner_restarts_positions, "gradient's error"),
-    ("gradient-16k", learner_restarts_positions, "gradient's error"),
-    ("gradient-0.5b", learner_restarts_positions, "worst tensor's error"),
+    ("gradient-fp32", positions_wrap_around, "gradient's error"),
+    ("gradient-bf16", positions_wrap_around, "gradient's error"),
+    ("gradient-16k", positions_wrap_around, "gradient's error"),
+    ("gradient-0.5b", positions_wrap_around, "worst tensor's error"),
     ("engine-fp32", engine_ignores_the_temperature, "largest log-prob gap"),
     ("engine-bf16", engine_ignores_the_temperature, "mean log-prob gap"),
     ("update-fp32", engine_misses_an_unverified_update, "largest log-prob gap"),
     ("update-bf16", probe_is_skipped, "stale weights refused"),
-    ("lora-gradient-fp32", learner_restarts_positions, "gradient's error"),
-    ("lora-gradient-bf16", learner_restarts_positions, "gradient's error"),
+    ("lora-gradient-fp32", positions_wrap_around, "gradient's error"),
+    ("lora-gradient-bf16", positions_wrap_around, "gradient's error"),
     ("lora-update-fp32", probe_is_skipped, "stale weights refused"),
     ("lora-update-bf16", engine_misses_an_unverified_update, "mean log-prob gap"),
     ("resume", resume_loses_the_moments, "error of three updates"),
