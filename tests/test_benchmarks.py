@@ -1,0 +1,26 @@
+"""Keeps the benchmarks working. Nothing here asserts on time."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+from benchmarks.tokens.__main__ import measure_current
+from benchmarks.tokens.workload import Workload
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+MODULES = sorted(path.stem for path in BENCHMARKS.glob("*.py") if path.stem != "__init__")
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_each_benchmark_module_imports_and_says_what_it_is_for(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
+
+
+def test_each_rank_fetches_only_its_share_of_the_tokens_at_13_bytes_each():
+    rows = measure_current(Workload(groups=4, group_size=4, episode_tokens=2048), rank_counts=[1, 2, 4])
+    assert [row["ranks"] for row in rows] == [1, 2, 4]
+    for row in rows:
+        share = 13 / row["ranks"]
+        # Rank 0 also gets the batch's summary.
+        assert share <= row["rank_fetched_bytes"] < share + 0.5
