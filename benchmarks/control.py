@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-from rlray.cluster.messages import ActorSpec
-from rlray.cluster.ray_supervisor import RemoteActor
 
 from benchmarks.workload import MODEL, config_of
 from rlray import Config
 from rlray.buffer.messages import BatchSummary
 from rlray.buffer.service import BufferService
 from rlray.cluster.links import BufferLink
+from rlray.cluster.messages import ActorSpec
+from rlray.cluster.ray_supervisor import RemoteActor
 from rlray.cluster.roles import BufferActor
 from rlray.learner.shares import EPISODES_PER_CALL
 from rlray.store.run_folder import RunFolder

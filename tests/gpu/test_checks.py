@@ -23,7 +23,7 @@ def setup(tmp_path_factory):
 
 
 def positions_wrap_around(monkeypatch):
-    """The learner's positions wrap, as they would in too narrow a type. The self-check's rows are too short to show it."""
+    """Positions wrap, as they would in too narrow a type. The self-check's rows are too short to show it."""
     make_tree = PolicyModel.tree
 
     def wrapped(self, samples):
