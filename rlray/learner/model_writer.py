@@ -58,7 +58,7 @@ def write_merged(folder: Path, module: PreTrainedModel, spec: ModelSpec, base_na
     # The base in memory is rounded to the compute dtype, so each rank reads the layers that it writes from the files.
     skeleton = spec.skeleton(torch.float32)
     writers = _assign_writers(named_weights(skeleton), ranks.size)
-    factor_writers = {}
+    factor_writers: dict[str, int] = {}
     for layer in lora.target_layers(skeleton, spec.lora):
         factor_writers |= dict.fromkeys(lora.factor_names(layer), writers[f"{layer}.weight"])
     factors = _gather_to_writers(adapter.factors(module), factor_writers, ranks)
@@ -118,7 +118,7 @@ def _write_weights(folder: Path, module: PreTrainedModel, own: dict[str, Tensor]
         contiguous = {name: tensor.contiguous() for name, tensor in stored.items()}
         save_file(contiguous, folder / file_names[ranks.rank], {"format": "pt"})
     if ranks.rank == 0 and count > 1:
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         total_size = 0
         for rank, file_name in file_names.items():
             weight_map |= dict.fromkeys(sizes_by_rank[rank], file_name)

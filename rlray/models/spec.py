@@ -179,7 +179,8 @@ def layers(model: torch.nn.Module) -> list[torch.nn.Module]:
     module_lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     if not module_lists:
         return []
-    return list(max(module_lists, key=_parameter_count))
+    largest = max(module_lists, key=_parameter_count)
+    return list(largest)
 
 
 def _parameter_count(module: torch.nn.Module) -> int:
