@@ -42,7 +42,7 @@ def train(config: Config) -> Path | str:
 
 
 def evaluate(config: Config) -> dict[str, Any]:
-    """Evaluates `config.model` on the held-out tasks. Returns the figures, and adds them to `evals.jsonl`."""
+    """Evaluates `config.model` on the held-out tasks. Returns the metrics, and adds them to `evals.jsonl`."""
     from rlray import run
 
     return run.evaluate(config)

@@ -224,6 +224,30 @@ def test_the_table_of_the_python_interface_has_exactly_the_public_names():
     assert sorted(documented) == sorted(rlray.__all__)
 
 
+def definitions(file):
+    """The functions and classes of a source file, and each method as `Class.method`."""
+    names = set()
+    for node in ast.parse(file.read_text()).body:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.add(node.name)
+        if isinstance(node, ast.ClassDef):
+            methods = [part for part in node.body if isinstance(part, ast.FunctionDef | ast.AsyncFunctionDef)]
+            names.update(f"{node.name}.{method.name}" for method in methods)
+    return names
+
+
+@pytest.mark.parametrize("heading", ["One trajectory", "One weight update"])
+def test_each_name_in_the_tour_of_the_code_is_defined_in_a_file_beside_it(heading):
+    section = prose(ROOT / "docs" / "architecture.md").split(f"\n### {heading}\n")[1].split("\n#")[0]
+    rows = re.findall(r"^\| \d+ \|(.*)\|(.*)\|$", section, re.M)
+    assert rows
+    for files, text in rows:
+        defined = set()
+        for file in spans(files):
+            defined |= definitions(ROOT / "rlray" / file)
+        assert set(spans(text)) - defined == set()
+
+
 @each_page
 def test_relative_links_lead_to_a_file_and_a_heading(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
