@@ -61,12 +61,12 @@ def _built_in(config: LossConfig, group: Group) -> Advantages:
             returns[index] = rewards_to_go(trajectory, config.discount)
 
     advantages: list[Advantage | None] = [None] * len(group.trajectories)
-    for index, row in zip(returns, _compare(config, list(returns.values())), strict=True):
+    for index, row in zip(returns, _compare_within_group(config, list(returns.values())), strict=True):
         advantages[index] = row[0] if config.discount is None else row
     return advantages
 
 
-def _compare(config: LossConfig, returns: Sequence[list[float]]) -> list[list[float]]:
+def _compare_within_group(config: LossConfig, returns: Sequence[list[float]]) -> list[list[float]]:
     """Turns returns into advantages. Each scored episode has a row: its reward, or each turn's reward-to-go."""
     if config.advantage == "best":
         return _best(returns, config.best_k)

@@ -6,7 +6,7 @@ import statistics
 from typing import Any
 
 from rlray.buffer.messages import Result
-from rlray.config import HELD_OUT
+from rlray.config import DEFAULT_SET
 from rlray.data.trajectory import Group, Trajectory, mean_by_name
 from rlray.errors import RunError
 from rlray.weights.update import WeightUpdate
@@ -60,7 +60,7 @@ class Evaluation:
             metrics = set_metrics(results)
             if index == 0:
                 row |= metrics
-            if name != HELD_OUT:
+            if name != DEFAULT_SET:
                 row |= {f"eval/{name}/{key}": value for key, value in metrics.items()}
         return row
 

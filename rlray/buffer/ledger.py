@@ -120,7 +120,7 @@ class Ledger:
         return BufferState(self._last_taken, self._cursor, fingerprint, steps, results)
 
     def _admitted(self, version: int) -> range:
-        """The open steps that may still train tokens of `version`."""
+        """The open steps that may still train tokens of `version`. Without replay, `max_staleness` is the bound."""
         last = min(version + 1 + self._replay.first_staleness, self._train.steps)
         return range(self._last_taken + 1, last + 1)
 

@@ -28,7 +28,7 @@ class Prompt:
     """Token ids that come before the text: a prompt that was given as ids, or the BOS of plain text."""
     reply_prefix: str = ""
     """The part of the reply that the text already ends with: an unfinished message, or an opened think block."""
-    mid_text: bool = False
+    keep_leading_space: bool = False
     """Whether the model continues running text, so that a space at the start of its reply has to be kept."""
     tools: Schemas = ()
     """The tools that the reply may call."""
@@ -84,7 +84,7 @@ class Renderer:
             # The BOS goes in as an id, because some tokenizers spell the first word differently after a special token.
             start = self._bos_ids
         text = apply_template(self._tokenizer, history.to_dicts(), chat_template=PLAIN)
-        return Prompt(text, start, reply_prefix=history.unfinished_reply or "", mid_text=True)
+        return Prompt(text, start, reply_prefix=history.unfinished_reply or "", keep_leading_space=True)
 
     def _chat_prompt(self, history: History, now: datetime) -> Prompt:
         """Renders a conversation with the chat template. If its last message is unfinished, the prompt ends in it."""
@@ -100,14 +100,16 @@ class Renderer:
             text, sentinel, _ = rendered.rpartition(SENTINEL)
             if not sentinel:
                 raise TaskError("the chat template leaves out the unfinished message, so it cannot be continued")
-            return Prompt(text, reply_prefix=unfinished, mid_text=True)
+            return Prompt(text, reply_prefix=unfinished, keep_leading_space=True)
 
         text = self._template.render(messages, history.tools, now, add_generation_prompt=True)
         think_opening = self._thinking_format.opening_at_end(text)
         if unfinished:
             # Templates drop or close a think block that they are given, so unfinished thinking is appended here.
             reply_prefix = self._thinking_format.from_tags(unfinished)
-            return Prompt(text.removesuffix(think_opening) + reply_prefix, reply_prefix=reply_prefix, mid_text=True)
+            return Prompt(
+                text.removesuffix(think_opening) + reply_prefix, reply_prefix=reply_prefix, keep_leading_space=True
+            )
         return Prompt(text, reply_prefix=think_opening)
 
     def show(self, history: History) -> str:
@@ -127,13 +129,13 @@ class Renderer:
         Tool calls are parsed only if the prompt has tools.
         """
         visible_ids = [token_id for token_id in token_ids if token_id not in self._hidden_ids]
-        text = prompt.reply_prefix + self.decode(visible_ids, prompt.mid_text)
+        text = prompt.reply_prefix + self.decode(visible_ids, prompt.keep_leading_space)
         message = assistant(self._thinking_format.to_tags(text))
         if not prompt.tools:
             return message
 
         # Call formats are made of special tokens, so the parser needs the hidden ones too.
-        raw_text = prompt.reply_prefix + self.decode(token_ids, prompt.mid_text)
+        raw_text = prompt.reply_prefix + self.decode(token_ids, prompt.keep_leading_space)
         parser = self._template.native_call_parser or self._fallback_call_parser
         parsed = parser.parse(raw_text, prompt.tools)
         if not parsed.calls:
@@ -175,12 +177,12 @@ class Renderer:
                 return rest
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def decode(self, token_ids: Sequence[int], mid_text: bool = False) -> str:
-        """Returns the text of token ids, including special tokens. With `mid_text`, a leading space is kept.
+    def decode(self, token_ids: Sequence[int], keep_leading_space: bool = False) -> str:
+        """Returns the text of token ids, including special tokens. With `keep_leading_space`, a leading space is kept.
 
         Ids beyond the tokenizer's size, which a model with a padded vocabulary can sample, have no text.
         """
-        if mid_text:
+        if keep_leading_space:
             # SentencePiece drops the space at the start of a text, so the ids are decoded after another word.
             word_ids = self.encode("a")
             word = self.decode(word_ids)

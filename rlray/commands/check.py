@@ -21,7 +21,7 @@ from rlray.cluster.job_context import secret_values, with_lasting_paths
 from rlray.cluster.placement import Placement
 from rlray.cluster.resources import Needs, Node, describe_needs, make_layout, needs_of
 from rlray.cluster.session import on_a_cluster, ray_session
-from rlray.config import HELD_OUT, UNMIXED, Config, check_extras, check_trainable, members
+from rlray.config import DEFAULT_SET, UNMIXED, Config, check_extras, check_trainable, members
 from rlray.config.paths import resolve
 from rlray.data.history import History
 from rlray.data.task import Task, TaskSource
@@ -129,7 +129,7 @@ async def _check_model_and_tasks(config: Config, tasks: RunTasks, say: Callable[
 
         sources = tasks.training.sources if isinstance(tasks.training, MixedTasks) else {UNMIXED: tasks.training}
         for name in members(config.env):
-            runner = env_runners[HELD_OUT, name]
+            runner = env_runners[DEFAULT_SET, name]
             with naming_the_env(name):
                 say(await _describe_first_prompt(name, runner, sources[name], renderer))
                 await _warn_about_resets(name, runner, sources[name])

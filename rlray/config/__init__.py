@@ -20,7 +20,7 @@ from rlray.config.env import (
     members,
     with_members,
 )
-from rlray.config.evaluation import HELD_OUT, EvalConfig, EvalSet, EvalSetConfig
+from rlray.config.evaluation import DEFAULT_SET, EvalConfig, EvalSet, EvalSetConfig
 from rlray.config.load import load_config
 from rlray.config.rewards import ENV_PART, OVERLONG_PART, RewardFunction, RewardSettings
 from rlray.config.runtime import (
@@ -38,8 +38,8 @@ from rlray.config.training import BUILT_IN, PRESETS, ChatConfig, LoraConfig, Los
 
 __all__ = [
     "BUILT_IN",
+    "DEFAULT_SET",
     "ENV_PART",
-    "HELD_OUT",
     "OVERLONG_PART",
     "PLACEHOLDER",
     "PRESETS",

@@ -10,8 +10,8 @@ from rlray.config.rewards import RewardFunction, RewardSettings
 from rlray.config.section import Count, Name, PathKind, Section
 from rlray.config.training import SamplingConfig
 
-HELD_OUT = ""
-"""The name of the run's own held-out tasks among the evaluation sets."""
+DEFAULT_SET = ""
+"""The evaluation set that every run has: its own environment, as it is trained, with the held-out tasks."""
 
 
 class EvalSetConfig(Section):
@@ -92,7 +92,9 @@ class EvalSet:
 def eval_sets(config: EvalConfig, env: EnvConfig, sampling: SamplingConfig) -> dict[str, EvalSet]:
     """Every evaluation set by name, starting with the run's own held-out tasks."""
     sampling = _with_keys_of(sampling, config.sampling)
-    sets = {HELD_OUT: EvalSet(env=env, own_rows=False, tasks=config.tasks, samples=config.samples, sampling=sampling)}
+    sets = {
+        DEFAULT_SET: EvalSet(env=env, own_rows=False, tasks=config.tasks, samples=config.samples, sampling=sampling)
+    }
     has_held_out = any(member.has_held_out for member in members(env).values())
     for name, entry in config.sets.items():
         try:

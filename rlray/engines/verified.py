@@ -15,7 +15,8 @@ class VerifiedEngine:
     """Wraps an engine, and returns a reply only once every weight version that sampled it has been verified.
 
     vLLM cannot score a sequence while it is paused, so requests in flight continue on new weights before those are
-    verified. Their replies are held back here, and fail if the verification does.
+    verified. Their replies are held back here, and fail if the verification does. A version that comes without a probe
+    (`weights.probe_every`) is verified by its tensors' names and shapes alone.
     """
 
     def __init__(self, engine: Engine, shapes: dict[str, tuple[int, ...]]) -> None:

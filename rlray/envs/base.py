@@ -29,7 +29,7 @@ class Outcome:
     """Set by rlray if the reply held several actions: the observation and reward of each that ran."""
 
     @property
-    def each_step(self) -> Sequence[EnvStep]:
+    def per_action(self) -> Sequence[EnvStep]:
         """The observation and reward of each action that ran, whether the reply held one action or several."""
         return self.steps or [EnvStep(self.observation, self.reward)]
 

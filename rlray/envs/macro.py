@@ -53,7 +53,7 @@ def merge_outcomes(outcomes: Sequence[Outcome], messages: Sequence[Message]) -> 
     """Combines the outcomes of one reply's actions into one, which shows `messages` to the model."""
     steps: list[EnvStep] = []
     for outcome in outcomes:
-        steps += outcome.each_step
+        steps += outcome.per_action
     rewards = [step.reward for step in steps if step.reward is not None]
     return replace(
         outcomes[-1],

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from rlray.config import HELD_OUT, Config, EnvConfig, MixConfig
+from rlray.config import DEFAULT_SET, Config, EnvConfig, MixConfig
 from rlray.data.task import PreflightTask, Task, TaskSource, derive_seed
 from rlray.envs.openenv.tasks import openenv_tasks
 from rlray.tasks.dataset import Dataset, DatasetTasks
@@ -46,12 +46,12 @@ class RunTasks:
     def preflight_tasks(self, longest: int | None) -> Iterator[PreflightTask]:
         """Yields the tasks to check before training: all, or the first and the N `longest` of each source."""
         for location, task in self.training.preflight_tasks(longest):
-            yield PreflightTask(HELD_OUT, location, task)
+            yield PreflightTask(DEFAULT_SET, location, task)
         for name, tasks in self.evaluation.items():
             if name in self._eval_datasets:
                 for location, task in itertools.islice(self._eval_datasets[name], len(tasks)):
                     yield PreflightTask(name, location, task)
-            elif name != HELD_OUT:
+            elif name != DEFAULT_SET:
                 # This set reuses the held-out tasks, so one task of each environment is enough to try its settings.
                 for _, tasks_of_env in itertools.groupby(tasks, lambda task: task.env):
                     first = next(tasks_of_env)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
 
-from rlray.config import HELD_OUT, Config, OneEnv, members
+from rlray.config import DEFAULT_SET, Config, OneEnv, members
 from rlray.data.history import History
 from rlray.data.task import Task
 from rlray.data.trajectory import Trajectory
@@ -106,7 +106,7 @@ async def open_env_runner(
         yield EnvRunner(config, scorer, tools, environment)
 
 
-# A run's EnvRunners by (evaluation set, environment name). Training uses those of the set HELD_OUT.
+# A run's EnvRunners by (evaluation set, environment name). Training uses those of the set DEFAULT_SET.
 EnvRunners = Mapping[tuple[str, str], EnvRunner]
 
 
@@ -116,10 +116,10 @@ async def open_env_runners(config: Config) -> AsyncIterator[EnvRunners]:
     runners: dict[tuple[str, str], EnvRunner] = {}
     async with contextlib.AsyncExitStack() as stack:
         for set_name, eval_set in config.eval_sets.items():
-            if set_name != HELD_OUT and not eval_set.tasks:
+            if set_name != DEFAULT_SET and not eval_set.tasks:
                 continue
             for env_name, env in members(eval_set.env).items():
-                runner = runners.get((HELD_OUT, env_name))
+                runner = runners.get((DEFAULT_SET, env_name))
                 if runner is None or runner.config != env:
                     with naming_the_set_and_env(set_name, env_name):
                         opening = open_env_runner(env, config.train.steps, config.recovery.progress_timeout)
@@ -135,6 +135,6 @@ def naming_the_set_and_env(set_name: str, env_name: str) -> Iterator[None]:
         with naming_the_env(env_name):
             yield
     except UserError as error:
-        if set_name == HELD_OUT:
+        if set_name == DEFAULT_SET:
             raise
         raise UserError(f"eval.sets.{set_name}: {error}") from None

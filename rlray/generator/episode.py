@@ -91,9 +91,12 @@ async def _run_turns(
 
 
 def _record_rewards(outcome: Outcome, recorder: EpisodeRecorder, config: EnvSection) -> list[EnvStep]:
-    """Credits an outcome's rewards, and `env.invalid_reward`, to the latest turn. Returns the outcome's steps."""
+    """Credits an outcome's rewards, and `env.invalid_reward`, to the latest turn.
+
+    Returns an EnvStep for each action. With `env.max_actions`, one reply may hold several.
+    """
     turn = len(recorder.turns) - 1
-    steps = [step._replace(turn=turn) for step in outcome.each_step]
+    steps = [step._replace(turn=turn) for step in outcome.per_action]
     if outcome.invalid and config.invalid_reward:
         last = steps[-1]
         steps[-1] = last._replace(reward=(last.reward or 0) + config.invalid_reward)

@@ -9,7 +9,7 @@ from functools import partial
 
 from rlray.buffer.messages import Lease
 from rlray.chat.renderer import Renderer
-from rlray.config import ENV_PART, HELD_OUT, Config, OneEnv, SamplingConfig, SteppedSection, members
+from rlray.config import DEFAULT_SET, ENV_PART, Config, OneEnv, SamplingConfig, SteppedSection, members
 from rlray.data.trajectory import Group, Trajectory
 from rlray.engines.base import Completion, TokenIds
 from rlray.envs.openenv.resets import NO_BASELINE
@@ -46,7 +46,8 @@ class GroupRunner:
 
         If an episode or the reward keeps failing, the group has that error and no trajectories.
         """
-        env_runner = self._env_runners[lease.eval_set or HELD_OUT, lease.task.env]
+        # A training lease has no evaluation set. It runs in the run's own environment, as the default set does.
+        env_runner = self._env_runners[lease.eval_set or DEFAULT_SET, lease.task.env]
         group = Group(lease.task.id, lease.group_id, [], self._name, started=time.time())
         try:
             async with asyncio.TaskGroup() as tasks:

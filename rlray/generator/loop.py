@@ -51,7 +51,7 @@ class Generator:
         self._finished: dict[LeaseId, Result] = {}
         """The results for the next heartbeat."""
         self._watched_revision: int | None = None
-        """The buffer's revision that `_watch_buffer` is waiting to see change."""
+        """The buffer's revision, its count of changes, that `_watch_buffer` is waiting to see rise."""
         self._loading: PolicyVersion | None = None
         self._wake = asyncio.Event()
         self._leaving = False

@@ -113,7 +113,7 @@ class EpisodeRecorder:
         stopped = completion.finish_reason == "stop"
         reply_ids = sampled_ids[:-1] if stopped else sampled_ids
         reply = _with_call_ids(self._renderer.reply(prompt, reply_ids), seed)
-        text = prompt.text + self._renderer.decode(sampled_ids, prompt.mid_text)
+        text = prompt.text + self._renderer.decode(sampled_ids, prompt.keep_leading_space)
         if reply.tool_calls and stopped:
             stop_text = self._renderer.decode(sampled_ids[-1:])
             if stop_text:

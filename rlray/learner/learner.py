@@ -91,17 +91,17 @@ class Learner:
     def step(
         self, groups: Sequence[Group], advantages: Sequence[Advantages], step: int, tokens: TokenSource = LOCAL_TOKENS
     ) -> Metrics:
-        """Trains a batch in `train.updates_per_step` parts, each with a backward pass and an optimizer step."""
-        parts = self._config.train.updates_per_step
+        """Trains a batch as `train.updates_per_step` mini-batches, with an optimizer step after each."""
+        mini_batches = self._config.train.updates_per_step
         rate = learning_rate(self._config.train, step)
         sums: Counter[str] = Counter()
         norms = []
-        for part in range(parts):
-            part_sums = self._backward(groups[part::parts], advantages[part::parts], tokens)
-            sums.update(part_sums)
-            if part_sums["trained_tokens"]:
+        for index in range(mini_batches):
+            mini_batch_sums = self._backward(groups[index::mini_batches], advantages[index::mini_batches], tokens)
+            sums.update(mini_batch_sums)
+            if mini_batch_sums["trained_tokens"]:
                 norms.append(self._update(rate))
-        return _metrics(sums, parts) | {
+        return _metrics(sums, mini_batches) | {
             "lr": rate,
             "grad_norm": statistics.fmean(norms) if norms else None,
             "updates": self.updates,
@@ -180,7 +180,7 @@ class Learner:
         episodes, token_count = weigh_episodes(groups, advantages, self._config, self._loss.needs_flat_groups)
         samples = []
         for position, segments in load_share(episodes, tokens, self.ranks, self.model.shares_prefixes):
-            samples += episode_samples(episodes[position], segments, owner=position)
+            samples += episode_samples(episodes[position], segments, position)
         if self._config.loss.ratio == "sequence":
             samples = self._with_episode_ratios(samples)
 

@@ -48,13 +48,13 @@ class Tree:
     its sample's `advantages`, `weights`, `owners` and `episode_log_ratios`."""
 
 
-def episode_samples(episode: Episode, segments: Sequence[Segment], owner: int) -> list[Sample]:
-    """Makes a sample of each segment of an episode."""
+def episode_samples(episode: Episode, segments: Sequence[Segment], number: int) -> list[Sample]:
+    """Makes a sample of each segment of an episode. `number` tells the episode from the batch's others."""
     if not isinstance(episode.advantage, list):
-        return [Sample(segment, episode.advantage, episode.weight, owner) for segment in segments]
+        return [Sample(segment, episode.advantage, episode.weight, owner=number) for segment in segments]
     advantages = per_token(segments, episode.trajectory.turns, episode.advantage, np.float32)
     pairs = zip(segments, advantages, strict=True)
-    return [Sample(segment, advantage, episode.weight, owner) for segment, advantage in pairs]
+    return [Sample(segment, advantage, episode.weight, owner=number) for segment, advantage in pairs]
 
 
 def per_token(

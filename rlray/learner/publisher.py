@@ -17,8 +17,8 @@ TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 def send_weights(learner: Learner, sender: Sender, version: PolicyVersion, lasting: bool) -> Sent | None:
     """Gathers the weights to rank 0, which gives them to the transport. Returns None on the other ranks.
 
-    Only one bucket is gathered at a time. A transport may read the weights twice, or stop halfway when a broadcast
-    fails, so rank 0 announces each tensor as it is read, and then the end.
+    Each tensor is gathered only when the transport reads it. A transport may read the weights twice, or stop halfway
+    when a broadcast fails, so rank 0 announces each tensor's name to the other ranks, and then the end.
     """
     ranks = learner.ranks
     if ranks.rank > 0:

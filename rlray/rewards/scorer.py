@@ -83,7 +83,7 @@ class Scorer:
         return warnings
 
     async def score(self, task: Task, group: Group, step: int, attempts: int = 1) -> None:
-        """Updates the reward, the parts and the extras of each of the group's trajectories, and the group's metrics."""
+        """Updates each trajectory's reward, the reward's named components and the logged extras, in place."""
         if not (self._functions or self._observation_rewards or self._config.overlong_tokens or self._thinks_again):
             return
         trajectories = group.trajectories
