@@ -4,12 +4,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rlray.data.history import History
+from rlray.data.observation import EnvStep
 
 FinishReason = Literal["stop", "length"]
 # "done" is the environment's own end. The others are truncations.
@@ -84,30 +85,6 @@ class Turn:
     finish_reason: FinishReason
     rewards: list[float] = field(default_factory=list)
     """One for each action that the environment rewarded. The last turn also has the reward functions' sum."""
-
-
-class EnvStep(NamedTuple):
-    """What the environment answered to one action, before it was put into words."""
-
-    observation: dict[str, Any] | None
-    reward: float | None
-    turn: int = -1
-    """The number of the reply that held the action."""
-
-
-def field_at(observation: Any, path: str) -> Any:
-    """The value at a path into an observation, such as `info.hints.0`, or None if there is none."""
-    if isinstance(observation, list):
-        indices = range(-len(observation), len(observation))
-        observation = {str(index): observation[index] for index in indices}
-    if not isinstance(observation, dict):
-        return None
-    if path in observation:
-        return observation[path]
-    for name, value in observation.items():  # A name may hold dots of its own, so the path is not split at them.
-        if path.startswith(f"{name}."):
-            return field_at(value, path.removeprefix(f"{name}."))
-    return None
 
 
 @dataclass

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rlray.data.history import History, Message
+from rlray.data.observation import EnvStep
 from rlray.data.task import Task
-from rlray.data.trajectory import EnvStep
 from rlray.tasks.prompts import conversation
 
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from rlray.config import SteppedSection
 from rlray.data.history import History, Message, user
+from rlray.data.observation import EnvStep
 from rlray.data.task import Task
-from rlray.data.trajectory import EnvStep
 from rlray.envs.base import Env, Outcome
 from rlray.errors import UserError
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from rlray.config import ENV_PART, AgentConfig
 from rlray.data.history import History, Message
+from rlray.data.observation import EnvStep
 from rlray.data.task import Task
-from rlray.data.trajectory import Ending, EnvStep, Parts, Trajectory
+from rlray.data.trajectory import Ending, Parts, Trajectory
 from rlray.envs.python import code_name, finite_or_none, load_code
 from rlray.envs.threads import run_on_shared_loop
 from rlray.errors import ContextFullError, LimitError, TaskError, UserError

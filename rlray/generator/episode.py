@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from rlray.config import EnvSection
 from rlray.data.history import History, tool_result, user
+from rlray.data.observation import EnvStep
 from rlray.data.task import Task
-from rlray.data.trajectory import Ending, EnvStep, Trajectory
+from rlray.data.trajectory import Ending, Trajectory
 from rlray.envs.base import Env, Outcome
 from rlray.errors import ContextFullError
 from rlray.generator.recorder import EpisodeRecorder

@@ -12,8 +12,9 @@ from typing import Any
 
 from rlray.config import ENV_PART, OVERLONG_PART, EnvSection, RewardSettings, SteppedSection
 from rlray.data.history import History, assistant, user
+from rlray.data.observation import EnvStep, field_at
 from rlray.data.task import Task
-from rlray.data.trajectory import EnvStep, Group, Parts, Segment, Trajectory, Turn, field_at, mean_by_name
+from rlray.data.trajectory import Group, Parts, Segment, Trajectory, Turn, mean_by_name
 from rlray.errors import RunError, TaskError, UserError
 from rlray.rewards.arguments import arguments, episode_argument
 from rlray.rewards.pool import RewardPool, Scores, UnfitTaskError

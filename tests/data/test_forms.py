@@ -6,9 +6,10 @@ import pytest
 from rlray.data import arrow
 from rlray.data.arrow import from_parquet, group_rows, read_groups, to_parquet, to_table, to_tables
 from rlray.data.history import History, ToolCall, assistant, system, user
+from rlray.data.observation import EnvStep
 from rlray.data.packed import TokenCounts, pack_group, unpack_group
 from rlray.data.task import derive_seed
-from rlray.data.trajectory import EnvStep, Group, Segment
+from rlray.data.trajectory import Group, Segment
 from tests.groups import chain, make_group
 
 MESSAGES = [

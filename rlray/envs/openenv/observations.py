@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rlray.config import PLACEHOLDER, OpenEnvConfig
-from rlray.data.trajectory import field_at
+from rlray.data.observation import field_at
 
 # Fields that the model does not see by default.
 _HIDDEN_NAME = re.compile(r"^(metadata|done)$|(^|_)rewards?(_|$)")

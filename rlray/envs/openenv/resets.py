@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlray.config import PLACEHOLDER, OpenEnvConfig
+from rlray.data.observation import field_at
 from rlray.data.task import Task, TaskSource
-from rlray.data.trajectory import field_at
 from rlray.envs.openenv.client import ServerError
 from rlray.envs.openenv.env import NO_TASK, OpenEnv, connect_openenv
 
