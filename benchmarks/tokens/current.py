@@ -64,7 +64,8 @@ class MeasuredLoop(LearnerLoop):
         self._meter = meter
 
     def _run(self) -> bool:
-        self._ranks.from_rank_zero(self._roll_back)
+        self._ranks.from_rank_zero(self._folder.begin_writing)
+        self._ranks.from_rank_zero(self._roll_back, None, False)
         self._publish(self._learner, 0)
         self._train_and_record(WARM_UP_STEP)
         self._meter.start()

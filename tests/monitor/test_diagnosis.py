@@ -53,7 +53,7 @@ async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
     elif slow == "learner":
         slow_down(monkeypatch, Learner, "step", 2 * SLOW)
     elif slow == "weight transfer":
-        slow_down(monkeypatch, TransformersEngine, "_load", 2 * SLOW)
+        slow_down(monkeypatch, TransformersEngine, "_copy_weights", 2 * SLOW)
     config = configure(env=env, train={"steps": 5, "max_staleness": staleness})
     await runs.train(config)
 
