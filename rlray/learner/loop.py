@@ -20,6 +20,7 @@ from rlray.config import Config
 from rlray.data.trajectory import Advantages
 from rlray.learner.checkpoint import find_damage, intact, newest_intact
 from rlray.learner.learner import Learner, Metrics
+from rlray.learner.model_files import check_same_model
 from rlray.learner.publisher import make_probe, send_weights
 from rlray.learner.ranks import Ranks
 from rlray.learner.shares import BufferTokens
@@ -59,6 +60,8 @@ class LearnerLoop:
         self._folder = RunFolder(config.output)
         self._evaluated: set[int] = set()
         """The weight versions that were published for evaluation."""
+        self._checkpointed = 0
+        """The step of the run's newest checkpoint. Version 0 needs none."""
         self._stopping = False
         self.step: int | None = None
         """The last step done. None until the restore has ended."""
@@ -194,9 +197,9 @@ class LearnerLoop:
 
     def _checkpoint(self, step: int) -> None:
         """Writes a step's checkpoint, unless it exists. Generators keep running meanwhile."""
-        checkpoints = self._folder.checkpoints
-        if step == 0 or step in self._ranks.from_rank_zero(checkpoints.steps):
+        if step == self._checkpointed:
             return
+        self._checkpointed = step
         self.activity = f"writing checkpoint {step}"
         if self._ranks.rank > 0:
             self._learner.save(self._ranks.broadcast())
@@ -209,7 +212,7 @@ class LearnerLoop:
             return files
 
         self._folder.confirm_writing()
-        checkpoints.write(step, step in self._evaluated, fill)
+        self._folder.checkpoints.write(step, step in self._evaluated, fill)
         self._wait(self._buffer.checkpoint_saved())
 
     def _save_model(self, folder: Location) -> None:
@@ -230,6 +233,7 @@ class LearnerLoop:
         self._estimator = alternating if self._smoke else estimator
         self.activity = "finding the model"
         spec = ModelSpec.from_config(config)
+        check_same_model(config.model, spec.folder, self._ranks)
 
         self.activity = "verifying the checkpoint"
         self._ranks.from_rank_zero(self._folder.begin_writing)
@@ -241,6 +245,7 @@ class LearnerLoop:
         self.activity = "rolling back"
         restored = self._ranks.from_rank_zero(self._roll_back, source, is_own)
         step = restored.step
+        self._checkpointed = step if is_own else 0
         self._has_eval_tasks = restored.has_eval_tasks
         if restored.has_eval_tasks:
             self._repeat_unfinished_evaluations(spec, restored)

@@ -7,9 +7,11 @@ to one tensor at a time.
 import copy
 import json
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -26,12 +28,45 @@ from transformers.core_model_loading import (
 )
 
 from rlray.errors import UserError
+from rlray.learner.ranks import Ranks
 from rlray.learner.tensor_files import TensorFiles
 from rlray.models.spec import ModelSpec
 from rlray.store.location import Location
+from rlray.store.run_folder import locate
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+# A model's fingerprint covers this many evenly spaced blocks of each weight file.
+FINGERPRINT_BLOCKS = 64
+FINGERPRINT_BLOCK_BYTES = 2**14
+
+
+def check_same_model(name: str, folder: Path, ranks: Ranks) -> None:
+    """Raises a UserError on all ranks if their nodes hold different weights for the model.
+
+    Each rank reads its rows from its own node's copy. Two revisions of a model would mix without any other sign.
+    """
+    if ranks.size == 1:
+        return
+    copies = ranks.all_gather((_fingerprint(folder), folder))
+    for rank, (fingerprint, path) in enumerate(copies):
+        if fingerprint != copies[0][0]:
+            raise UserError(
+                f"model: the learner's ranks have different weights for {name}: rank 0 in {copies[0][1]}, and rank "
+                f"{rank} in {path} on its node. Give every node the same revision."
+            )
+
+
+def _fingerprint(folder: Path) -> int:
+    """A checksum of a sample of the weights. Reading all of them on every rank would take minutes."""
+    checksum = 0
+    for name in _weight_file_names(locate(folder)):
+        size = (folder / name).stat().st_size
+        with (folder / name).open("rb") as file:
+            for block in range(FINGERPRINT_BLOCKS):
+                file.seek(size * block // FINGERPRINT_BLOCKS)
+                checksum = zlib.crc32(file.read(FINGERPRINT_BLOCK_BYTES), checksum)
+    return checksum
 
 
 def is_quantized(spec: ModelSpec) -> bool:

@@ -66,8 +66,13 @@ class BufferTokens:
 def load_share(
     episodes: Sequence[Episode], tokens: TokenSource, ranks: Ranks, shares_prefixes: bool
 ) -> Iterator[tuple[int, list[Segment]]]:
-    """Yields the position in `episodes` and the segments of each episode that this rank computes."""
-    share = divide(episodes, tokens, ranks.size, shares_prefixes)[ranks.rank]
+    """Yields the position in `episodes` and the segments of each episode that this rank computes.
+
+    All ranks call this together.
+    """
+    # Each rank has made its own self-check. If they divided by different costs, their shares would overlap.
+    all_share_prefixes = all(ranks.all_gather(shares_prefixes))
+    share = divide(episodes, tokens, ranks.size, all_share_prefixes)[ranks.rank]
     return zip(share, tokens.segments(episodes[share.start : share.stop]), strict=True)
 
 

@@ -1,21 +1,27 @@
 """Two real FSDP2 ranks against one. All cases share one pair of processes."""
 
 import pickle
+import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import Gemma2Config, Qwen3MoeConfig
 
-from rlray import Config
+from rlray import Config, UserError
 from rlray.algorithms.aggregation import Episode
 from rlray.config import PRESETS, LoraConfig
 from rlray.data.trajectory import Group
 from rlray.learner.learner import Learner
+from rlray.learner.model_files import check_same_model
 from rlray.learner.packing import Sample, pack
-from rlray.learner.shares import LocalTokens, divide
+from rlray.learner.ranks import Ranks
+from rlray.learner.shares import LocalTokens, divide, load_share
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
@@ -258,3 +264,48 @@ def test_one_group_is_spread_over_more_ranks_than_there_are_groups(size, expecte
     group = Group("task", 0, [chain([10 + index] * 20, [-1.0] * 20) for index in range(size)])
     episodes = [Episode(group, index) for index in range(size)]
     assert [len(share) for share in divide(episodes, LocalTokens(), 4, shares_prefixes)] == expected
+
+
+def on_simulated_ranks(function, values):
+    """Calls `function(ranks, value)` for each value, in threads that stand in for ranks on different machines."""
+    barrier = threading.Barrier(len(values), timeout=60)
+    gathered = [None] * len(values)
+
+    class ThreadRanks(Ranks):
+        def all_gather(self, value):
+            gathered[self.rank] = value
+            barrier.wait()
+            result = list(gathered)
+            barrier.wait()
+            return result
+
+    with ThreadPoolExecutor(len(values)) as pool:
+        return [pool.submit(function, ThreadRanks(rank, len(values)), value) for rank, value in enumerate(values)]
+
+
+def test_ranks_whose_self_checks_disagree_still_train_each_episode_once():
+    groups = [make_group(0, [0] * 8, prompt=400), make_group(1, [0] * 8, prompt=5)]
+    episodes = [Episode(group, index) for group in groups for index in range(8)]
+    assert divide(episodes, LocalTokens(), 2, True) != divide(episodes, LocalTokens(), 2, False)
+
+    def positions(ranks, shares_prefixes):
+        return [position for position, _ in load_share(episodes, LocalTokens(), ranks, shares_prefixes)]
+
+    first, second = on_simulated_ranks(positions, [True, False])
+    assert first.result() + second.result() == list(range(16))
+
+
+def test_ranks_with_different_revisions_of_the_model_all_refuse_it(tiny, tmp_path):
+    def check(ranks, folder):
+        check_same_model("org/model", folder, ranks)
+
+    same = shutil.copytree(tiny, tmp_path / "same")
+    assert [rank.exception() for rank in on_simulated_ranks(check, [tiny, same])] == [None, None]
+
+    revised = shutil.copytree(tiny, tmp_path / "revised")
+    weights = load_file(tiny / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"] *= 1.01
+    save_file(weights, revised / "model.safetensors", {"format": "pt"})
+    for rank in on_simulated_ranks(check, [tiny, same, revised]):
+        with pytest.raises(UserError, match=r"different weights for org/model.* rank 2 in .*revised"):
+            rank.result()
