@@ -52,6 +52,7 @@ class BufferService:
         """Why the results show that the run cannot go on. The learner gets it when it next waits."""
         self._write_failure: Exception | None = None
         """What the writer has raised. The learner also gets it when it next has something written."""
+        self._last_write: asyncio.Future[Any] | None = None
         self._batch: Batch | None = None
         """The batch that the learner is training."""
         self._batch_groups: dict[int, PackedGroup] = {}
@@ -98,9 +99,10 @@ class BufferService:
 
         `claim` is the learner's claim on the run's folder, under which the writer writes too.
         """
+        await self._write(self._writer.open, claim)
         state = await asyncio.to_thread(load_state, checkpoint) if checkpoint else BufferState()
         self.buffer.restore(state, branch)
-        evaluated = await self._write(self._writer.roll_back, state.step, claim)
+        evaluated = await self._write(self._writer.roll_back, state.step)
         return Restored(state.step, bool(self.buffer.held_out), evaluated)
 
     async def publish(self, update: WeightUpdate, evaluate: bool) -> None:
@@ -169,6 +171,11 @@ class BufferService:
                 return row
             await self._for_learner.wait()
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether the writer has records left to write."""
+        return self._last_write is not None and not self._last_write.done()
+
     def close(self) -> None:
         """Waits for the writer's thread to end."""
         self._writer_thread.shutdown()
@@ -217,6 +224,7 @@ class BufferService:
 
         future = asyncio.get_running_loop().run_in_executor(self._writer_thread, write)
         future.add_done_callback(lambda _: self._for_learner.notify())
+        self._last_write = future
         return future
 
 

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class RunWriter:
-    """Its methods block, and are called one at a time. `roll_back` comes first."""
+    """Its methods block, and are called one at a time. `open` comes first, and then `roll_back`."""
 
     def __init__(self, config: Config, report: Callable[[dict[str, Any]], None]) -> None:
         """`report` gets each row of metrics.jsonl once it is written."""
@@ -37,9 +37,13 @@ class RunWriter:
         self._eval_rewards: dict[int, float] = {}
         """By weight version."""
 
-    def roll_back(self, step: int, claim: str) -> frozenset[int]:
-        """Removes all that was recorded after `step`. Returns the versions whose evaluation is still recorded."""
+    def open(self, claim: str) -> None:
+        """Begins to write under the learner's claim. Raises a UserError if this process cannot use the folder."""
         self._folder = RunFolder(self._config.output, claim)
+        self._folder.join_writing()
+
+    def roll_back(self, step: int) -> frozenset[int]:
+        """Removes all that was recorded after `step`. Returns the versions whose evaluation is still recorded."""
         self._folder.confirm_writing()
         rows = self._folder.roll_back(step)
         self._forget_replays_after(step)

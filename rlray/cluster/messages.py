@@ -60,6 +60,8 @@ class State:
     """The episodes that a generator has in flight."""
     groups: int | None = None
     """The finished groups that wait in the buffer."""
+    writing: bool = False
+    """Whether the buffer has records left to write."""
 
 
 @dataclass(frozen=True)

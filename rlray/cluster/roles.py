@@ -69,7 +69,7 @@ class BufferActor(Actor):
         if self._service is None:
             return State("reading the tasks")
         depth = self._service.buffer.depth
-        return State(f"holding {depth} finished groups", ready=True, groups=depth)
+        return State(f"holding {depth} finished groups", ready=True, groups=depth, writing=self._service.is_writing)
 
 
 class EvaluatingBufferActor(BufferActor):

@@ -79,6 +79,7 @@ class Supervisor:
         self._capacity_at = 0.0  # When the learner and one generator last had their resources.
         self._final_exit: Exit | None = None  # The exit that ends the run, once there is one.
         self._final_buffer_answer = 0
+        self._final_write_deadline = 0.0
 
     @property
     def members(self) -> list[Member]:
@@ -134,7 +135,7 @@ class Supervisor:
         self._learner_placed = observation.learner_placed
         for member in self.members:
             self._record(member, observation.polls.get(member.name, Poll()), now)
-        self._find_final_exit()
+        self._find_final_exit(now)
         if self._final_exit is not None:
             self._end_after_last_metrics(self._final_exit, now)
         else:
@@ -217,7 +218,7 @@ class Supervisor:
             if generator.state.version is not None:
                 self._budget.reset(_generator_part(slot))
 
-    def _find_final_exit(self) -> None:
+    def _find_final_exit(self, now: float) -> None:
         """Looks for an exit that ends the run: any actor's error, or else the leader's finished work."""
         if self._final_exit is not None:
             return
@@ -228,12 +229,15 @@ class Supervisor:
             self._final_exit = exits[0]
             # The buffer's outstanding health check may be older than this exit. The one after it cannot be.
             self._final_buffer_answer = self._buffer.answers + 2
+            self._final_write_deadline = now + self._config.recovery.stop_timeout
 
     def _end_after_last_metrics(self, final_exit: Exit, now: float) -> None:
-        """Ends the run once the buffer, which reports the metrics rows, can have no more to report."""
+        """Ends the run once the buffer, which writes and reports the steps' records, has none left."""
         buffer = self._buffer
         buffer.check_deadlines(now)
-        if buffer.ready and buffer.exit is None and buffer.answers < self._final_buffer_answer:
+        answer_is_stale = buffer.answers < self._final_buffer_answer
+        still_writing = buffer.state.writing and now <= self._final_write_deadline
+        if buffer.ready and buffer.exit is None and (answer_is_stale or still_writing):
             return
         if final_exit.error is not None:
             self._decisions.append(Fail(final_exit.error))
@@ -258,7 +262,7 @@ class Supervisor:
         all_generators_wait = bool(waiting) and len(waiting) == len(generators)
         if learner_waited_long and self._capacity.layout and len(waiting) < len(generators):
             # The nodes could hold the learner and a generator, but generators have taken what the learner needs.
-            self._warn("The learner has no room, so the generators start again around it.")
+            self._warn("The learner has no capacity, so the generators start again around it.")
             while self._generators:
                 self._retire(self._generators.popitem()[1])
 
@@ -275,7 +279,9 @@ class Supervisor:
         key = "cluster.wait" if self._config.cluster.wait else "recovery.start_timeout"
         limit = self._config.cluster.wait or self._config.recovery.start_timeout
         if now - self._capacity_at > limit:
-            raise RunError(f"The cluster has had no room for {limit:g} s ({key}). {self._capacity.describe_shortage()}")
+            raise RunError(
+                f"The cluster has had no capacity for {limit:g} s ({key}). {self._capacity.describe_shortage()}"
+            )
 
     def _reserve_for_learner(self, nodes: list[str]) -> None:
         self._learner_nodes = nodes

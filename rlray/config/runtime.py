@@ -157,7 +157,7 @@ class RecoveryConfig(Section):
     progress_timeout: Seconds = 7200
     """Seconds that the run may go without finishing a step or an evaluation."""
     stop_timeout: Seconds = 120
-    """Seconds for the checkpoint on Ctrl-C or SIGTERM, and for a leaving generator to finish its work."""
+    """Seconds for a checkpoint on Ctrl-C or SIGTERM, a leaving generator's work, or a failed run's last records."""
 
 
 class CheckpointConfig(Section):

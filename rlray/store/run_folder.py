@@ -156,19 +156,26 @@ class RunFolder:
         return dict(parse_yaml((self.root / "config.yaml").read() or b"", f"{self}/config.yaml"))
 
     def check_shared(self, claim: str, node: str) -> None:
-        """Verifies that this node can read and write the same folder that the driver has claimed."""
+        """Verifies that a learner's node can read and write the same folder that the driver has claimed."""
+        self._wait_to_see_claim("driver", claim, f"the learner's node {node}")
+
+    def join_writing(self) -> None:
+        """Verifies that the buffer's node can write under the claim that the learner gave to `begin_writing`."""
+        self._wait_to_see_claim("learner", self.claim, "the buffer, on the driver's node,")
+
+    def _wait_to_see_claim(self, owner: str, claim: str, reader: str) -> None:
         deadline = time.monotonic() + SHARING_SECONDS
         try:
-            while (self.root / ".driver").read() != claim.encode():
+            while (self.root / f".{owner}").read() != claim.encode():
                 if time.monotonic() > deadline:
                     raise UserError(
-                        f"output: the learner's node {node} does not see the driver's {self}. "
+                        f"output: {reader} does not see the {owner}'s {self}. "
                         "Use a folder that both have mounted, or an s3:// or gs:// URI."
                     )
                 time.sleep(0.5)
             self._try_writing()
         except OSError as error:
-            raise UserError(f"output: the learner's node {node} cannot use {self}: {error.strerror or error}") from None
+            raise UserError(f"output: {reader} cannot use {self}: {error.strerror or error}") from None
 
     def _try_writing(self) -> None:
         trial = self.root / ".tmp" / self.claim

@@ -5,13 +5,14 @@ import threading
 
 import pytest
 
-from rlray import RunError
+from rlray import RunError, UserError
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.evaluation import evaluation_result
 from rlray.buffer.messages import Heartbeat, Result, StepReport, training_result
 from rlray.buffer.service import BufferService
 from rlray.buffer.writer import RunWriter
 from rlray.data.packed import unpack_segments
+from rlray.store import run_folder
 from rlray.store.run_folder import RunFolder
 from rlray.tasks.seeds import SeededTasks
 from rlray.weights.update import PolicyVersion, WeightUpdate
@@ -142,3 +143,31 @@ async def test_a_step_that_was_trained_is_recorded_even_if_later_results_end_the
     assert run.rows == [("train", 1)]
     with pytest.raises(RunError, match="too old"):
         await run.service.next_batch(2)
+
+
+async def test_the_service_says_when_records_are_left_to_write(run):
+    await run.take_batch(1)
+    assert not run.service.is_writing
+    run.disk_is_free.clear()
+    await run.service.record_step(REPORT)
+    assert run.service.is_writing
+    run.disk_is_free.set()
+    await run.service.flush()
+    assert not run.service.is_writing
+
+
+async def test_the_writer_waits_for_a_file_system_that_shows_the_learners_claim_late(configure):
+    run = Run(configure())
+    RunFolder(run.config.output).begin_writing()  # The claim of the learner before the rollback.
+    restoring = asyncio.create_task(run.service.restore(None, False, run.folder.claim))
+    done, _ = await asyncio.wait([restoring], timeout=0.2)
+    assert not done
+    run.folder.begin_writing()
+    assert (await restoring).step == 0
+
+
+async def test_a_buffer_that_cannot_use_the_folder_says_so(configure, monkeypatch):
+    monkeypatch.setattr(run_folder, "SHARING_SECONDS", 0)
+    run = Run(configure())
+    with pytest.raises(UserError, match="output: the buffer, on the driver's node, does not see the learner's"):
+        await run.service.restore(None, False, run.folder.claim)

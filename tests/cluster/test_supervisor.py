@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -206,6 +207,31 @@ def test_an_actors_error_ends_the_run_without_a_restart_and_after_its_last_line(
     assert (cluster.error, cluster.supervisor.restarts, cluster.log) == (error, 0, ["last line"])
 
 
+def failing_while_the_buffer_writes():
+    cluster = running()
+    cluster.stuck.add("buffer")
+    buffer = cluster.actors["buffer"]
+    buffer.state = replace(buffer.state, writing=True)
+    cluster.actors["learner"].returned = Exit("error", RunError("Most tasks fail"))
+    assert not cluster.run(STOP_TIMEOUT - 5).ended
+    return cluster
+
+
+def test_an_error_ends_the_run_only_once_the_last_step_is_recorded():
+    cluster = failing_while_the_buffer_writes()
+    buffer = cluster.actors["buffer"]
+    buffer.events.append({"kind": "train", "step": 1})
+    buffer.state = replace(buffer.state, writing=False)
+    cluster.run(3)
+    assert str(cluster.error) == "Most tasks fail"
+    assert cluster.rows == [{"kind": "train", "step": 1}]
+
+
+def test_a_stuck_writer_holds_back_an_error_only_for_the_stop_timeout():
+    cluster = failing_while_the_buffer_writes()
+    assert str(cluster.run(10).error) == "Most tasks fail"
+
+
 # Deadlines
 
 
@@ -384,13 +410,13 @@ def test_a_run_waits_for_an_autoscaler_for_longer_than_the_start_timeout():
 def test_the_wait_for_an_autoscaler_ends_with_wanted_and_available():
     cluster = FakeCluster(gpus=[4], generators={"gpus": 8}, cluster={"wait": 30})
     assert cluster.run(30).error is None
-    assert re.search(r"no room for 30 s \(cluster.wait\). Wanted: .* Available: ", str(cluster.run(2).error))
+    assert re.search(r"no capacity for 30 s \(cluster.wait\). Wanted: .* Available: ", str(cluster.run(2).error))
 
 
 def test_a_run_that_loses_all_generator_nodes_ends_after_the_start_timeout():
     cluster = running(gpus=[1, 1])
     cluster.remove_node("b")
-    assert "no room for 100 s (recovery.start_timeout)" in str(cluster.run(START_TIMEOUT + 4).error)
+    assert "no capacity for 100 s (recovery.start_timeout)" in str(cluster.run(START_TIMEOUT + 4).error)
 
 
 def test_further_generators_may_wait_for_ever():
@@ -420,6 +446,6 @@ def test_generators_give_way_to_a_learner_that_has_lost_its_node():
     cluster = running(gpus=[1, 1, 1], generators={"count": 2})
     cluster.remove_node(cluster.actors["learner"].node)
     cluster.run(30)
-    assert "The learner has no room, so the generators start again around it." in cluster.log
+    assert "The learner has no capacity, so the generators start again around it." in cluster.log
     assert (cluster.supervisor.status()["state"], cluster.supervisor.restarts) == ("running", 1)
     assert [generator.node for generator in cluster.with_role("generator")] == ["c", None]

@@ -158,7 +158,7 @@ class SupervisedRun(RuleBasedStateMachine):
         elif "no restart left" in str(self.cluster.error):
             assert self.faults > self.cluster.config.recovery.max_restarts
         elif self.cluster.error is not None:
-            assert "no room" in str(self.cluster.error)
+            assert "no capacity" in str(self.cluster.error)
 
     def teardown(self):
         """Once the faults cease and there is capacity, the run recovers in full, or stops if it was asked to."""

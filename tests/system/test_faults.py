@@ -215,5 +215,5 @@ def test_a_broadcast_run_survives_a_frozen_generator_and_a_killed_rank(start, co
 def test_a_run_waits_for_an_autoscaler_only_as_long_as_it_was_told(start, configure):
     with pytest.raises(UserError, match=r"1 generator with 8 GPUs.*set cluster.wait"):
         start(configure(generators={"gpus": 8})).finish()
-    with pytest.raises(RunError, match=r"no room for 3 s \(cluster.wait\). Wanted"):
+    with pytest.raises(RunError, match=r"no capacity for 3 s \(cluster.wait\). Wanted"):
         start(configure(generators={"gpus": 8}, cluster={"wait": 3})).finish()

@@ -283,7 +283,7 @@ def test_a_job_survives_a_cut_link_and_a_killed_node_and_uses_a_new_one(nodes, p
 
     output = job.process.communicate(timeout=600)[0]
     assert job.process.returncode == 0 and f"Done. The model is in {disk}/run/model" in output, output
-    assert "The learner has no room" in output
+    assert "The learner has no capacity" in output
     runs.assert_accounted(job.config, rows=7)
     runs.assert_exact(job.config)
     assert runs.weight_distance(disk / "run/model", project / "tiny") > 1e-3
