@@ -1,5 +1,6 @@
 """Groups as Arrow tables with one row for each episode: the form in which they are stored."""
 
+import io
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from rlray.data.packed import PackedGroup, unpack_segments
 from rlray.data.trajectory import TOKEN_COLUMNS, Advantage, Advantages, Group, Segment, Trajectory, Turn, by_turn
 
 # Rows are converted and compressed about this many tokens at a time, so that a batch is never in memory twice.
-TABLE_TOKENS = 2**20
+TABLE_TOKENS = 2**18
 FORMAT_VERSION = 1
 
 _TURN = pa.struct(
@@ -137,11 +138,11 @@ def to_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
 
 def to_parquet(tables: Iterable[pa.Table]) -> bytes:
     """The bytes of a Parquet file that has each table as a row group."""
-    sink = pa.BufferOutputStream()
+    sink = io.BytesIO()  # Arrow's own buffer would be copied each time that it grows, and again into bytes.
     with pq.ParquetWriter(sink, SCHEMA, compression="zstd") as writer:
         for table in tables:
             writer.write_table(table.cast(SCHEMA))  # Parquet renames the items of lists.
-    return bytes(sink.getvalue())
+    return sink.getvalue()
 
 
 def from_parquet(data: bytes) -> Iterator[pa.Table]:
