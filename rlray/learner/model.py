@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import torch
@@ -79,9 +79,6 @@ class PolicyModel:
         """The tree of one micro-batch, with its trained tokens on the model's device."""
         tree = build_tree(samples)
         return dataclasses.replace(tree, trained=tree.trained.to(self.module.device))
-
-    def pack(self, samples: Iterable[Sample], budget: int) -> Iterator[Tree]:
-        return map(self.tree, self.micro_batches(samples, budget))
 
     def padding_tree(self) -> Tree:
         """The smallest tree, for a rank that has run out of work and has to take part in the others' passes."""

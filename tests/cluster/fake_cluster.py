@@ -234,7 +234,8 @@ class FakeCluster:
                 case messages.StartEngine(name):
                     self.actors[name].may_start_engine = True
                 case messages.DismissGenerator(name):
-                    assert self.actors["buffer"].state.ready and name not in self.actors
+                    assert self.actors["buffer"].state.ready
+                    assert name not in self.actors
                 case messages.RestartServer(url):
                     del self.failed_servers[url]
                 case messages.ReportMetrics(row):

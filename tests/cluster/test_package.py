@@ -47,7 +47,9 @@ def test_what_the_config_names_and_imports_is_shipped_and_works_alone(project, t
     package = Package()
     config = package.take(project)
     code = {"reward.py", "helper.py", "words.txt", "limits.txt", "__init__.py", "inner.py", "b.txt"}
-    assert shipped(package) == {"one.jsonl", *code} and config.env.path == "data/*.jsonl" and config.model == "a/b"
+    assert shipped(package) == {"one.jsonl", *code}
+    assert config.env.path == "data/*.jsonl"
+    assert config.model == "a/b"
     package.write(tmp_path / "package.zip")
     node = tmp_path / "node"
     zipfile.ZipFile(tmp_path / "package.zip").extractall(node)
@@ -87,7 +89,8 @@ def test_an_input_that_is_too_large_to_ship_keeps_its_path(project, tiny, monkey
     package = Package()
     monkeypatch.setattr(package_module, "MAX_BYTES", sum(f.stat().st_size for f in package.files.values()) + 100_000)
     assert package.take(Config(**project.to_dict() | {"model": tiny})).model == str(tiny)
-    assert "the cluster must have it at the same path" in caplog.text and "config.json" not in shipped(package)
+    assert "the cluster must have it at the same path" in caplog.text
+    assert "config.json" not in shipped(package)
     with pytest.raises(UserError, match="too large to ship"):
         package.include(tiny)
 

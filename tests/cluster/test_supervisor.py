@@ -133,7 +133,8 @@ def test_the_buffer_and_all_ranks_restart_together_and_the_generators_stay(victi
     cluster.actors[victim].dead = True
     cluster.run()
     assert [cluster.actors[name].spec.restart_id for name in ("buffer", "learner", "learner-1")] == [2, 2, 2]
-    assert cluster.actors["generator-0"] is generator and generator.buffer is cluster.actors["buffer"]
+    assert cluster.actors["generator-0"] is generator
+    assert generator.buffer is cluster.actors["buffer"]
     assert cluster.actors["learner"].receivers == ["generator-0"]
     assert cluster.log == [f"Going back to the last checkpoint: {victim} died: 'killed'"]
     assert len(cluster.decided(ReserveForLearner)) == 1
@@ -300,7 +301,8 @@ def test_a_run_ends_only_after_a_slow_buffer_has_answered_a_later_health_check(e
 
     buffer.frozen = False
     assert not cluster.run(1).ended and cluster.rows == []  # That answer was made before the step.
-    assert cluster.run(1).ended and cluster.rows == [{"kind": "train", "step": 1}]
+    assert cluster.run(1).ended
+    assert cluster.rows == [{"kind": "train", "step": 1}]
 
 
 @pytest.mark.parametrize("fault", ["dead", "frozen"])
@@ -315,7 +317,8 @@ def test_a_buffer_that_fails_after_the_learners_end_does_not_change_the_outcome(
 
 def test_an_evaluation_has_no_learner_and_ends_with_the_buffers_work():
     cluster = running(mode="eval")
-    assert list(cluster.actors) == ["buffer", "generator-0"] and cluster.decided(ReserveForLearner) == []
+    assert list(cluster.actors) == ["buffer", "generator-0"]
+    assert cluster.decided(ReserveForLearner) == []
     cluster.actors["buffer"].events.append({"kind": "eval", "step": 0})
     cluster.actors["buffer"].returned = Exit("done")
     assert (cluster.run().supervisor.outcome, len(cluster.rows)) == ("done", 1)

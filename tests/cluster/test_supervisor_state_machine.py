@@ -136,7 +136,8 @@ class SupervisedRun(RuleBasedStateMachine):
         started = self.cluster.decided(StartActor)
         restart_ids = [decision.spec.restart_id for decision in started if decision.role == "buffer"]
         names = [decision.spec.name for decision in started if decision.role == "generator"]
-        assert len(set(restart_ids)) == len(restart_ids) and len(set(names)) == len(names)
+        assert len(set(restart_ids)) == len(restart_ids)
+        assert len(set(names)) == len(names)
 
     @invariant()
     def at_most_one_engine_starts_on_a_node_with_shared_gpus(self):
@@ -154,7 +155,8 @@ class SupervisedRun(RuleBasedStateMachine):
     @invariant()
     def a_run_ends_only_for_a_reason(self):
         if self.cluster.supervisor.outcome is not None:
-            assert self.cluster.supervisor.outcome == "stopped" and self.stop_requested
+            assert self.cluster.supervisor.outcome == "stopped"
+            assert self.stop_requested
         elif "no restart left" in str(self.cluster.error):
             assert self.faults > self.cluster.config.recovery.max_restarts
         elif self.cluster.error is not None:
@@ -175,7 +177,8 @@ class SupervisedRun(RuleBasedStateMachine):
             return
         assert self.is_training()
         serving = [generator for generator in cluster.with_role("generator") if generator.state.ready]
-        assert serving and all(generator.buffer is cluster.actors["buffer"] for generator in serving)
+        assert serving
+        assert all(generator.buffer is cluster.actors["buffer"] for generator in serving)
         assert not any(generator.dead or generator.frozen or generator.returned for generator in serving)
         assert set(cluster.actors["learner"].receivers) == {generator.spec.name for generator in serving}
         assert self.wanted_count in (None, len(serving))

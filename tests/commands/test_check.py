@@ -33,9 +33,12 @@ def test_the_first_prompt_is_shown_as_the_model_will_see_it_and_nothing_is_writt
         env=dataset([{"prompt": "a\x1b[2Jb"}] * 4, holdout=0.25, system_prompt="Be brief."), eval={"tasks": 9}
     )
     status, out, _ = rlray("check", config)
-    assert status == 0 and "Tasks: 3 rows. Evaluation: 1 held-out tasks" in out and "rows.jsonl, row 1" in out
+    assert status == 0
+    assert "Tasks: 3 rows. Evaluation: 1 held-out tasks" in out
+    assert "rows.jsonl, row 1" in out
     assert "system\nBe brief.<|im_end|>\n<|im_start|>user\na\\x1b[2Jb<|im_end|>\n<|im_start|>assistant\n" in out
-    assert out.endswith("No problems found.\n") and not config.output.exists()
+    assert out.endswith("No problems found.\n")
+    assert not config.output.exists()
 
 
 def test_check_refuses_a_resume_with_other_rows(rlray, configure, dataset):
@@ -44,23 +47,32 @@ def test_check_refuses_a_resume_with_other_rows(rlray, configure, dataset):
         runner.run(runs.train(config))
     assert "resuming from step 1" in rlray("check", config)[1]
     status, _, err = rlray("check", configure(env=dataset(3)))
-    assert status == 2 and "The training data differs" in err
+    assert status == 2
+    assert "The training data differs" in err
 
 
 def test_a_servers_first_observation_is_shown(rlray, configure):
     status, out, _ = rlray("check", configure(env={"server": str(GAMES)}))
-    assert status == 0 and "<|im_start|>user\ntask " in out
+    assert status == 0
+    assert "<|im_start|>user\ntask " in out
 
 
 def test_a_long_row_and_a_missing_column_are_reported_together_with_file_and_row(rlray, configure, dataset):
     rows = [{"prompt": "a"}, {"prompt": "b"}, {"prompt": "c" * 600}]
     config = configure(env=dataset(rows) | {"reward": "gsm8k"})
     status, _, err = rlray("check", config)
-    assert status == 2 and "rows.jsonl, row 3: the prompt has 6" in err and "context holds 512" in err
-    assert "rows.jsonl, row 1: env.reward" in err and "answer" in err and "Traceback" not in err
+    assert status == 2
+    assert "rows.jsonl, row 3: the prompt has 6" in err
+    assert "context holds 512" in err
+    assert "rows.jsonl, row 1: env.reward" in err
+    assert "answer" in err
+    assert "Traceback" not in err
 
     status, out, err = rlray("check", configure(env=dataset(rows, skip_unplayable=True)))
-    assert status == 0 and "will be set aside" in err and "row 3" in err and out.endswith("read the warnings.\n")
+    assert status == 0
+    assert "will be set aside" in err
+    assert "row 3" in err
+    assert out.endswith("read the warnings.\n")
 
 
 @pytest.mark.parametrize(
@@ -76,7 +88,8 @@ def test_a_long_row_and_a_missing_column_are_reported_together_with_file_and_row
 )
 def test_check_refuses_a_setting_that_would_stop_the_run(rlray, configure, override, message):
     status, _, err = rlray("check", configure(), override)
-    assert status == 2 and message in err
+    assert status == 2
+    assert message in err
 
 
 def test_tasks_prints_only_the_rows_as_parsed(rlray, tmp_path):
@@ -97,7 +110,8 @@ def test_score_takes_the_users_function_and_names_a_bad_row(rlray, tmp_path):
     )
     (tmp_path / "a.jsonl").write_text('{"completion": "abc"}\n\n{"reply": "a"}\n')
     status, out, err = rlray("score", "a.jsonl", "--reward", "own.py:size")
-    assert (status, json.loads(out)) == (2, {"reward": 3, "odd": 1}) and "a.jsonl, row 3: there is no column" in err
+    assert (status, json.loads(out)) == (2, {"reward": 3, "odd": 1})
+    assert "a.jsonl, row 3: there is no column" in err
 
 
 @needs_data
@@ -106,4 +120,6 @@ def test_score_reproduces_every_gsm8k_label(rlray):
     status, out, _ = rlray("score", str(path), "--reward", "gsm8k")
     with path.open() as file:
         labels = [json.loads(line)["is_correct"] for line in file]
-    assert status == 0 and [json.loads(line)["correct"] for line in out.splitlines()] == labels and len(labels) == 2638
+    assert status == 0
+    assert [json.loads(line)["correct"] for line in out.splitlines()] == labels
+    assert len(labels) == 2638

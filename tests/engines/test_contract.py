@@ -92,7 +92,7 @@ def learner_logprobs(spec, model, prompt, completion, temperature=TEMPERATURE):
     segment = Segment()
     segment.add_context(prompt)
     segment.add_sampled(completion.token_ids, completion.logprobs, completion.versions)
-    (tree,) = learner.pack([Sample(segment, 1.0)], 1024)
+    tree = learner.tree([Sample(segment, 1.0)])
     return learner.logprobs(tree, temperature).tolist()
 
 

@@ -132,7 +132,8 @@ def test_logits_are_computed_only_where_a_token_is_trained_and_a_chunk_at_a_time
     kept = []
     learner.model.module.lm_head.register_forward_hook(lambda _, inputs, logits: rows.append(len(logits)))
     segments = [segment for episode in group.trajectories for segment in episode.segments]
-    (tree,) = learner.model.pack([model_module.Sample(segment, 1.0) for segment in segments], 4096)
+    (samples,) = learner.model.micro_batches([model_module.Sample(segment, 1.0) for segment in segments], 4096)
+    tree = learner.model.tree(samples)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         learner.model.logprobs(tree, 1.0)
     contexts = {tuple(s.token_ids[:i]) for s in segments for i, trained in enumerate(s.loss_mask) if trained}

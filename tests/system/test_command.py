@@ -111,7 +111,8 @@ def test_after_signals_the_same_command_ends_with_the_weights_of_an_unbroken_run
             continue
         os.killpg(run.process.pid, number)
         run.finish(status=1)
-        assert "Run the same command to resume" in run.output and "Traceback" not in run.output
+        assert "Run the same command to resume" in run.output
+        assert "Traceback" not in run.output
         assert (run.status()["state"], run.folder.checkpoints.all()[-1].step) == ("stopped", len(metrics(config)))
 
     gate.unlink()
@@ -140,13 +141,15 @@ def test_a_run_in_a_bucket_is_killed_and_resumed_on_another_number_of_ranks(
     gate.unlink()
     run = command(configure(**settings))
     run.finish()
-    assert re.search(r"Resuming from step [468]\n", run.output) and f"The model is in {bucket}/model" in run.output
+    assert re.search(r"Resuming from step [468]\n", run.output)
+    assert f"The model is in {bucket}/model" in run.output
 
     copy = configure(**settings | {"output": run.folder.root.fetch(run)})
     runs.assert_accounted(copy, rows=5)
     runs.assert_exact(copy)
     assert runs.weight_distance(copy.output / "model", copy.output / "snapshots/step-000012") == 0
-    assert len(list(copy.output.glob("checkpoints/*"))) == 2 and list(copy.output.glob("logs/ray/*"))
+    assert len(list(copy.output.glob("checkpoints/*"))) == 2
+    assert list(copy.output.glob("logs/ray/*"))
 
 
 @needs_linux
@@ -159,7 +162,8 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_intact(command, con
     config = configure(output=disk / "run", checkpoint={"every": 2, "keep": 1})
     run = command(config, prefix=[*UNSHARE, "--mount", "sh", "-c", script, disk])
     run.finish(status=1)
-    assert "The disk is full" in run.output and "Traceback" not in run.output
+    assert "The disk is full" in run.output
+    assert "Traceback" not in run.output
     assert os.listdir(tmp_path / "saved/checkpoints") == ["step-000002"]
     assert main(["export", str(tmp_path / "saved"), str(tmp_path / "exported")]) == 0
 
@@ -173,7 +177,8 @@ def test_a_broken_package_is_named_in_one_line_and_without_a_restart(command, co
     run = command(configure(), verb=verb, env=os.environ | {"PYTHONPATH": str(package.parent)})
     assert run.process.wait(300) == 2
     assert run.output.endswith(f"{package}/__init__.py gives RuntimeError: operator torchvision::nms does not exist\n")
-    assert "Traceback" not in run.output and "Warning" not in run.output
+    assert "Traceback" not in run.output
+    assert "Warning" not in run.output
 
 
 @pytest.mark.parametrize(

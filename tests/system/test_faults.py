@@ -99,7 +99,8 @@ def test_a_killed_vllm_generator_leaves_no_child_and_a_frozen_engine_is_replaced
     run.advance(4)
     speed_up()
     run.finish()
-    assert not running(core) and run.status()["restarts"] == 2
+    assert not running(core)
+    assert run.status()["restarts"] == 2
     runs.assert_accounted(config, rows=7)
     runs.assert_exact(config)
 
@@ -128,7 +129,8 @@ def test_going_from_one_generator_to_three_and_back_loses_nothing(start, configu
     run.advance(1)
     assert main(["scale", str(config.output), "3"]) == 0
     run.until(lambda: len({row["generator"] for row in episodes(config)}) == 3)
-    assert main(["status", str(config.output)]) == 0 and "generator-2" in capsys.readouterr().out
+    assert main(["status", str(config.output)]) == 0
+    assert "generator-2" in capsys.readouterr().out
     assert all(actor["node"] == "127.0.0.1" and actor["version"] > 0 for actor in run.actors("generator"))
     assert main(["scale", str(config.output), "1"]) == 0
     run.until(lambda: [actor["name"] for actor in run.actors("generator")] == ["generator-0"])
@@ -209,7 +211,8 @@ def test_a_broadcast_run_survives_a_frozen_generator_and_a_killed_rank(start, co
     run.finish()
     runs.assert_accounted(config, rows=7)
     runs.assert_exact(config)
-    assert run.status()["restarts"] == 2 and runs.metrics(config)[-1]["weight_transport"] == "broadcast"
+    assert run.status()["restarts"] == 2
+    assert runs.metrics(config)[-1]["weight_transport"] == "broadcast"
 
 
 def test_a_run_waits_for_an_autoscaler_only_as_long_as_it_was_told(start, configure):

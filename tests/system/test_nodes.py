@@ -166,7 +166,8 @@ def test_each_actor_gets_gpus_of_its_own_on_one_node(placed, layout, ranks, gene
 def test_nodes_are_chosen_by_type_and_label_and_fractions_share_a_gpu(placed):
     assert [actor["node"] for actor in placed["by type"]] == [HEAD, SECOND, FIRST, FIRST]
     _, learner, generator = placed["shared"]
-    assert (learner["node"], learner["gpus"]) == (generator["node"], generator["gpus"]) and learner["node"] == FIRST
+    assert (learner["node"], learner["gpus"]) == (generator["node"], generator["gpus"])
+    assert learner["node"] == FIRST
 
 
 @pytest.mark.slow
@@ -198,7 +199,8 @@ def test_a_relative_output_lasts_and_is_refused_where_the_learner_cannot_see_it(
     nodes.hosts[2].hide(nodes.home / "node-1")
     output = nodes.run(*command, cwd=project, status=1, RAY_AUTH_MODE="token")
     assert f"Run folder: {nodes.home}/node-1/runs/demo" in output
-    assert f"the learner's node {SECOND} does not see the driver's" in output and "exit code 2" in output
+    assert f"the learner's node {SECOND} does not see the driver's" in output
+    assert "exit code 2" in output
 
 
 @pytest.mark.slow
@@ -206,7 +208,8 @@ def test_the_users_code_is_imported_on_a_worker_before_any_weights_load(nodes, p
     (project.parent / "code/shares.py").write_text("import only_on_the_laptop")
     (project / "tiny/model.safetensors").write_text("Loading this would be another error.")
     output = submit(nodes, project, f"output={disk}/broken", status=2)
-    assert "No module named 'only_on_the_laptop'" in output and "Traceback" not in output
+    assert "No module named 'only_on_the_laptop'" in output
+    assert "Traceback" not in output
 
 
 @pytest.mark.slow
@@ -215,7 +218,8 @@ def test_a_smoke_check_from_an_attached_driver_reports_and_leaves_nothing(nodes,
     command = ["-m", "rlray", "check", "run.yaml", "--smoke", f"output={disk}/smoke", "sampling.max_tokens=200"]
     command += ["learner.workers=2", "weights.transport=collective", "cluster.secrets=[JUDGE_KEY, FLAVOUR]"]
     output = nodes.run(*command, cwd=project, attached=True, JUDGE_KEY=SECRET, FLAVOUR="plain")
-    assert "of 1600 sampled tokens" in output and float(re.search(r"Log-prob gap: (\S+)", output)[1]) < 1e-4
+    assert "of 1600 sampled tokens" in output
+    assert float(re.search(r"Log-prob gap: (\S+)", output)[1]) < 1e-4
     assert re.search(r"Weight update: [\d.]+ s on the learner, and up to [\d.]+ s on a generator \(broadcast", output)
     assert re.findall(r"(\S+) +host [\d.]+ GiB", output) == ["buffer", "learner", "learner-1", "generator-0"]
     assert [path for path in (disk / "smoke").rglob("*") if path.is_file()] == []
@@ -298,6 +302,7 @@ def assert_the_secret_is_recorded_nowhere(nodes, project, disk, output):
     script += "for part in ('jobs/', 'v0/actors?detail=1', 'v0/runtime_envs?detail=1'):\n"
     script += f"    print(requests.get('{DASHBOARD}/api/' + part, headers=headers).text)"
     records = nodes.run("-c", script, cwd=project)
-    assert "FLAVOUR" in records and SECRET not in records + output
+    assert "FLAVOUR" in records
+    assert SECRET not in records + output
     files = [path for path in [*nodes.home.rglob("*"), *disk.rglob("*")] if path.is_file()]
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []

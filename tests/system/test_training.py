@@ -86,9 +86,11 @@ def assert_trained_within_the_bound(config):
     assert max(row["staleness_max"] for row in steps) == staleness
     overlapped = any(spans_a_step(episode, step) for episode in recorded for step in steps)
     if staleness:
-        assert overlapped and any(len(versions(row)) > 1 for row in recorded)
+        assert overlapped
+        assert any(len(versions(row)) > 1 for row in recorded)
     else:
-        assert not overlapped and max(row["logprob_gap"] for row in steps) < 1e-4
+        assert not overlapped
+        assert max(row["logprob_gap"] for row in steps) < 1e-4
 
 
 def test_a_finished_run_is_shown_exported_and_evaluated_again(start, configure, dataset, tmp_path, capsys):

@@ -24,7 +24,8 @@ def test_each_epoch_is_another_shuffle_of_all_rows_with_new_seeds(dataset):
     ids = [task.id for task in stream]
     epochs = [ids[:20], ids[20:40], ids[40:]]
     assert all(sorted(map(int, epoch)) == list(range(20)) for epoch in epochs)
-    assert epochs[0] != epochs[1] and len({task.seed for task in stream}) == 60
+    assert epochs[0] != epochs[1]
+    assert len({task.seed for task in stream}) == 60
     assert [tasks_of(dataset(20)).task_at(index) for index in (41, 3)] == [stream[41], stream[3]]
     assert [tasks_of(dataset(20), seed=1).task_at(index).id for index in range(20)] != epochs[0]
     assert tasks.held_out(5) == []
@@ -34,7 +35,8 @@ def test_held_out_rows_are_never_trained_and_are_the_same_under_every_seed(datas
     tasks = tasks_of(dataset(20, holdout=0.25), seed=0)
     other = tasks_of(dataset(20, holdout=0.25), seed=1)
     held_out = {task.id for task in tasks.held_out(64)}
-    assert len(held_out) == 5 and held_out == {task.id for task in other.held_out(64)}
+    assert len(held_out) == 5
+    assert held_out == {task.id for task in other.held_out(64)}
     assert not held_out & {tasks.task_at(index).id for index in range(45)}
 
 
@@ -63,7 +65,8 @@ def test_all_orders_of_a_shuffle_are_about_equally_likely():
     for seed in range(600):
         order = tuple(shuffled(position, 3, seed) for position in range(3))
         orders[order] += 1
-    assert len(orders) == 6 and min(orders.values()) > 70
+    assert len(orders) == 6
+    assert min(orders.values()) > 70
 
 
 def test_the_order_and_the_fingerprint_are_those_that_checkpoints_were_saved_with(dataset):

@@ -84,10 +84,12 @@ async def test_a_mix_trains_resumes_and_has_metrics_for_each_environment(configu
         of_step = [episode for episode in recorded if episode["step"] == row["step"]]
         for name, count in {"rows": 8, "game": 4, "mine": 4}.items():
             rewards = [episode["reward"] for episode in of_step if episode["task_id"].startswith(name)]
-            assert len(rewards) == count and row[f"reward/{name}"] == pytest.approx(statistics.fmean(rewards))
+            assert len(rewards) == count
+            assert row[f"reward/{name}"] == pytest.approx(statistics.fmean(rewards))
         assert (row["reward/mine/turns"], row["reward/rows/ascii_share"]) == (2, row["reward/rows"])
     for row in metrics(config, "eval"):
-        assert row["tasks"] == 7 and {f"reward/{name}" for name in mix} <= row.keys()
+        assert row["tasks"] == 7
+        assert {f"reward/{name}" for name in mix} <= row.keys()
 
     def fingerprint(**weights):
         reordered = configure(env={"mix": dict(reversed(mix.items())), "weights": weights})
@@ -103,7 +105,8 @@ def test_every_file_of_a_mix_is_found_beside_the_config_and_shipped(load, tmp_pa
     monkeypatch.chdir(tmp_path)
     shipped = package.take(config)
     assert {name for name in package.files if not name.startswith("rlray/")} == FILES
-    assert str(tmp_path) not in str(shipped.to_dict()) and changed_meaning(config.to_dict(), shipped) == []
+    assert str(tmp_path) not in str(shipped.to_dict())
+    assert changed_meaning(config.to_dict(), shipped) == []
 
 
 def test_the_secrets_that_a_mix_names_go_to_the_actors(load, monkeypatch):
@@ -160,7 +163,8 @@ def test_check_shows_each_first_prompt_and_compares_resets(configure, dataset, t
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(configure(env={"mix": mix}).to_dict()))
     assert main(["check", str(tmp_path / "config.yaml")]) == 0
     out, errors = capsys.readouterr()
-    assert set(re.findall(r"first prompt of (\w+)", out)) == mix.keys() and "Say 0" in out
+    assert set(re.findall(r"first prompt of (\w+)", out)) == mix.keys()
+    assert "Say 0" in out
     assert dict(re.findall(r"env.mix.(\w+): .*(different first prompts|one task repeated)", errors)) == {
         "lucky": "different first prompts",
         "same": "one task repeated",
