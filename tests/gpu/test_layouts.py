@@ -50,6 +50,8 @@ def test_generators_sample_the_learners_weights_after_a_kill_and_a_resume(
         "env": dataset([{"prompt": f"question {index}", "gate": str(gate)} for index in range(7)]),
         "generators": {"engine": "vllm", "batching": {"max_size": 4}} | settings.get("generators", {}),
         "precision": {"dtype": "auto"},
+        # At this rate the replies would soon be all alike. Flat steps have no gap, and would hide a stale engine.
+        "loss": {"entropy": 0.3},
     }
     train = {"max_staleness": 0, "lr": 1e-2}
 
@@ -60,14 +62,15 @@ def test_generators_sample_the_learners_weights_after_a_kill_and_a_resume(
     run.finish()
     assert run.status()["restarts"] == 1
 
-    config = configure(**settings, train=train | {"steps": 14})
+    gate.touch()  # The resumed run then lasts until the learner has been told of its generator, and can broadcast.
+    config = configure(**settings, train=train | {"steps": 15})
     Threaded(config).finish()
 
     runs.assert_accounted(config, rows=7)
     metrics = runs.metrics(config)
     in_fp32 = not GPUS or 0 in (config.learner.gpus, config.generators.gpus)
-    assert max(row["logprob_gap"] or 0 for row in metrics) < (1e-3 if in_fp32 else 0.1)
-    assert (metrics[-2]["weight_transport"] == "broadcast") == (config.weights.transport == "collective")
+    assert max(row["logprob_gap"] for row in metrics) < (1e-3 if in_fp32 else 0.1)
+    assert (metrics[-1]["weight_transport"] == "broadcast") == (config.weights.transport == "collective")
     # The weights have moved far enough for a stale engine to have shown in the gap.
     token_ids = runs.episodes(config)[0]["segments"][0]["token_ids"]
     change = logprobs_under(config.output / "model", token_ids) - logprobs_under(config.model, token_ids)
