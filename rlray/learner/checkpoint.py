@@ -33,8 +33,8 @@ from rlray.models.spec import ModelSpec
 from rlray.store.checkpoints import Checkpoint, Checkpoints, Checksums, add_files
 from rlray.store.location import Location
 
-# PyTorch builds each file in host memory, in several copies, so a rank's moments are split into files of this size.
-MOMENT_FILE_BYTES = 2**30
+# PyTorch builds each file in host memory before it writes it, so a rank's moments are split into files of this size.
+MOMENT_FILE_BYTES = 2**28
 
 
 @dataclass
