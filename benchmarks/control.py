@@ -95,7 +95,6 @@ async def simulate_learner(
     """
     service = link_to(buffer.handle, config)
     folder = RunFolder(config.output)
-    folder.create()
     folder.begin_writing()
     await service.restore(None, False, folder.claim)
     await service.publish(WeightUpdate(PolicyVersion(0, 0), None), False)

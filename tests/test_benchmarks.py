@@ -1,6 +1,9 @@
 """Keeps the benchmarks working. Nothing here asserts on time."""
 
 import importlib
+import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,3 +27,15 @@ def test_each_rank_fetches_only_its_share_of_the_tokens_at_13_bytes_each():
         share = 13 / row["ranks"]
         # Rank 0 also gets the batch's summary.
         assert share <= row["rank_fetched_bytes"] < share + 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command", ["buffer --steps 2 --groups-per-step 4 --generators 2", "scaling --steps 2 --counts 1 2"]
+)
+def test_a_benchmark_of_the_control_plane_runs_to_its_end(command):
+    name, *arguments = command.split()
+    output = subprocess.check_output([sys.executable, "-m", f"benchmarks.{name}", *arguments], cwd=BENCHMARKS.parent)
+    first, second = json.loads(output.splitlines()[-1])["rows"]
+    assert first["trajectories_per_second"] > 0
+    assert second["trajectories_per_second"] > 0
