@@ -18,7 +18,7 @@ from rlray.cluster.links import BufferLink
 from rlray.cluster.messages import ActorSpec
 from rlray.cluster.ray_supervisor import RemoteActor
 from rlray.cluster.roles import BufferActor
-from rlray.learner.shares import EPISODES_PER_CALL
+from rlray.learner.shares import split_into_calls
 from rlray.store.run_folder import RunFolder
 from rlray.weights.update import PolicyVersion, WeightUpdate
 
@@ -129,8 +129,8 @@ async def _take_batch(service: BufferService, step: int) -> BatchSummary:
     episodes: list[tuple[int, int]] = []
     for group in batch.groups:
         episodes.extend((group.id, index) for index in range(len(group.trajectories)))
-    for start in range(0, len(episodes), EPISODES_PER_CALL):
-        await service.tokens(episodes[start : start + EPISODES_PER_CALL])
+    for episodes_of_call in split_into_calls(batch, episodes):
+        await service.tokens(episodes_of_call)
     return batch
 
 

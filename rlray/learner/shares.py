@@ -15,8 +15,8 @@ from rlray.data.packed import PackedGroup, TokenCounts, count_tokens, unpack_gro
 from rlray.data.trajectory import Group, Segment
 from rlray.learner.ranks import Ranks
 
-# A call's answer is copied on its way, and holds up the buffer meanwhile. 32 episodes of 32k tokens are 13 MiB.
-EPISODES_PER_CALL = 32
+# A call's answer is copied on its way, and holds up the buffer meanwhile. This many tokens are 3 MiB.
+TOKENS_PER_CALL = 2**18
 
 # Runs a call of the buffer to its end, and returns its result.
 Wait = Callable[[Coroutine[Any, Any, Any]], Any]
@@ -53,14 +53,29 @@ class BufferTokens:
         return self._batch.counts[group.id]
 
     def segments(self, episodes: Sequence[Episode]) -> Iterator[list[Segment]]:
-        for start in range(0, len(episodes), EPISODES_PER_CALL):
-            keys = [(episode.group.id, episode.index) for episode in episodes[start : start + EPISODES_PER_CALL]]
-            yield from map(unpack_segments, self._wait(self._buffer.tokens(keys)))
+        keys = [(episode.group.id, episode.index) for episode in episodes]
+        for keys_of_call in split_into_calls(self._batch, keys):
+            yield from map(unpack_segments, self._wait(self._buffer.tokens(keys_of_call)))
 
     def with_tokens(self, summary: Group) -> Group:
         """Returns a group's summary, whose rewards may have been changed, with its segments and messages added."""
         packed: PackedGroup = self._wait(self._buffer.group(summary.id))
         return unpack_group(dataclasses.replace(packed, summary=summary))
+
+
+def split_into_calls(batch: BatchSummary, keys: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
+    """Yields the episodes, each given as its group id and its index, in lists of about TOKENS_PER_CALL tokens."""
+    waiting = []
+    tokens = 0
+    for group_id, index in keys:
+        waiting.append((group_id, index))
+        tokens += batch.counts[group_id].total[index]
+        if tokens >= TOKENS_PER_CALL:
+            yield waiting
+            waiting = []
+            tokens = 0
+    if waiting:
+        yield waiting
 
 
 def load_share(

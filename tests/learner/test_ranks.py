@@ -15,13 +15,15 @@ from transformers import Gemma2Config, Qwen3MoeConfig
 
 from rlray import Config, UserError
 from rlray.algorithms.aggregation import Episode
+from rlray.buffer.messages import BatchSummary
 from rlray.config import PRESETS, LoraConfig
+from rlray.data.packed import TokenCounts
 from rlray.data.trajectory import Group
 from rlray.learner.learner import Learner
 from rlray.learner.model_files import check_same_model
 from rlray.learner.packing import Sample, pack
 from rlray.learner.ranks import Ranks
-from rlray.learner.shares import LocalTokens, divide, load_share
+from rlray.learner.shares import LocalTokens, divide, load_share, split_into_calls
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
@@ -264,6 +266,15 @@ def test_one_group_is_spread_over_more_ranks_than_there_are_groups(size, expecte
     group = Group("task", 0, [chain([10 + index] * 20, [-1.0] * 20) for index in range(size)])
     episodes = [Episode(group, index) for index in range(size)]
     assert [len(share) for share in divide(episodes, LocalTokens(), 4, shares_prefixes)] == expected
+
+
+@pytest.mark.parametrize(("length", "expected"), [(2000, [80]), (2**13, [32, 32, 16]), (2**21, [1] * 80)])
+def test_a_call_for_tokens_is_bounded_by_its_tokens_and_not_by_its_episodes(length, expected):
+    batch = BatchSummary(1, [], {7: TokenCounts(0, [length] * 80, [length] * 80)})
+    keys = [(7, index) for index in range(80)]
+    calls = list(split_into_calls(batch, keys))
+    assert [len(call) for call in calls] == expected
+    assert [key for call in calls for key in call] == keys
 
 
 def on_simulated_ranks(function, values):
