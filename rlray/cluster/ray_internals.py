@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import ray
-from ray._private import ray_constants, services, state, worker
+from ray._private import parameter, ray_constants, services, state, worker
 from ray._private.authentication import authentication_utils
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.job_submission import JobSubmissionClient
@@ -45,7 +45,10 @@ def init_on_loopback(temp_folder: Path, metrics_port: int | None, **options: Any
     Ray's daemons get sessions of their own. So they outlast a signal to our process group, which leaves time for a
     checkpoint.
     """
-    with _replaced(services, "ConsolePopen", partial(subprocess.Popen, start_new_session=True)):
+    own_session = partial(subprocess.Popen, start_new_session=True)
+    # `ray.init` gives its dashboard agent a fixed port. If another Ray has that, the dashboard can show no logs.
+    any_agent_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
+    with _replaced(services, "ConsolePopen", own_session), _replaced(parameter, "RayParams", any_agent_port):
         return ray.init(
             address="local",
             _node_ip_address="127.0.0.1",

@@ -1,5 +1,6 @@
 """Whole runs on real Ray, with real engines and a real OpenEnv server."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -30,8 +31,18 @@ def game_settings(games, engine, count, staleness):
     }
 
 
+@pytest.fixture
+def agent_port_taken():
+    """Holds the default port of Ray's dashboard agent, as another Ray on the machine would."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Another Ray has it already.
+            stack.enter_context(socket.create_server(("127.0.0.1", 52365)))
+        yield
+
+
 @needs_vllm
 @pytest.mark.slow
+@pytest.mark.usefixtures("agent_port_taken")
 def test_a_vllm_run_is_exact_and_shows_in_the_dashboard_and_in_prometheus(command, configure, games, tmp_path):
     with scraping.prometheus(tmp_path / "prometheus") as prometheus:
         config = configure(**game_settings(games, "vllm", 1, 2), monitor={"prometheus_port": prometheus.target})
