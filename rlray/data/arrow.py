@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlray.data.history import History
-from rlray.data.packed import PackedGroup, unpack_segments
+from rlray.data.packed import PackedGroup, chunks_of_tokens, unpack_segments
 from rlray.data.trajectory import TOKEN_COLUMNS, Advantage, Advantages, Group, Segment, Trajectory, Turn, by_turn
 
 # Rows are converted and compressed about this many tokens at a time, so that a batch is never in memory twice.
@@ -123,17 +123,11 @@ def to_table(rows: Iterable[dict[str, Any]]) -> pa.Table:
 
 def to_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
     """Yields the rows as tables of about TABLE_TOKENS tokens each."""
-    waiting = []
-    tokens = 0
-    for row in rows:
-        waiting.append(row)
-        tokens += sum(len(segment["token_ids"]) for segment in row["segments"])
-        if tokens >= TABLE_TOKENS:
-            yield to_table(waiting)
-            waiting = []
-            tokens = 0
-    if waiting:
-        yield to_table(waiting)
+
+    def tokens_of(row: dict[str, Any]) -> int:
+        return sum(len(segment["token_ids"]) for segment in row["segments"])
+
+    return map(to_table, chunks_of_tokens(rows, tokens_of, TABLE_TOKENS))
 
 
 def to_parquet(tables: Iterable[pa.Table]) -> bytes:

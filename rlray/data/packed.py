@@ -4,13 +4,16 @@ The buffer can then give each learner rank the tokens of its own episodes withou
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
 from rlray.data.history import History
 from rlray.data.trajectory import TOKEN_COLUMNS, Group, Segment
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,21 @@ def count_tokens(group: Group) -> TokenCounts:
         distinct.append(length - repeated)
         total.append(length)
     return TokenCounts(min(overlaps, default=0), distinct, total)
+
+
+def chunks_of_tokens(items: Iterable[T], tokens_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Yields the items in order, in lists that each end with the item that brings their tokens to `limit`."""
+    waiting = []
+    tokens = 0
+    for item in items:
+        waiting.append(item)
+        tokens += tokens_of(item)
+        if tokens >= limit:
+            yield waiting
+            waiting = []
+            tokens = 0
+    if waiting:
+        yield waiting
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:

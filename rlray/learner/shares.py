@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from rlray.algorithms.aggregation import Episode
 from rlray.buffer.messages import BatchSummary
 from rlray.buffer.service import BufferService
-from rlray.data.packed import PackedGroup, TokenCounts, count_tokens, unpack_group, unpack_segments
+from rlray.data.packed import PackedGroup, TokenCounts, chunks_of_tokens, count_tokens, unpack_group, unpack_segments
 from rlray.data.trajectory import Group, Segment
 from rlray.learner.ranks import Ranks
 
@@ -65,17 +65,12 @@ class BufferTokens:
 
 def split_into_calls(batch: BatchSummary, keys: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
     """Yields the episodes, each given as its group id and its index, in lists of about TOKENS_PER_CALL tokens."""
-    waiting = []
-    tokens = 0
-    for group_id, index in keys:
-        waiting.append((group_id, index))
-        tokens += batch.counts[group_id].total[index]
-        if tokens >= TOKENS_PER_CALL:
-            yield waiting
-            waiting = []
-            tokens = 0
-    if waiting:
-        yield waiting
+
+    def tokens_of(key: tuple[int, int]) -> int:
+        group_id, index = key
+        return batch.counts[group_id].total[index]
+
+    return chunks_of_tokens(keys, tokens_of, TOKENS_PER_CALL)
 
 
 def load_share(
