@@ -29,7 +29,7 @@ def send_weights(learner: Learner, sender: Sender, version: PolicyVersion, lasti
     def gather(name: str) -> Tensor:
         return learner.full_tensor(ranks.broadcast(name))
 
-    sent = sender.send(version, learner.weights(gather), lasting)
+    sent = sender.send(version, learner.weights(gather).stage(), lasting)
     ranks.broadcast(None)
     return sent
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from rlray.errors import DisconnectedError
 from rlray.host import environment
-from rlray.weights.buckets import Bucket, Layout, Weights, empty_bucket
+from rlray.weights.buckets import Bucket, Layout, StagedWeights, empty_bucket
 from rlray.weights.rendezvous import Address, Rendezvous, interface_variables, join
 from rlray.weights.update import PolicyVersion, Receiver, Sender, Sent, WeightUpdate
 
@@ -108,7 +108,7 @@ class BroadcastSender:
         self._only_holders: set[str] | None = None
         """The only generators that can load the last version. None if it is in the object store, where all can."""
 
-    def send(self, version: PolicyVersion, weights: Weights, lasting: bool) -> Sent:
+    def send(self, version: PolicyVersion, weights: StagedWeights, lasting: bool) -> Sent:
         reached: set[str] = set()
         is_resend = self._last_info is not None and self._last_info.version == version
         if not is_resend:
@@ -132,7 +132,7 @@ class BroadcastSender:
             return False
         return bool(self._receivers.names() - self._only_holders)
 
-    def _broadcast(self, version: PolicyVersion, weights: Weights) -> set[str]:
+    def _broadcast(self, version: PolicyVersion, weights: StagedWeights) -> set[str]:
         """Returns the generators that received the version. Any failure is a RuntimeError."""
         deadline = time.monotonic() + self._timeout
 

@@ -84,6 +84,36 @@ class Weights:
                 view.copy_(self._gather(name).detach())
             yield bucket
 
+    def stage(self) -> "StagedWeights":
+        """Copies all weights to host memory, from where they can be sent while training goes on."""
+        from_gpu = torch.cuda.is_available()
+        buckets = []
+        for layout in self.layouts:
+            # A GPU fills pinned memory several times as fast, and torch keeps it for the next version.
+            data = torch.empty(layout.size, dtype=torch.uint8, pin_memory=from_gpu)
+            ends = [*(entry.offset for entry in layout.entries[1:]), layout.size]
+            bucket = Bucket(layout.entries, data.numpy())
+            for (name, view), entry, end in zip(bucket.tensors(), layout.entries, ends, strict=True):
+                view.copy_(self._gather(name).detach())
+                data[entry.offset + view.nbytes : end] = 0
+            buckets.append(bucket)
+        return StagedWeights(buckets)
+
+
+class StagedWeights:
+    """A copy of a weight version in host memory, as a transport takes it."""
+
+    def __init__(self, buckets: list[Bucket]) -> None:
+        self._buckets = buckets
+        self.layouts = [Layout(bucket.entries, bucket.data.nbytes) for bucket in buckets]
+        self.size = sum(layout.size for layout in self.layouts)
+        """The bytes in all buckets."""
+
+    def buckets(self, device: str = "cpu") -> Iterator[Bucket]:
+        """Yields the buckets. A GPU gets a copy of one at a time."""
+        for bucket in self._buckets:
+            yield bucket if device == "cpu" else Bucket(bucket.entries, bucket.flat.to(device))
+
 
 def _plan_layouts(tensors: Mapping[str, torch.Tensor], float_dtype: torch.dtype, max_bytes: int) -> list[Layout]:
     """Assigns the tensors to buckets, in order. A tensor of more than `max_bytes` gets a bucket of its own."""

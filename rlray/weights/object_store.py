@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlray.errors import WeightsError
-from rlray.weights.buckets import Bucket, Weights
+from rlray.weights.buckets import Bucket, StagedWeights
 from rlray.weights.update import PolicyVersion, Sent, WeightRefs, WeightUpdate
 
 # A delta has to save this share, or it is not worth patching.
@@ -88,7 +88,7 @@ class StoreSender:
         self._deltas = deltas
         self._last: tuple[PolicyVersion, list[Bucket]] | None = None
 
-    def send(self, version: PolicyVersion, weights: Weights, lasting: bool) -> Sent:
+    def send(self, version: PolicyVersion, weights: StagedWeights, lasting: bool) -> Sent:
         use_deltas = self._deltas and self._store.spans_nodes()
         base = None
         base_buckets: list[Bucket] = []

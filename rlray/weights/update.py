@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from rlray.weights.buckets import Bucket, Weights
+    from rlray.weights.buckets import Bucket, StagedWeights
 
 
 class PolicyVersion(NamedTuple):
@@ -49,6 +49,8 @@ class WeightUpdate:
     refs: Any
     """What the Sender returned for its Receiver. None stands for the model's own files, which an engine starts with."""
     probe: Probe | None = None
+    checksums: dict[str, int] | None = None
+    """The learner's checksum of each tensor, by its name."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Sent(NamedTuple):
 class Sender(Protocol):
     """The learner's end of a weight transport."""
 
-    def send(self, version: PolicyVersion, weights: "Weights", lasting: bool) -> Sent:
+    def send(self, version: PolicyVersion, weights: "StagedWeights", lasting: bool) -> Sent:
         """Makes a version's weights available to the generators.
 
         With `lasting`, the refs also serve generators that join later, for as long as somebody holds them.
