@@ -9,7 +9,7 @@ from rlray.learner.packing import Tree
 from rlray.models.forward import Attend, causal_attention, grouped_attention
 
 # Smaller blocks skip more masked pairs, but each keeps its own copy of its ancestors' keys for the backward pass.
-MIN_BLOCK = 128
+MIN_BLOCK = {"cpu": 64, "cuda": 128}
 MAX_BLOCKS = 8
 
 
@@ -25,7 +25,9 @@ def tree_attention(tree: Tree, device: torch.device) -> Attend:
         return causal_attention
     ends = tree.ends.to(device)
     nodes = torch.arange(size, device=device)
-    block_size = max(MIN_BLOCK, math.ceil(size / MAX_BLOCKS))
+    # Limiting the blocks along the deepest path bounds the copies. A GPU also needs few kernels, so few blocks in all.
+    length = int(tree.positions.max()) + 1 if device.type == "cpu" else size
+    block_size = max(MIN_BLOCK[device.type], math.ceil(length / MAX_BLOCKS))
     visible = []
     masks = []  # Each is [the block's nodes, its visible nodes].
     for block in nodes.split(block_size):

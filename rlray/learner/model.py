@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import random
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +14,12 @@ from transformers import PreTrainedModel
 from rlray.data.trajectory import Segment
 from rlray.learner import sharding
 from rlray.learner.attention import tree_attention
+from rlray.learner.head import Entropy, score_tokens
 from rlray.learner.packing import Sample, Tree, build_tree, micro_batches, pack
 from rlray.models import adapter
-from rlray.models.forward import adopt_custom_attention, hidden_states, set_head_precision, token_logprobs
+from rlray.models.forward import adopt_custom_attention, head_operand, hidden_states, set_head_precision
 from rlray.models.spec import ModelSpec, layers
 from rlray.store.location import Location
-
-# Logits in one chunk: 256 MiB in fp32.
-CHUNK_LOGITS = 2**26
-Entropy = Literal["skip", "measure", "train"]
 
 
 class _Root(nn.Module):
@@ -56,6 +52,7 @@ class PolicyModel:
             folder = saved_model.fetch(owner=saved_model) if saved_model else spec.folder
             self.module = _trainable(dataclasses.replace(spec, folder=folder)).to(spec.device)
             self._root = _Root(self.module)
+            _use_sparse_lookup_gradient(self.module)
         if recompute:
             # Transformers' own switch works only in training mode, which would turn dropout on.
             for layer in layers(self.module):
@@ -110,47 +107,20 @@ class PolicyModel:
         # Siblings' first tokens are predicted by the same node, whose logits are computed once.
         nodes, rows = tree.trained["nodes"].to(device).unique(return_inverse=True)
         targets = tree.trained["token_ids"].to(device)
-        with torch.autocast(device.type, self.spec.dtype, enabled=self.spec.dtype != torch.float32):
-            if as_tree:
-                attend = tree_attention(tree, device)
-                states = hidden_states(self.module, token_ids, tree.positions.to(device), attend)[nodes]
-                head = self.module.get_output_embeddings()
-            else:  # The model's own forward pass, with whatever it does to attention and logits.
+        autocast = torch.autocast(device.type, self.spec.dtype, enabled=self.spec.dtype != torch.float32)
+        if not as_tree:  # The model's own forward pass, with whatever it does to attention and logits.
+            with autocast:
                 logits = self.module(input_ids=token_ids[None], use_cache=False, logits_to_keep=nodes).logits[0]
-                states = logits if len(logits) == len(nodes) else logits[nodes]
-                head = nn.Identity()
-            return self._score_in_chunks(head, states, rows, targets, temperature, entropy)
+            logits = logits if len(logits) == len(nodes) else logits[nodes]
+            return score_tokens(logits, None, None, rows, targets, temperature, entropy)
 
-    def _score_in_chunks(
-        self, head: nn.Module, states: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: Entropy
-    ) -> Tensor:
-        """Scores `targets[i]` after `states[rows[i]]`, with only one chunk's logits alive at a time."""
-
-        def score(chunk: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-            logprobs = token_logprobs(head(chunk), temperature)  # [chunk, vocabulary]
-            picked = logprobs[rows, targets]
-            if entropy == "skip":
-                return torch.stack([picked, torch.zeros_like(picked)])
-            if entropy == "measure":
-                logprobs = logprobs.detach()
-            entropies = -(logprobs.exp() * logprobs).sum(-1)
-            return torch.stack([picked, entropies[rows]])
-
-        size = max(1, CHUNK_LOGITS // self.spec.vocab_size)
-        # The backward pass starts with the last chunk, which therefore is not recomputed. So the short one comes first.
-        shortfall = -len(states) % size
-        chunks = states.tensor_split(list(range(size - shortfall, len(states), size)))
-        scores = states.new_zeros(2, len(targets), dtype=torch.float32)
-        start = 0
-        for chunk in chunks:
-            in_chunk = (start <= rows) & (rows < start + len(chunk))
-            arguments = (chunk, rows[in_chunk] - start, targets[in_chunk])
-            if chunk is chunks[-1]:
-                scores[:, in_chunk] = score(*arguments)
-            else:
-                scores[:, in_chunk] = checkpoint(score, *arguments, use_reentrant=False)
-            start += len(chunk)
-        return scores
+        with autocast:
+            hidden = hidden_states(self.module, token_ids, tree.positions.to(device), tree_attention(tree, device))
+        head = self.module.get_output_embeddings()
+        states = head_operand(hidden[nodes], self.spec)
+        weight = head_operand(head.weight, self.spec)
+        bias = None if head.bias is None else head_operand(head.bias, self.spec)
+        return score_tokens(states, weight, bias, rows, targets, temperature, entropy)
 
     @torch.no_grad()
     def _self_check(self) -> bool:
@@ -171,6 +141,17 @@ def _trainable(spec: ModelSpec, empty: bool = False) -> PreTrainedModel:
     dtype = spec.dtype if spec.lora.rank else torch.float32
     module = spec.skeleton(dtype) if empty else dataclasses.replace(spec, device="cpu").load(dtype)
     return adapter.attach(module, spec) if spec.lora.rank else module
+
+
+def _use_sparse_lookup_gradient(module: PreTrainedModel) -> None:
+    """Makes a tied embedding add only the rows that a pass looked up to the head's gradient, which stays dense.
+
+    On a CPU, filling and adding a second dense gradient is a large part of a small pass.
+    """
+    embedding = module.get_input_embeddings()
+    is_tied = isinstance(embedding, nn.Embedding) and embedding.weight is module.get_output_embeddings().weight
+    if is_tied and module.device.type == "cpu":
+        embedding.sparse = True
 
 
 def _fully_trained(token_ids: list[int]) -> Sample:

@@ -116,20 +116,22 @@ def _local_layer_types(spec: ModelSpec) -> set[str]:
     return layer_types - {"full_attention", "global"}
 
 
+def head_operand(tensor: Tensor, spec: ModelSpec) -> Tensor:
+    """Converts the LM head's input, weight or bias to the dtype that the head multiplies in."""
+    # Rounding first makes the learner's fp32 master weights give what an engine's bf16 copy gives.
+    return tensor.to(spec.dtype).to(spec.head_dtype)
+
+
 def set_head_precision(model: PreTrainedModel, spec: ModelSpec) -> None:
     """Makes the model's LM head multiply in `spec.head_dtype`, regardless of its weights' dtype and of autocast."""
     if spec.head_dtype == spec.dtype:
         return
     head = model.get_output_embeddings()
 
-    def rounded(tensor: Tensor) -> Tensor:
-        # Rounding first makes the learner's fp32 master weights give what an engine's bf16 copy gives.
-        return tensor.to(spec.dtype).float()
-
     def forward(hidden: Tensor) -> Tensor:
-        bias = None if head.bias is None else rounded(head.bias)
+        bias = None if head.bias is None else head_operand(head.bias, spec)
         with torch.autocast(hidden.device.type, enabled=False):
-            return torch.nn.functional.linear(rounded(hidden), rounded(head.weight), bias)
+            return torch.nn.functional.linear(head_operand(hidden, spec), head_operand(head.weight, spec), bias)
 
     head.forward = forward
     if spec.device == "cuda":  # TF32 holds bf16 values exactly, and runs on the tensor cores.

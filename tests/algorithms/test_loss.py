@@ -13,7 +13,7 @@ from rlray.algorithms.loss import Loss, summarise
 from rlray.commands.smoke import smoke_config
 from rlray.config import PRESETS, LossConfig
 from rlray.data.trajectory import Group
-from rlray.learner import model as model_module
+from rlray.learner import head
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 from tests import tiny as t
@@ -226,7 +226,7 @@ def test_entropy_is_computed_a_chunk_at_a_time_and_has_a_gradient_only_as_a_bonu
     found = []
     learner = Learner(configure(loss={"entropy": weight}), t.spec_of(tiny))
     for rows in (1000, 5):
-        monkeypatch.setattr(model_module, "CHUNK_LOGITS", rows * t.VOCAB)
+        monkeypatch.setattr(head, "CHUNK_LOGITS", rows * t.VOCAB)
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x, kept=kept: kept.append(x) or x, lambda x: x):
             metrics = learner.backward([group], [[1e-30] * 4])

@@ -7,13 +7,15 @@ import psutil
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import linear
 from transformers import LlamaConfig
 
 from rlray.config import PRESETS
 from rlray.data.trajectory import Group
 from rlray.learner import attention as tree_attention
-from rlray.learner import model as model_module
+from rlray.learner import head
 from rlray.learner.learner import Learner
+from rlray.learner.packing import Sample
 from rlray.models.spec import ModelSpec
 from tests import tiny as t
 from tests.architectures import ARCHITECTURES
@@ -84,9 +86,9 @@ def test_the_gradient_of_each_preset_does_not_depend_on_the_micro_batch_size(con
 
 @pytest.mark.parametrize("block", [1, 7, 128])
 def test_the_gradient_does_not_depend_on_attention_blocks_or_logit_chunks(configure, tiny, monkeypatch, block):
-    monkeypatch.setattr(tree_attention, "MIN_BLOCK", block)
+    monkeypatch.setattr(tree_attention, "MIN_BLOCK", {"cpu": block, "cuda": block})
     monkeypatch.setattr(tree_attention, "MAX_BLOCKS", 200)
-    monkeypatch.setattr(model_module, "CHUNK_LOGITS", block * t.VOCAB)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", block * t.VOCAB)
     compare(configure(), tiny, prompt=200)
 
 
@@ -125,14 +127,14 @@ def test_a_model_that_cannot_do_tree_attention_falls_back_with_a_notice(
 
 
 def test_logits_are_computed_only_where_a_token_is_trained_and_a_chunk_at_a_time(configure, tiny, monkeypatch):
-    monkeypatch.setattr(model_module, "CHUNK_LOGITS", 10 * t.VOCAB)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 10 * t.VOCAB)
     learner = Learner(configure(), t.spec_of(tiny))
     group = make_group(0, [1, 0, 2, 3])
     rows = []
     kept = []
-    learner.model.module.lm_head.register_forward_hook(lambda _, inputs, logits: rows.append(len(logits)))
+    monkeypatch.setattr(head, "linear", lambda states, *weights: rows.append(len(states)) or linear(states, *weights))
     segments = [segment for episode in group.trajectories for segment in episode.segments]
-    (samples,) = learner.model.micro_batches([model_module.Sample(segment, 1.0) for segment in segments], 4096)
+    (samples,) = learner.model.micro_batches([Sample(segment, 1.0) for segment in segments], 4096)
     tree = learner.model.tree(samples)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         learner.model.logprobs(tree, 1.0)
@@ -144,7 +146,7 @@ def test_logits_are_computed_only_where_a_token_is_trained_and_a_chunk_at_a_time
 
 def test_8192_tokens_take_far_less_memory_than_one_copy_of_their_logits(configure, tmp_path, monkeypatch):
     """A vocabulary of 151,936 and the chunks, both at a quarter of their size to save time."""
-    monkeypatch.setattr(model_module, "CHUNK_LOGITS", model_module.CHUNK_LOGITS // 4)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", head.CHUNK_LOGITS // 4)
     vocab = 151_936 // 4
     sizes = {"vocab_size": vocab, "hidden_size": 8, "head_dim": 4, "intermediate_size": 8, "num_hidden_layers": 1}
     folder = t.make_model(tmp_path / "model", LlamaConfig(**t.SIZES | sizes, tie_word_embeddings=True))
