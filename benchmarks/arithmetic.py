@@ -21,6 +21,7 @@ import torch
 from benchmarks.common import publish
 from benchmarks.workload import advantages_of, config_of, parser_of, random_group
 from rlray.learner.learner import Learner
+from rlray.models.device import keep_freed_memory
 from rlray.models.spec import ModelSpec
 
 # The sizes of the square matrices whose product gives the machine's best rate.
@@ -84,6 +85,7 @@ def main() -> None:
         settings["micro_batch_tokens"] = args.micro_batch_tokens
     config = config_of(args.model, learner=settings)
     spec = ModelSpec.from_config(config)
+    keep_freed_memory()  # As a learner's actor does.
     learner = Learner(config, spec)
 
     shape = (args.group_size, args.prompt, args.reply)

@@ -2,7 +2,7 @@
 
 from rlray.config import Config
 from rlray.learner.ranks import Ranks
-from rlray.models.device import keep_to_share, own_device
+from rlray.models.device import keep_freed_memory, keep_to_share, own_device
 from rlray.weights.broadcast import BroadcastSender, Receivers
 from rlray.weights.object_store import ObjectStore, StoreSender
 from rlray.weights.rendezvous import Address, Rendezvous
@@ -12,6 +12,7 @@ from rlray.weights.update import Sender
 def join_ranks(config: Config, rank: int, host: str, rendezvous: Rendezvous | Address | None, gpus: float) -> Ranks:
     """Waits for all ranks to connect. A single rank has no rendezvous."""
     keep_to_share(gpus)
+    keep_freed_memory()
     if rendezvous is None:
         return Ranks()
     # The supervisor enforces the deadlines. A rank waits for rank 0 as long as rank 0 may wait for anything else.

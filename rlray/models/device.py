@@ -1,8 +1,10 @@
-"""The hardware that this process computes on: its device, its share of a GPU, and its CPU threads."""
+"""The hardware that this process computes on: its device, its share of a GPU, its memory and its CPU threads."""
 
+import ctypes
 import functools
 import logging
 import os
+import platform
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -19,6 +21,10 @@ INTERVAL = 0.1
 LONGEST_USEFUL_INTERVAL = 50 * INTERVAL
 # A core counts as idle below this load. More is enough to hold one of our threads up, and all wait for the slowest.
 IDLE_LOAD = 0.35
+# The numbers of mallopt's parameters, from glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_TOP_PAD = -2
+M_MMAP_THRESHOLD = -3
 
 
 def own_device() -> str:
@@ -42,6 +48,20 @@ def keep_to_share(gpus: float) -> None:
         logger.warning("Ray has GPUs, but torch %s cannot use them: this runs on the CPU.", torch.__version__)
     elif 0 < gpus < 1:
         torch.cuda.set_per_process_memory_fraction(float(gpus))
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc keep freed blocks of up to 32 MiB for reuse, if this process computes on the CPU.
+
+    By default it returns a pass's activations to the kernel, and the next pass takes a page fault for each page.
+    """
+    if own_device() != "cpu" or platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # The most that glibc documents.
+    mallopt(M_TRIM_THRESHOLD, -1)  # Never.
+    # Threads other than the main one allocate from heaps of 64 MiB. An empty heap is kept only as this padding.
+    mallopt(M_TOP_PAD, 64 * 2**20)
 
 
 @functools.cache

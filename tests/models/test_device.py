@@ -1,5 +1,8 @@
 """Borrowing idle cores, on a simulated machine that has 8 cores and its own clock."""
 
+import platform
+import subprocess
+import sys
 import types
 
 import pytest
@@ -76,3 +79,30 @@ def test_the_thread_count_is_adjusted_in_the_forward_and_the_backward_pass(machi
 def test_no_cores_are_borrowed_on_a_gpu_or_with_a_set_number_of_cpus():
     assert device.idle_cores("cuda", None) is None
     assert device.idle_cores("cpu", 2) is None
+
+
+SECOND_PASS_FAULTS = """
+import resource, threading
+from rlray.models import device
+
+def two_passes():
+    for _ in range(2):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        blocks = [b"x" * 2**20 for _ in range(200)]
+        del blocks
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+
+device.own_device = lambda: "cpu"
+device.keep_freed_memory()
+two_passes()
+threading.Thread(target=two_passes).start()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's.")
+def test_freed_memory_is_reused_without_page_faults_on_any_thread():
+    """The settings cannot be undone, so they are made in another process. A pass touches 51,200 pages."""
+    output = subprocess.check_output([sys.executable, "-c", SECOND_PASS_FAULTS], text=True, timeout=120)
+    main_thread, other_thread = map(int, output.split())
+    assert main_thread < 1000
+    assert other_thread < 1000
