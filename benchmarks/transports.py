@@ -3,7 +3,8 @@
     python -m benchmarks.transports [--model NAME] [--lr 1e-6] [--steps 4]
 
 An AdamW step on random tokens comes before each update. The results are medians, without the first update.
-`send_seconds` block the learner. `receive_seconds` follow it, until the generator has read every byte once.
+`stage_seconds` copy the weights to host memory, and `send_seconds` hand that copy to the transport. `receive_seconds`
+follow, until the generator has read every byte once.
 Both ends are on this machine, so no network is timed. The broadcast uses NCCL if there are two GPUs, else gloo.
 """
 
@@ -24,6 +25,7 @@ from benchmarks.workload import advantages_of, config_of, parser_of, random_grou
 from rlray import Config
 from rlray.cluster.links import GeneratorLinks, RayObjects
 from rlray.cluster.local import private_ray
+from rlray.generator.build import gpu_staging_limit
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.weights.broadcast import BroadcastInfo, BroadcastReceiver, BroadcastSender
@@ -50,9 +52,10 @@ def checksum(buckets: Iterable[Bucket]) -> list[int]:
 class ReceivingActor:
     """Stands in for a generator's actor, with a receiver for each transport and no engine."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, config: Config, device: str) -> None:
         store = RayObjects()
-        self._broadcast = BroadcastReceiver("generator", StoreReceiver(store, deltas=False), HOST, device)
+        gpu_limit = gpu_staging_limit(config)
+        self._broadcast = BroadcastReceiver("generator", StoreReceiver(store, deltas=False), HOST, device, gpu_limit)
         self._receivers: dict[str, Receiver] = {
             "full": StoreReceiver(store, deltas=False),
             "delta": StoreReceiver(store, deltas=True),
@@ -85,6 +88,7 @@ class Transfer(NamedTuple):
 
     went_as: str
     mb: float
+    stage_seconds: float
     send_seconds: float
     receive_seconds: float
 
@@ -101,13 +105,15 @@ def spread_between_roundings(learner: Learner) -> None:
 
 
 def transfer(route: Route, version: PolicyVersion, receiver: Any) -> Transfer:
+    staging_began = time.perf_counter()
+    staged = route.weights.stage()
     began = time.perf_counter()
-    sent = route.sender.send(version, route.weights, lasting=False)
+    sent = route.sender.send(version, staged, lasting=False)
     sent_at = time.perf_counter()
     received = ray.get(receiver.receive.remote(route.transport, WeightUpdate(version, sent.refs)))
     received_at = time.perf_counter()
     assert received == checksum(route.weights.buckets()), f"{route.name} changed the weights"
-    return Transfer(sent.transport, sent.size / 1e6, sent_at - began, received_at - sent_at)
+    return Transfer(sent.transport, sent.size / 1e6, began - staging_began, sent_at - began, received_at - sent_at)
 
 
 def measure(learner: Learner, routes: list[Route], receiver: Any, steps: int) -> list[dict[str, Any]]:
@@ -125,6 +131,7 @@ def summary(name: str, transfers: list[Transfer]) -> dict[str, Any]:
         "transport": name,
         "went_as": ", ".join(sorted({each.went_as for each in transfers})),
         "mb": round(statistics.median(each.mb for each in transfers), 3),
+        "stage_seconds": round(statistics.median(each.stage_seconds for each in transfers), 3),
         "send_seconds": round(statistics.median(each.send_seconds for each in transfers), 3),
         "receive_seconds": round(statistics.median(each.receive_seconds for each in transfers), 3),
     }
@@ -169,11 +176,11 @@ def main() -> None:
     device = "cuda" if torch.cuda.device_count() > 1 else "cpu"
     if device == "cuda":  # Ray gives the actor the first GPU.
         torch.cuda.set_device(1)
-    full_config = config_of(args.model, train={"lr": args.lr})
+    full_config = config_of(args.model, train={"lr": args.lr}, weights={"transport": "collective"})
     lora_config = config_of(args.model, train={"lr": args.lr}, lora={"rank": args.rank})
     with tempfile.TemporaryDirectory() as logs, private_ray(Path(logs), include_dashboard=False):
         actor_class: Any = ray.remote(ReceivingActor)
-        receiver = actor_class.options(num_gpus=1 if device == "cuda" else 0).remote(device)
+        receiver = actor_class.options(num_gpus=1 if device == "cuda" else 0).remote(full_config, device)
         ray.get(receiver.ready_for_broadcast.remote())
         rows = measure_full_model(full_config, receiver, device, args.steps)
         rows += measure_adapter(lora_config, receiver, args.steps)

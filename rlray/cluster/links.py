@@ -10,7 +10,6 @@ import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
 from rlray.buffer.service import BufferService
-from rlray.cluster.session import several_nodes
 from rlray.errors import DisconnectedError
 
 if TYPE_CHECKING:
@@ -63,12 +62,16 @@ async def _result(reference: Any) -> Any:
 class RayObjects:
     """Ray's object store as an `ObjectStore`. Whoever holds a handle can fetch it, and each node gets one copy."""
 
+    def __init__(self, generators: "GeneratorLinks | None" = None) -> None:
+        """The learner, which puts weights, gives the `generators` that fetch them."""
+        self._generators = generators
+
     @property
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
     def spans_nodes(self) -> bool:
-        return several_nodes()
+        return self._generators is not None and bool(self._generators.nodes() - {self.node})
 
     def put(self, value: Any) -> Any:
         return ray.put(value)
@@ -81,12 +84,28 @@ class RayObjects:
 
 
 class GeneratorLinks:
-    """A broadcast's `Receivers`: the generators that the supervisor has told the learner of. Its calls block."""
+    """A broadcast's `Receivers`: the generators that the supervisor has told the learner of. Its calls block.
+
+    The actor's event loop replaces `handles` while the sender's thread makes these calls, so each reads it only once.
+    """
 
     def __init__(self) -> None:
         self.handles: dict[str, Any] = {}
+        self._node_calls: list[Any] = []
         self._asked: dict[str, Any] = {}
         self._receiving: dict[str, Any] = {}
+
+    def set_handles(self, handles: dict[str, Any]) -> None:
+        self._node_calls = [handle.node_id.remote() for handle in handles.values()]
+        self.handles = handles
+
+    def nodes(self) -> set[str]:
+        """The ids of the nodes of the generators that have answered so far. This does not wait."""
+        nodes = set()
+        for call in self._node_calls:
+            with contextlib.suppress(RayError):
+                nodes.add(ray.get(call, timeout=0))
+        return nodes
 
     def names(self) -> set[str]:
         return set(self.handles)

@@ -128,17 +128,24 @@ def needs_of(config: Config, nodes: list[Node], training: bool) -> Needs:
 
 
 def fit_config(config: Config, needs: Needs) -> Config:
-    """Replaces the settings that the learner and the generators could not agree on with these GPUs."""
+    """Settles the settings on which the learner and the generators have to agree, and that depend on their GPUs."""
     if not needs.ranks:
         return config
-    if config.weights.transport == "collective" and not needs.can_broadcast:
-        logger.warning("A broadcast needs a whole GPU for each actor, so weights go through the object store.")
-        weights = config.weights.model_copy(update={"transport": "object_store"})
-        config = config.model_copy(update={"weights": weights})
+    weights = config.weights.model_copy(update={"transport": _fitting_transport(config.weights.transport, needs)})
+    config = config.model_copy(update={"weights": weights})
     if config.precision.dtype == "auto" and not needs.same_kind_of_device:
         precision = config.precision.model_copy(update={"dtype": "float32"})
         config = config.model_copy(update={"precision": precision})
     return config
+
+
+def _fitting_transport(setting: str, needs: Needs) -> str:
+    if setting == "auto":
+        return "collective" if needs.can_broadcast and needs.rank.gpus else "object_store"
+    if setting == "collective" and not needs.can_broadcast:
+        logger.warning("A broadcast needs a whole GPU for each actor, so weights go through the object store.")
+        return "object_store"
+    return setting
 
 
 def make_layout(needs: Needs, nodes: list[Node], generators: int) -> Layout:

@@ -116,8 +116,8 @@ class LearnerActor(Actor):
         return self._rendezvous.address if isinstance(self._rendezvous, Rendezvous) else None
 
     async def set_receivers(self, generators: dict[str, Any]) -> None:
-        """Tells rank 0 the generators that a broadcast should reach, by name."""
-        self._receivers.handles = generators
+        """Tells rank 0 the generators that its weights should reach, by name."""
+        self._receivers.set_handles(generators)
 
     async def stop(self) -> None:
         if self._loop:
@@ -132,7 +132,7 @@ class LearnerActor(Actor):
         module = await _import("rlray.learner.loop")
         self._activity = "connecting to the other ranks"
         ranks = await asyncio.to_thread(build.join_ranks, config, self._rank, self._node, self._rendezvous, spec.gpus)
-        sender = build.make_sender(config, RayObjects(), self._receivers, self._node)
+        sender = build.make_sender(config, RayObjects(self._receivers), self._receivers, self._node)
         loop: LearnerLoop = module.LearnerLoop(
             config, spec.restart_id, self._link.service, sender, ranks, smoke=spec.mode == "smoke"
         )
@@ -162,6 +162,9 @@ class GeneratorActor(Actor):
     async def stop(self) -> None:
         if self._generator:
             self._generator.leave()
+
+    async def node_id(self) -> str:
+        return RayObjects().node
 
     async def ready_for_broadcast(self) -> bool:
         return bool(await self._receiver.ready())

@@ -120,16 +120,16 @@ class LearnerConfig(Resources):
 class WeightsConfig(Section):
     """How weights reach the generators."""
 
-    transport: Literal["object_store", "collective"] = "object_store"
-    """`collective` broadcasts from device to device, and falls back to the object store."""
+    transport: Literal["auto", "object_store", "collective"] = "auto"
+    """`collective` is a broadcast that falls back to the object store. `auto` uses it if every actor has whole GPUs."""
     deltas: bool = True
-    """Send other nodes only the changed elements, where that is smaller. Each actor keeps a copy in host memory."""
+    """Send generators on other nodes only the changed elements. They and the learner keep a copy in host memory."""
     broadcast_timeout: Seconds = 60
-    """Seconds for which a broadcast may block the learner."""
+    """Seconds after which a broadcast is given up, and that version goes through the object store."""
     bucket_mb: float = Field(128, gt=0)
     """MiB per bucket. A larger tensor is sent alone."""
     probe_every: Count = 1
-    """Policy versions between probes, which verify the weights. The first after a start or a restore is probed."""
+    """Policy versions between probes, which compare log-probs. The first after a start or a restore is probed."""
     probe_tolerance: float | None = Field(None, gt=0)
     """The largest median log-prob gap on the probe. By default 0.001 in float32 and 0.2 in bfloat16."""
 

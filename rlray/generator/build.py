@@ -5,6 +5,8 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+import torch
+
 from rlray.buffer.service import BufferService
 from rlray.chat.renderer import Renderer
 from rlray.config import Config
@@ -22,6 +24,9 @@ from rlray.weights.broadcast import BroadcastReceiver
 from rlray.weights.object_store import ObjectStore, StoreReceiver
 from rlray.weights.update import Receiver
 
+# The largest share of a generator's GPU memory in which a broadcast may wait. A larger one waits in host memory.
+GPU_STAGING_SHARE = 0.25
+
 
 class _NeverStoppingSpec(ModelSpec):
     """A model without stop ids, for a smoke run: every reply has the full length."""
@@ -32,10 +37,19 @@ class _NeverStoppingSpec(ModelSpec):
 
 
 def make_receiver(name: str, config: Config, store: ObjectStore, host: str) -> Receiver:
-    """Returns the generator's end of the transport that `weights.transport` names."""
-    if config.weights.transport == "object_store":
+    """The generator's end of `weights.transport`. An `auto` that `fit_config` has not settled is the object store."""
+    if config.weights.transport != "collective":
         return StoreReceiver(store, config.weights.deltas)
-    return BroadcastReceiver(name, StoreReceiver(store, deltas=False), host, own_device())
+    return BroadcastReceiver(name, StoreReceiver(store, deltas=False), host, own_device(), gpu_staging_limit(config))
+
+
+def gpu_staging_limit(config: Config) -> int:
+    """The size in bytes of the largest weight version that may wait on this generator's GPUs."""
+    # A user who has sized vLLM's memory has left no room for one.
+    if config.weights.transport != "collective" or "gpu_memory_utilization" in config.generators.vllm:
+        return 0
+    memory = sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count()))
+    return int(GPU_STAGING_SHARE * memory)
 
 
 @contextlib.asynccontextmanager
@@ -75,10 +89,8 @@ def _start_engine(config: Config, spec: ModelSpec, gpus: float, stats: Callable[
     keep_to_share(gpus)
     choice = config.generators.engine
     if choice == "vllm" or (choice == "auto" and spec.device == "cuda"):
-        reserved_bytes = 0
-        if config.weights.transport == "collective":
-            # A broadcast arrives on the GPUs, and is held there beside the weights that it will replace.
-            parameters = sum(math.prod(shape) for shape in spec.shapes().values())
-            reserved_bytes = parameters * spec.dtype.itemsize
+        # A broadcast that waits on the GPUs does so beside the weights that it will replace.
+        update_bytes = sum(math.prod(shape) for shape in spec.shapes().values()) * spec.dtype.itemsize
+        reserved_bytes = update_bytes if update_bytes <= gpu_staging_limit(config) else 0
         return VllmEngine(spec, config.generators, gpus, reserved_bytes, stats)
     return TransformersEngine(spec, config.generators.batching, idle_cores(spec.device, config.generators.cpus))

@@ -21,8 +21,8 @@ def join_ranks(config: Config, rank: int, host: str, rendezvous: Rendezvous | Ad
 
 
 def make_sender(config: Config, store: ObjectStore, receivers: Receivers, host: str) -> Sender:
-    """The learner's end of `weights.transport`."""
-    if config.weights.transport == "object_store":
+    """The learner's end of `weights.transport`. An `auto` that `fit_config` has not settled is the object store."""
+    if config.weights.transport != "collective":
         return StoreSender(store, config.weights.deltas)
     fallback = StoreSender(store, deltas=False)
     return BroadcastSender(receivers, fallback, host, own_device(), config.weights.broadcast_timeout)

@@ -1,4 +1,4 @@
-"""The opt-in transport: one broadcast from the learner's device to every generator's."""
+"""The transport for whole GPUs: one broadcast from the learner's device to every generator's."""
 
 import asyncio
 import contextlib
@@ -16,13 +16,16 @@ import torch.distributed as dist
 
 from rlray.errors import DisconnectedError
 from rlray.host import environment
-from rlray.weights.buckets import Bucket, Layout, StagedWeights, empty_bucket
+from rlray.weights.buckets import Bucket, Layout, StagedWeights
 from rlray.weights.rendezvous import Address, Rendezvous, interface_variables, join
+from rlray.weights.shared_memory import shared_array
 from rlray.weights.update import PolicyVersion, Receiver, Sender, Sent, WeightUpdate
 
 logger = logging.getLogger(__name__)
 # The weight refs of a version that exists only on the generators that the broadcast reached.
 BROADCAST = "broadcast"
+# A bucket is sent in pieces of this size. That is all the GPU memory that an end needs for weights in host memory.
+PIECE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,15 @@ class Receivers(Protocol):
 
 
 class BroadcastGroup:
-    """A process group apart from the default one, so that it can fail and be replaced. Faults are RuntimeErrors."""
+    """A process group apart from the default one, so that it can fail and be replaced. Faults are RuntimeErrors.
+
+    On a GPU it works on a CUDA stream of its own. On the default stream each copy would queue behind the kernels of a
+    training step, and those kernels would wait for a broadcast, even one that is stuck.
+    """
 
     def __init__(self, store: dist.Store, host: str, rank: int, size: int, device: str, timeout: float) -> None:
-        self._device = device
+        self._rank = rank
+        self._stream = torch.cuda.Stream() if device == "cuda" else None
         # NCCL's handshake has no deadline of its own, so the members first wait for each other in the store.
         store.set(f"here/{rank}", "")
         store.wait([f"here/{other}" for other in range(size)], timedelta(seconds=timeout))
@@ -78,8 +86,25 @@ class BroadcastGroup:
             with environment(TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
                 self._group = backends.ProcessGroupNCCL(store, rank, size, options)
 
-    def broadcast(self, tensor: torch.Tensor, deadline: float) -> None:
-        """Sends rank 0's tensor to all members. After a fault the group cannot be used again."""
+    def broadcast(self, data: torch.Tensor, deadline: float) -> None:
+        """Copies rank 0's bytes into every other member's, wherever each has them. A fault ends the group's use."""
+        for piece in data.split(PIECE_BYTES):
+            if self._stream is None:
+                self._broadcast_piece(piece, deadline)
+            else:
+                self._broadcast_through_gpu(piece, self._stream, deadline)
+
+    def _broadcast_through_gpu(self, piece: torch.Tensor, stream: torch.cuda.Stream, deadline: float) -> None:
+        with torch.cuda.stream(stream):
+            on_gpu = torch.empty_like(piece, device=stream.device)
+            if self._rank == 0:
+                on_gpu.copy_(piece)
+            self._broadcast_piece(on_gpu, deadline)
+            if self._rank > 0:
+                piece.copy_(on_gpu)
+        stream.synchronize()  # Other streams and other processes read the piece next.
+
+    def _broadcast_piece(self, tensor: torch.Tensor, deadline: float) -> None:
         work = self._group.broadcast([tensor], dist.BroadcastOptions())
         while not work.is_completed():
             if time.monotonic() > deadline:
@@ -95,6 +120,7 @@ class BroadcastSender:
     """Broadcasts each version, and falls back on another sender for generators that the broadcast does not reach.
 
     The process group is reused until its members change or a broadcast fails. The next version then forms a new one.
+    It may run in a background thread: it reads only host memory, and uses no stream or process group of the training.
     """
 
     def __init__(self, receivers: Receivers, fallback: Sender, host: str, device: str, timeout: float) -> None:
@@ -102,6 +128,8 @@ class BroadcastSender:
         self._fallback = fallback
         self._host = host
         self._device = device
+        self._gpu = torch.cuda.current_device() if device == "cuda" else None
+        """Each thread has a current device of its own, so this is the one of the thread that trains."""
         self._timeout = timeout
         self._group: BroadcastGroup | None = None
         self._last_info: BroadcastInfo | None = None
@@ -113,7 +141,8 @@ class BroadcastSender:
         is_resend = self._last_info is not None and self._last_info.version == version
         if not is_resend:
             try:
-                reached = self._broadcast(version, weights)
+                with contextlib.nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
+                    reached = self._broadcast(version, weights)
             except RuntimeError as error:
                 cause = str(error).strip().partition("\n")[0]
                 logger.warning(
@@ -154,7 +183,7 @@ class BroadcastSender:
         if self._group is None:
             # This waits for all members, so it comes after they were told.
             self._group = BroadcastGroup(self._store, self._host, 0, len(members) + 1, self._device, seconds_left())
-        for bucket in weights.buckets(self._device):
+        for bucket in weights.buckets():
             self._group.broadcast(bucket.flat, deadline)
         unconfirmed = set(members) - self._receivers.confirmed(seconds_left())
         if unconfirmed:
@@ -177,9 +206,11 @@ class _Membership(NamedTuple):
 
 
 class BroadcastReceiver:
-    """Stages the last broadcast on the generator's devices, until the generator is told to load that version."""
+    """Stages the last broadcast, until the generator is told to load that version."""
 
-    def __init__(self, name: str, fallback: Receiver, host: str, device: str) -> None:
+    def __init__(self, name: str, fallback: Receiver, host: str, device: str, gpu_limit: int = 0) -> None:
+        """A version of up to `gpu_limit` bytes waits on the generator's GPUs, a larger one in shared host memory."""
+        self._gpu_limit = gpu_limit
         self._name = name
         self._fallback = fallback
         self._host = host
@@ -187,7 +218,8 @@ class BroadcastReceiver:
         self._membership: _Membership | None = None
         self._staged_version: PolicyVersion | None = None
         self._staged_buckets: list[Bucket] = []
-        # Held while a version is received or loaded, so that the devices never hold two staged versions.
+        """Each broadcast overwrites the one before, because new host memory is slow to fill."""
+        # Held while a version is received or loaded, so that none is overwritten while an engine reads it.
         self._lock = asyncio.Lock()
 
     async def ready(self) -> bool:
@@ -199,9 +231,8 @@ class BroadcastReceiver:
         """Takes part in a broadcast, and returns whether all of it arrived. The engine goes on decoding meanwhile."""
         async with self._lock:
             self._staged_version = None
-            self._staged_buckets = []
             try:
-                self._staged_buckets = await asyncio.to_thread(self._receive_buckets, info)
+                await asyncio.to_thread(self._receive_buckets, info)
             except RuntimeError as error:
                 logger.debug("The broadcast of version %d failed: %s", info.version.number, error)
                 self._leave_group()
@@ -222,18 +253,25 @@ class BroadcastReceiver:
         async with self._fallback.receive(update) as buckets:
             yield buckets
 
-    def _receive_buckets(self, info: BroadcastInfo) -> list[Bucket]:
+    def _receive_buckets(self, info: BroadcastInfo) -> None:
         deadline = time.monotonic() + info.timeout
         group = self._join_group(info)
-        buckets = []
-        for index, layout in enumerate(info.layouts):
-            bucket = empty_bucket(layout, self._device)
+        if info.layouts != [Layout(bucket.entries, bucket.data.nbytes) for bucket in self._staged_buckets]:
+            self._staged_buckets = []  # Frees them before the new ones are allocated.
+            self._staged_buckets = self._allocate(info.layouts)
+        for bucket in self._staged_buckets:
             group.broadcast(bucket.flat, deadline)
-            if self._device == "cuda":
-                # The buckets are spread over the generator's GPUs, as its engine's weights are.
-                gpu = index % torch.cuda.device_count()
-                bucket = Bucket(layout.entries, bucket.flat.to(f"cuda:{gpu}"))
-            buckets.append(bucket)
+
+    def _allocate(self, layouts: list[Layout]) -> list[Bucket]:
+        if sum(layout.size for layout in layouts) > self._gpu_limit:
+            return [Bucket(layout.entries, shared_array(layout.size)) for layout in layouts]
+        # The buckets are spread evenly over the generator's GPUs, as its engine's weights are.
+        used_bytes = [0] * torch.cuda.device_count()
+        buckets = []
+        for layout in layouts:
+            gpu = used_bytes.index(min(used_bytes))
+            used_bytes[gpu] += layout.size
+            buckets.append(Bucket(layout.entries, torch.empty(layout.size, dtype=torch.uint8, device=f"cuda:{gpu}")))
         return buckets
 
     def _join_group(self, info: BroadcastInfo) -> BroadcastGroup:

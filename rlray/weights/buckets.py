@@ -109,10 +109,8 @@ class StagedWeights:
         self.size = sum(layout.size for layout in self.layouts)
         """The bytes in all buckets."""
 
-    def buckets(self, device: str = "cpu") -> Iterator[Bucket]:
-        """Yields the buckets. A GPU gets a copy of one at a time."""
-        for bucket in self._buckets:
-            yield bucket if device == "cpu" else Bucket(bucket.entries, bucket.flat.to(device))
+    def buckets(self) -> Iterator[Bucket]:
+        return iter(self._buckets)
 
 
 def _plan_layouts(tensors: Mapping[str, torch.Tensor], float_dtype: torch.dtype, max_bytes: int) -> list[Layout]:

@@ -1,7 +1,7 @@
 """Checksums of a weight version's tensors, by which a generator knows that it has the learner's very bits."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -24,9 +24,14 @@ def checksum(tensor: Tensor) -> int:
     in_lanes = len(data) - len(data) % (8 * LANES)
     lanes = data[:in_lanes].view(torch.int64).view(-1, LANES).sum(0)
     rest = data[in_lanes:]
-    return zlib.crc32(rest.cpu().numpy(), zlib.crc32(lanes.cpu().numpy()))
+    return zlib.crc32(rest.cpu().numpy().data, zlib.crc32(lanes.cpu().numpy().data))
 
 
 def checksums(buckets: Iterable[Bucket]) -> dict[str, int]:
     """The checksum of each tensor, by its name."""
     return {name: checksum(tensor) for bucket in buckets for name, tensor in bucket.tensors()}
+
+
+def mismatches(expected: Mapping[str, int], found: Mapping[str, int]) -> list[str]:
+    """The names in `expected` whose checksum in `found` is another one, or is missing."""
+    return [name for name, value in expected.items() if found.get(name) != value]

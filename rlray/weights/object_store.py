@@ -1,4 +1,4 @@
-"""The default transport: weights wait in an object store, and each generator fetches them when it is ready."""
+"""The transport that always works: weights wait in an object store until each generator fetches them."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,8 @@ import numpy as np
 
 from rlray.errors import WeightsError
 from rlray.weights.buckets import Bucket, StagedWeights
+from rlray.weights.checksums import checksum
+from rlray.weights.shared_memory import shared_copy
 from rlray.weights.update import PolicyVersion, Sent, WeightRefs, WeightUpdate
 
 # A delta has to save this share, or it is not worth patching.
@@ -25,21 +27,24 @@ class Delta:
     words: np.ndarray
     """Their new values."""
     checksum: int
-    """The patched bucket's checksum. The probe's tolerance in bf16 is too wide to notice a few wrong elements."""
+    """The patched bucket's checksum."""
 
     @property
     def nbytes(self) -> int:
         return self.where.nbytes + self.words.nbytes
 
     def apply(self, bucket: Bucket) -> Bucket:
-        """Patches the bucket in place, or a copy if it is in shared memory."""
-        data = np.require(np.asarray(bucket.data), requirements="W")
+        """Patches the bucket in place, or a copy if it is the store's. vLLM's workers can read that copy directly."""
+        data = np.asarray(bucket.data)
+        if not data.flags.writeable:
+            data = shared_copy(data)
         is_mask = self.where.dtype == np.uint8
         where = np.unpackbits(self.where).view(bool) if is_mask else self.where
         data.view(np.uint16)[where] = self.words
-        if _checksum(data) != self.checksum:
+        patched = Bucket(bucket.entries, data)
+        if checksum(patched.flat) != self.checksum:
             raise WeightsError(f"A patched bucket, from {bucket.entries[0].name} on, differs from the learner's")
-        return Bucket(bucket.entries, data)
+        return patched
 
 
 def difference(old: Bucket, new: Bucket) -> Delta | None:
@@ -56,11 +61,7 @@ def difference(old: Bucket, new: Bucket) -> Delta | None:
         return None
     indices = np.flatnonzero(changed)
     where = indices.astype(index_dtype) if index_bytes < mask_bytes else np.packbits(changed)
-    return Delta(where, after[indices], _checksum(after))
-
-
-def _checksum(data: np.ndarray) -> int:
-    return int(data.view(np.uint64).sum())
+    return Delta(where, after[indices], checksum(new.flat))
 
 
 class ObjectStore(Protocol):
@@ -71,7 +72,7 @@ class ObjectStore(Protocol):
         """The id of this process's node. Objects that were put on it are read without a copy."""
 
     def spans_nodes(self) -> bool:
-        """Whether the cluster has more than one node."""
+        """Whether some generator is on another node than this process. Only such a one has a use for deltas."""
 
     def put(self, value: Any) -> Any:
         """Stores a value for as long as the returned handle is held. Never waits for a receiver."""

@@ -77,7 +77,7 @@ class Sent(NamedTuple):
 
 
 class Sender(Protocol):
-    """The learner's end of a weight transport."""
+    """The learner's end of a weight transport. One thread at a time may call it, while another trains."""
 
     def send(self, version: PolicyVersion, weights: "StagedWeights", lasting: bool) -> Sent:
         """Makes a version's weights available to the generators.

@@ -86,3 +86,23 @@ def test_a_learner_on_the_cpu_shares_a_precision_and_a_transport_with_generators
     config = Config(model="m", output="o", env={"url": "http://127.0.0.1"}, **settings)
     config = fit_config(config, needs_of(config, [Node("a", 8, 2)], training=True))
     assert (config.precision.dtype, config.weights.transport) == (dtype, transport)
+
+
+@pytest.mark.parametrize(
+    ("cluster_gpus", "settings", "transport"),
+    [
+        (8, {}, "collective"),
+        (8, {"generators": {"gpus": 2}}, "collective"),
+        (0, {}, "object_store"),
+        (1, {}, "object_store"),
+        (8, {"generators": {"gpus": 0.5}}, "object_store"),
+        (8, {"learner": {"gpus": 0}}, "object_store"),
+        (8, {"weights": {"transport": "object_store"}}, "object_store"),
+    ],
+)
+def test_by_default_weights_are_broadcast_where_every_actor_has_whole_gpus(
+    configure, caplog, cluster_gpus, settings, transport
+):
+    config = configure(**settings)
+    assert fit_config(config, needs_of(config, nodes(cluster_gpus), training=True)).weights.transport == transport
+    assert not caplog.records

@@ -19,11 +19,13 @@ LAYOUTS = {
         1,
         {"learner": {"gpus": 0.65}, "generators": {"gpus": 0.35}, "lora": {"rank": 4, "quantize": "nf4"}},
     ),
-    "broadcast": (2, {"weights": {"transport": "collective"}}),
+    "broadcast": (2, {}),
+    "broadcast into host memory": (2, {"generators": {"vllm": {"gpu_memory_utilization": 0.5}}}),
     "two ranks": (2, {"learner": {"workers": 2}, "generators": {"gpus": 0, "engine": "transformers"}}),
     "tensor-parallel": (2, {"learner": {"gpus": 0}, "generators": {"gpus": 2}}),
-    "all at once": (4, {"learner": {"workers": 2}, "generators": {"gpus": 2}, "weights": {"transport": "collective"}}),
+    "all at once": (4, {"learner": {"workers": 2}, "generators": {"gpus": 2}}),
 }
+BROADCASTING = {"broadcast", "broadcast into host memory", "all at once"}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +72,7 @@ def test_generators_sample_the_learners_weights_after_a_kill_and_a_resume(
     metrics = runs.metrics(config)
     in_fp32 = not GPUS or 0 in (config.learner.gpus, config.generators.gpus)
     assert max(row["logprob_gap"] for row in metrics) < (1e-3 if in_fp32 else 0.1)
-    assert (metrics[-1]["weight_transport"] == "broadcast") == (config.weights.transport == "collective")
+    assert (metrics[-1]["weight_transport"] == "broadcast") == (layout in BROADCASTING)
     # The weights have moved far enough for a stale engine to have shown in the gap.
     token_ids = runs.episodes(config)[0]["segments"][0]["token_ids"]
     change = logprobs_under(config.output / "model", token_ids) - logprobs_under(config.model, token_ids)

@@ -229,7 +229,8 @@ def test_a_smoke_check_from_an_attached_driver_reports_and_leaves_nothing(nodes,
 @pytest.mark.slow
 def test_a_stopped_job_writes_a_checkpoint_and_leaves_no_vllm_process(nodes, project, disk, tmp_path):
     (tmp_path / "gate").touch()
-    output = submit(nodes, project, f"output={disk}/stopped", "train.steps=999", "generators.engine=vllm", "--no-wait")
+    settings = ["train.steps=999", "generators.engine=vllm", "weights.transport=object_store"]
+    output = submit(nodes, project, f"output={disk}/stopped", *settings, "--no-wait")
     assert f"Run folder: {disk}/stopped" in output
     job = Job(project, disk / "stopped", 999)
     job.advance(4)

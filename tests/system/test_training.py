@@ -5,17 +5,23 @@ import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 
+import numpy as np
 import psutil
 import pytest
+import ray
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlray
 from rlray.cli import main
+from rlray.cluster.links import GeneratorLinks, RayObjects
 from rlray.cluster.local import private_ray
+from rlray.weights.shared_memory import locate
 from tests import runs
 from tests.marks import needs_vllm
-from tests.runs import episodes, metrics, versions
+from tests.runs import episodes, metrics, versions, wait_for
 from tests.system import scraping
 
 
@@ -161,3 +167,35 @@ def test_two_ranks_broadcast_to_tensor_parallel_vllm(start, configure):
     runs.assert_accounted(config)
     runs.assert_exact(config)
     assert all(row["weight_transport"] == "broadcast" and row["logprob_gap"] < 1e-4 for row in metrics(config))
+
+
+def test_a_child_of_an_actor_reads_rays_objects_without_a_copy(cluster):
+    """That is how vLLM's workers read a weight version."""
+
+    @ray.remote
+    def read_through_a_child(array):
+        file_range, private = locate([array, array.copy()])
+        reader = "import sys, os; print(os.pread(os.open(sys.argv[1], 0), 8, int(sys.argv[2])).hex())"
+        first_bytes = subprocess.check_output([sys.executable, "-c", reader, file_range.path, str(file_range.offset)])
+        return bytes.fromhex(first_bytes.decode()), np.array_equal(file_range.map(), array), private
+
+    arrays = [np.random.default_rng(seed).integers(256, size=2**20 + 64, dtype=np.uint8) for seed in range(2)]
+    for array, handle in zip(arrays, [RayObjects().put(array) for array in arrays], strict=True):
+        assert ray.get(read_through_a_child.remote(handle)) == (array[:8].tobytes(), True, None)
+
+
+def test_deltas_are_wanted_only_while_a_generator_is_on_another_node(cluster):
+    @ray.remote(num_cpus=0)
+    class Generator:  # It can fake another node.
+        def __init__(self, node):
+            self.node = node
+
+        def node_id(self):
+            return self.node or RayObjects().node
+
+    links = GeneratorLinks()
+    actors = {"near": Generator.remote(None), "far": Generator.remote("another node")}
+    for names, expected in ((["near"], False), (["near", "far"], True), ([], False)):
+        links.set_handles({name: actors[name] for name in names})
+        wait_for(lambda: len(links.nodes()) == len(links.handles), 60)
+        assert RayObjects(links).spans_nodes() == expected

@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from rlray.errors import DisconnectedError, WeightsError
+from rlray.generator.build import gpu_staging_limit
 from rlray.weights.buckets import Weights
 from rlray.weights.object_store import Delta, StoreReceiver, StoreSender, difference
 from rlray.weights.update import PolicyVersion, Probe, WeightUpdate
@@ -25,7 +27,7 @@ class Model:
         self.version = 0
 
     def weights(self):
-        return Weights(self.tensors, self.dtype, 250_000)
+        return Weights(self.tensors, self.dtype, 250_000).stage()
 
     async def step_and_send(self, sender, lr=1e-6):
         """Moves every weight by `lr`, as Adam does, and sends the result as a new version."""
@@ -115,6 +117,34 @@ async def test_a_broadcast_keeps_its_process_group_until_generators_come_or_go()
             assert await model.arrives(receiver, update)
         groups.append(receivers.last_info.group)
     assert [groups.index(group) for group in groups] == [0, 0, 2, 2, 4]
+
+
+async def test_a_broadcast_arrives_in_pieces_and_overwrites_the_one_before(monkeypatch):
+    monkeypatch.setattr("rlray.weights.broadcast.PIECE_BYTES", 70_000)
+    model = Model()
+    receivers = LocalReceivers()
+    receiver = receivers.add("a")
+    addresses = []
+    for _ in range(2):
+        update = await model.step_and_send(receivers.sender, lr=0.01)
+        assert await model.arrives(receiver, update)
+        async with receiver.receive(update) as buckets:
+            addresses.append([bucket.flat.data_ptr() for bucket in buckets])
+    assert addresses[0] == addresses[1]
+
+
+@pytest.mark.parametrize(
+    ("transport", "vllm", "limit"),
+    [("collective", {}, 40), ("collective", {"gpu_memory_utilization": 0.9}, 0), ("auto", {}, 0)],
+)
+def test_a_broadcast_may_take_a_quarter_of_the_gpus_unless_the_user_has_sized_vllm(
+    configure, monkeypatch, transport, vllm, limit
+):
+    # Two GPUs are faked.
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(total_memory=80))
+    config = configure(weights={"transport": transport}, generators={"engine": "vllm", "vllm": vllm})
+    assert gpu_staging_limit(config) == limit
 
 
 async def test_a_generator_that_came_after_the_broadcast_gets_that_version_from_the_store():
