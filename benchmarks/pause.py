@@ -5,15 +5,18 @@
 32 requests are in flight: 4 prompts of 100 tokens, each with 8 replies that are 32 tokens in. Medians, in seconds.
 The parts are timed on an idle engine, so that none of them includes a wait for a pass:
 
-    stopped    no pass can run: the weights are applied. vLLM stages them before that, while it decodes
-    staging    the rest of the load
+    staging    making the buckets readable by the engine, and their checksums. Requests go on meanwhile
+    stopped    no pass can run: the weights are applied. In vLLM this includes recording what it loads
+    check      the exact check of what the engine holds
     probe      scoring the probe
-    recompute  filling the dropped KV cache again for those requests, less the decoding pass that this replaces
+    recompute  filling a dropped KV cache again for those requests, less the decoding pass that this replaces
 
-The entire update is timed with the requests in flight:
+The entire update is timed with the requests in flight, once for each setting of `weights.kv_cache`:
 
     together   how much later they end with an update than without one
-    held       how long `update` takes, during which finished replies and new requests wait
+    held       for how long finished replies and new requests wait
+
+The buckets are in shared memory, as a transport delivers them.
 """
 
 import asyncio
@@ -22,6 +25,7 @@ import gc
 import statistics
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +43,7 @@ from rlray.learner.learner import Learner
 from rlray.learner.publisher import make_probe
 from rlray.models.spec import ModelSpec
 from rlray.weights.buckets import Bucket
+from rlray.weights.shared_memory import shared_copy
 from rlray.weights.update import Probe
 
 # Decoding passes before the update begins.
@@ -78,7 +83,8 @@ def trained_version(config: Config, spec: ModelSpec) -> tuple[list[Bucket], Prob
     learner = Learner(config, spec)
     groups = [random_group(0, spec.vocab_size, size=2, prompt=8, reply=8)]
     learner.step(groups, advantages_of(groups), 1)
-    return list(learner.weights().buckets()), make_probe(learner, 1, config.weights)
+    buckets = [Bucket(bucket.entries, shared_copy(bucket.flat.numpy())) for bucket in learner.weights().buckets()]
+    return buckets, make_probe(learner, 1, config.weights)
 
 
 async def seconds_of(work: Awaitable[Any]) -> float:
@@ -99,13 +105,15 @@ class Trial:
         contexts: list[np.ndarray],
         tokens: int,
     ) -> None:
-        self._verified = VerifiedEngine(engine, spec.shapes())
+        self._engine = engine
+        self._shapes = spec.shapes()
         self._buckets = buckets
         self._probe = probe
         self._contexts = contexts
         self._tokens = tokens
         self._version = 0
         self._load = CallTimer(engine, "load")
+        self._check = CallTimer(engine, "differing_tensors")
         self._score = CallTimer(engine, "score")
         if isinstance(engine, VllmEngine):
             self._pause = CallTimer(engine._llm, "pause_generation")
@@ -115,42 +123,46 @@ class Trial:
             self._resume = self._load
 
     async def run(self) -> dict[str, float]:
-        await self._update()
-        stopped = self._resume.ended - self._pause.began
-        staging = self._load.seconds - stopped
-        probe = self._score.seconds
-        refill = await seconds_of(self._generate(1))
-        without_update, _ = await self._time_in_flight(lambda: asyncio.sleep(0))
-        with_update, held = await self._time_in_flight(self._update)
-        decoding_pass = without_update / self._tokens
-        return {
-            "stopped": stopped,
-            "staging": staging,
-            "probe": probe,
-            "recompute": refill - decoding_pass,
-            "together": with_update - without_update,
-            "held": held,
-            "decoding_pass": decoding_pass,
+        began = time.perf_counter()
+        await self._update(keep_cache=False)
+        seconds = {
+            "staging": self._load.began - began,
+            "stopped": self._resume.ended - self._pause.began,
+            "check": self._check.seconds,
+            "probe": self._score.seconds,
         }
+        refill = await seconds_of(self._generate(1))
+        without_update, _ = await self._time_in_flight(lambda: asyncio.sleep(0, result=0.0))
+        decoding_pass = without_update / self._tokens
+        seconds["recompute"] = refill - decoding_pass
+        for setting in ("recompute", "keep"):
+            with_update, held = await self._time_in_flight(partial(self._update, keep_cache=setting == "keep"))
+            seconds[f"together_{setting}"] = with_update - without_update
+            seconds[f"held_{setting}"] = held
+        seconds["decoding_pass"] = decoding_pass
+        return seconds
 
-    async def _update(self) -> None:
+    async def _update(self, keep_cache: bool) -> float:
+        """Returns the seconds for which requests were held."""
         self._version += 1
-        await self._verified.update(self._buckets, self._version, self._probe)
+        verified = VerifiedEngine(self._engine, self._shapes, keep_cache)
+        await verified.update(self._buckets, self._version, self._probe)
+        return verified.held_seconds
 
     def _generate(self, tokens: int) -> asyncio.Future[list[Completion]]:
         sampling = SamplingConfig(max_tokens=tokens)
-        requests = [self._verified.generate(context, sampling, seed) for seed, context in enumerate(self._contexts)]
+        requests = [self._engine.generate(context, sampling, seed) for seed, context in enumerate(self._contexts)]
         return asyncio.gather(*requests)
 
-    async def _time_in_flight(self, event: Callable[[], Awaitable[None]]) -> tuple[float, float]:
-        """Runs `event` amid decoding. Returns the seconds from its start to the requests' end, and to its own end."""
+    async def _time_in_flight(self, event: Callable[[], Awaitable[float]]) -> tuple[float, float]:
+        """Runs `event` amid decoding. Returns the seconds from its start to the requests' end, and its result."""
         old_version = self._version
         requests = self._generate(PASSES_BEFORE_UPDATE + self._tokens)
         await asyncio.sleep(0)
         # Engines do not stream, so the end of a short request behind the others shows that they are decoding.
-        await self._verified.generate(self._contexts[0], SamplingConfig(max_tokens=PASSES_BEFORE_UPDATE), 0)
+        await self._engine.generate(self._contexts[0], SamplingConfig(max_tokens=PASSES_BEFORE_UPDATE), 0)
         began = time.perf_counter()
-        event_seconds = await seconds_of(event())
+        event_seconds = await event()
         completions = await requests
         total_seconds = time.perf_counter() - began
         for completion in completions:

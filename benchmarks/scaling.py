@@ -57,7 +57,7 @@ class TimedEngine:
             while self._unpaused_time() < end:
                 await asyncio.sleep(end - self._unpaused_time())
 
-    async def update(self, buckets: Sequence[Bucket], version: int, probe: Probe | None) -> None:
+    async def update(self, buckets: Sequence[Bucket], version: int, probe: Probe | None, checksums: object) -> None:
         self._paused_seconds += PAUSE_SECONDS
         await asyncio.sleep(PAUSE_SECONDS)
         self.version = version

@@ -24,6 +24,7 @@ from rlray.errors import WeightsError
 from rlray.learner.learner import Learner
 from rlray.learner.publisher import make_probe
 from rlray.models.spec import ModelSpec
+from rlray.weights.checksums import checksums
 
 # The largest gap of any token's log-prob in fp32. Sums in another order give about 1e-5, and TF32 about 5e-3.
 FP32_LOGPROB_GAP = 5e-4
@@ -115,6 +116,73 @@ async def _check_weight_update(setup: Setup, dtype: str, lora: bool) -> Findings
     return findings
 
 
+def check_kept_cache(setup: Setup) -> Findings:
+    """With `weights.kv_cache: keep`, requests in flight continue on their cache, and later ones use none of it."""
+    folder = inputs.model_folder(setup)
+    config = inputs.make_config(setup, folder, "float32", train={"lr": LEARNING_RATE}, weights={"kv_cache": "keep"})
+    learner = inputs.make_learner(config)
+    models = {0: reference.load(folder), 1: _train_one_step(setup, config, learner, 1).fp32}
+    prompts = _prompts(setup, count=4)
+
+    async def across_an_update() -> list[Reply]:
+        async with _open_engine(config) as engine:
+            in_flight = asyncio.gather(*(_generate(engine, p, 48, seed=i) for i, p in enumerate(prompts)))
+            await _generate(engine, prompts[0], 3, seed=0)
+            await engine.update(list(learner.weights().buckets()), 1, make_probe(learner, 1, config.weights))
+            later = await asyncio.gather(*(_generate(engine, p, 8, seed=i) for i, p in enumerate(prompts)))
+            return [*await in_flight, *later]
+
+    replies = asyncio.run(across_an_update())
+    reported = torch.cat([torch.tensor(reply.completion.logprobs) for reply in replies])
+    expected = torch.cat([_logprobs_on_one_cache(reply, models) for reply in replies])
+    findings = Findings()
+    findings.at_most("largest log-prob gap", (reported - expected).abs().max(), FP32_LOGPROB_GAP)
+    findings.at_least("replies of two versions", sum(len(set(r.completion.versions)) > 1 for r in replies), 1)
+    return findings
+
+
+@torch.no_grad()
+def _logprobs_on_one_cache(reply: Reply, models: Mapping[int, PreTrainedModel]) -> Tensor:
+    """Plain Transformers decodes the reply, each token under its own version, and never drops `past_key_values`."""
+    cache = None
+    new_ids = reply.prompt
+    logprobs = []
+    for token_id, version in zip(reply.completion.token_ids.tolist(), reply.completion.versions.tolist(), strict=True):
+        input_ids = torch.tensor([new_ids], device=reference.DEVICE)
+        output = models[version](input_ids=input_ids, past_key_values=cache, use_cache=True)
+        logprobs.append((output.logits[0, -1] / TEMPERATURE).log_softmax(0)[token_id].item())
+        cache = output.past_key_values
+        new_ids = [token_id]
+    return torch.tensor(logprobs)
+
+
+def check_exact_verification(setup: Setup, lora: bool = False) -> Findings:
+    """In bf16 the engine notices that any one tensor is a unit in the last place away from what it has loaded."""
+    sections = {"lora": LORA} if lora else {}
+    config = inputs.make_config(setup, inputs.model_folder(setup), "bfloat16", **sections)
+    weights = inputs.make_learner(config).weights()
+    # The learner sums in host memory, and a generator that got a broadcast sums on its GPU.
+    learner_checksums = checksums(weights.buckets())
+    buckets = list(weights.buckets(reference.DEVICE))
+
+    async def count_unnoticed() -> int:
+        unnoticed = 0
+        async with _open_engine(config) as verified:
+            await verified.update(buckets, 1, None, learner_checksums)
+            for bucket in buckets:
+                for name, tensor in bucket.tensors():
+                    bits = tensor.view(-1).view(torch.int16)
+                    bits[0] += 1
+                    if await verified.engine.differing_tensors(buckets, checksums(buckets)) != [name]:
+                        unnoticed += 1
+                    bits[0] -= 1
+        return unnoticed
+
+    findings = Findings()
+    findings.at_most("missed updates that pass", asyncio.run(count_unnoticed()), 0)
+    return findings
+
+
 def _train_one_step(setup: Setup, config: Config, learner: Learner, step: int) -> PlainPolicy:
     """Returns the new version, read from the files that the learner saves and so not through its buckets."""
     batch = inputs.random_episodes(inputs.workload_of(setup, "check"), inputs.shape_of(setup, "tiny").vocabulary, step)
@@ -132,7 +200,7 @@ def _train_one_step(setup: Setup, config: Config, learner: Learner, step: int) -
 async def _open_engine(config: Config) -> AsyncIterator[VerifiedEngine]:
     spec = ModelSpec.from_config(config)
     async with contextlib.aclosing(TransformersEngine(spec, config.generators.batching)) as engine:
-        yield VerifiedEngine(engine, spec.shapes())
+        yield VerifiedEngine(engine, spec.shapes(), keep_cache=config.weights.kv_cache == "keep")
 
 
 def _prompts(setup: Setup, count: int) -> list[list[int]]:

@@ -82,6 +82,7 @@ def _checks() -> list[Part]:
     resume = "benchmarks.gpu.learner_checks:check_resume"
     logprobs = "benchmarks.gpu.engine_checks:check_logprobs"
     update = "benchmarks.gpu.engine_checks:check_weight_update"
+    exact = "benchmarks.gpu.engine_checks:check_exact_verification"
     fp32 = {"dtype": "float32"}
     bf16 = {"dtype": "bfloat16"}
     return [
@@ -93,10 +94,13 @@ def _checks() -> list[Part]:
         Part("engine-bf16", logprobs, bf16),
         Part("update-fp32", update, fp32),
         Part("update-bf16", update, bf16),
+        Part("keep-cache", "benchmarks.gpu.engine_checks:check_kept_cache"),
+        Part("exact-bf16", exact),
         Part("lora-gradient-fp32", lora_gradient, fp32),
         Part("lora-gradient-bf16", lora_gradient, bf16),
         Part("lora-update-fp32", update, fp32 | {"lora": True}),
         Part("lora-update-bf16", update, bf16 | {"lora": True}),
+        Part("lora-exact-bf16", exact, {"lora": True}),
         Part("resume", resume),
         Part("lora-resume", resume, {"lora": True}),
         Part("learning", "benchmarks.gpu.learning:check_learning", seconds=LARGE_SECONDS),

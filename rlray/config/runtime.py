@@ -128,6 +128,8 @@ class WeightsConfig(Section):
     """Seconds after which a broadcast is given up, and that version goes through the object store."""
     bucket_mb: float = Field(128, gt=0)
     """MiB per bucket. A larger tensor is sent alone."""
+    kv_cache: Literal["recompute", "keep"] = "recompute"
+    """Whether an update recomputes the KV cache of requests in flight, or they keep that of the old weights."""
     probe_every: Count = 1
     """Policy versions between probes, which compare log-probs. The first after a start or a restore is probed."""
     probe_tolerance: float | None = Field(None, gt=0)

@@ -1,6 +1,6 @@
 """The protocol that both engines implement."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -46,11 +46,21 @@ class Engine(Protocol):
     async def score(self, token_ids: TokenIds) -> list[float]:
         """Returns the log-prob of each token after the first, at temperature 1. Used to verify a weight update."""
 
-    async def load(self, buckets: Sequence[Bucket], version: int) -> None:
-        """Replaces all weights with those in `buckets`, and drops the KV cache.
+    async def stage(self, buckets: Sequence[Bucket]) -> Sequence[Bucket]:
+        """Returns the buckets in memory from which `load` can read them directly. Requests go on meanwhile."""
 
-        Requests in flight continue under the new version. With LoRA, the buckets hold an adapter. It is merged into
+    async def load(self, buckets: Sequence[Bucket], version: int, keep_cache: bool = False) -> None:
+        """Replaces all weights with those in `buckets`. Raises WeightsError if they leave a parameter unloaded.
+
+        Requests in flight continue under the new version. Their KV cache is computed again, unless `keep_cache` is set.
+        Later requests never use the cache of older weights. With LoRA, the buckets hold an adapter. It is merged into
         a copy of the base model that never changes, so rounding errors do not add up over updates.
+        """
+
+    async def differing_tensors(self, buckets: Sequence[Bucket], checksums: Mapping[str, int]) -> list[str]:
+        """Returns the tensors that the engine computes with and that are not those of `buckets`, bit for bit.
+
+        `checksums` are those of the buckets' tensors.
         """
 
     async def ping(self) -> None:

@@ -36,6 +36,9 @@ class Decoder(Protocol):
     def clear(self) -> None:
         """Drops the KV cache. The next pass recomputes each sequence from its first token."""
 
+    def stop_sharing(self) -> None:
+        """Leaves each running sequence its KV cache, but lets no new sequence copy anything that is cached so far."""
+
 
 class PlainDecoder:
     """Runs one forward pass per sequence, on the model's own cache. It is correct for any architecture."""
@@ -60,6 +63,9 @@ class PlainDecoder:
     def clear(self) -> None:
         self._caches = {}
 
+    def stop_sharing(self) -> None:
+        """Does nothing, because this decoder never shares."""
+
 
 @dataclass
 class _Row:
@@ -68,6 +74,8 @@ class _Row:
     key: Hashable
     tokens: np.ndarray
     """The tokens whose keys and values are in the row."""
+    shareable: bool = True
+    """False if older weights computed some of them."""
 
 
 class _Prefix(NamedTuple):
@@ -102,6 +110,11 @@ class BatchedDecoder:
         self._cache = torch.empty(0)  # Once in use: [layers, 2 (keys, values), rows, kv heads, tokens, head size]
         self._rows: list[_Row] = []
         self._ended: deque[_Prefix] = deque()
+
+    def stop_sharing(self) -> None:
+        self._ended.clear()
+        for row in self._rows:
+            row.shareable = False
 
     def next_logits(self, sequences: Sequences) -> Tensor:
         device = self._model.device
@@ -160,7 +173,8 @@ class BatchedDecoder:
             row = self._rows[index]
             if row.key in running:
                 continue
-            self._ended.append(_Prefix(row.tokens.copy(), cache[:, :, index, :, : len(row.tokens)].clone()))
+            if row.shareable:
+                self._ended.append(_Prefix(row.tokens.copy(), cache[:, :, index, :, : len(row.tokens)].clone()))
             last_row = self._rows.pop()
             if last_row is not row:
                 last_index = len(self._rows)
@@ -180,7 +194,8 @@ class BatchedDecoder:
             return []
         prefixes = list(self._ended)
         for index, row in enumerate(self._rows):
-            prefixes.append(_Prefix(row.tokens, self._cache[:, :, index]))
+            if row.shareable:
+                prefixes.append(_Prefix(row.tokens, self._cache[:, :, index]))
 
         prefills = []
         for key, tokens in sequences.items():

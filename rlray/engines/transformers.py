@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,12 +16,13 @@ from rlray.config import BatchingConfig, SamplingConfig
 from rlray.data.trajectory import FinishReason
 from rlray.engines.base import Completion, TokenIds, validated_prompt
 from rlray.engines.kv_cache import BatchedDecoder, Decoder, PlainDecoder
-from rlray.errors import TaskError
+from rlray.errors import TaskError, WeightsError
 from rlray.models.device import IdleCores
 from rlray.models.forward import adopt_custom_attention, causal_attention, set_head_precision, token_logprobs
 from rlray.models.lora import merge, merge_settings
 from rlray.models.spec import ModelSpec, layers, named_weights
 from rlray.weights.buckets import Bucket
+from rlray.weights.checksums import checksum, mismatches
 
 T = TypeVar("T")
 
@@ -90,6 +91,9 @@ class TransformersEngine:
         self._model = spec.load(spec.dtype).requires_grad_(False)
         self._lora_base = named_weights(spec.base(spec.dtype)) if spec.lora.rank else None
         """With LoRA, the original weights in host memory. Each adapter is merged into these."""
+        self._adapter_checksums: dict[str, int] = {}
+        self._merged_checksums: dict[str, int] = {}
+        """With LoRA, the checksums of the latest adapter, and of the weights that merging it gave."""
         set_head_precision(self._model, spec)
         self._decoder = self._choose_decoder()
         if cores:
@@ -112,26 +116,50 @@ class TransformersEngine:
     async def score(self, token_ids: TokenIds) -> list[float]:
         return await self._in_model_thread(self._score, validated_prompt(token_ids, self._spec))
 
-    async def load(self, buckets: Sequence[Bucket], version: int) -> None:
+    async def stage(self, buckets: Sequence[Bucket]) -> Sequence[Bucket]:
+        return buckets
+
+    async def load(self, buckets: Sequence[Bucket], version: int, keep_cache: bool = False) -> None:
         """Copies the new weights into the model between two forward passes."""
-        await self._in_model_thread(self._copy_weights, buckets, version)
+        await self._in_model_thread(self._load, _tensors_of(buckets), version, keep_cache)
 
     @torch.no_grad()
-    def _copy_weights(self, buckets: Sequence[Bucket], version: int) -> None:
-        received: dict[str, Tensor] = {}
-        for bucket in buckets:
-            received.update(bucket.tensors())
-
-        new_weights: Iterable[tuple[str, Tensor]] = received.items()
-        if self._lora_base is not None:  # What was received is an adapter.
+    def _load(self, received: dict[str, Tensor], version: int, keep_cache: bool) -> None:
+        weights = named_weights(self._model)
+        if self._lora_base is None:
+            unloaded = weights.keys() - received.keys()
+            if unloaded:
+                raise WeightsError(f"Weight version {version} lacks {len(unloaded)} tensors, such as {min(unloaded)}")
+            for name, tensor in received.items():
+                weights[name].copy_(tensor)
+        else:
+            self._adapter_checksums = {name: checksum(tensor) for name, tensor in received.items()}
             scale, transposed = merge_settings(self._model, self._spec.lora)
-            new_weights = merge(self._lora_base.items(), received, scale, transposed, self._model.device)
+            for name, tensor in merge(self._lora_base.items(), received, scale, transposed, self._model.device):
+                merged = tensor.to(weights[name])
+                self._merged_checksums[name] = checksum(merged)
+                weights[name].copy_(merged)
 
-        model_weights = named_weights(self._model)
-        for name, tensor in new_weights:
-            model_weights[name].copy_(tensor)
-        self._decoder.clear()  # The KV cache was computed by the old weights.
+        if keep_cache:
+            self._decoder.stop_sharing()
+        else:
+            self._decoder.clear()
         self._version = version
+
+    async def differing_tensors(self, buckets: Sequence[Bucket], checksums: Mapping[str, int]) -> list[str]:
+        return await self._in_model_thread(self._differing_tensors, _tensors_of(buckets), checksums)
+
+    def _differing_tensors(self, received: dict[str, Tensor], checksums: Mapping[str, int]) -> list[str]:
+        weights = named_weights(self._model)
+        found = {name: checksum(weight) for name, weight in weights.items()}
+        if self._lora_base is not None:
+            return mismatches(checksums, self._adapter_checksums) + mismatches(self._merged_checksums, found)
+
+        expected = dict(checksums)
+        for name, tensor in received.items():
+            if tensor.dtype != weights[name].dtype:  # Some models keep a few tensors in fp32.
+                expected[name] = checksum(tensor.to(weights[name].dtype))
+        return mismatches(expected, found)
 
     async def ping(self) -> None:
         if not self._is_idle():
@@ -221,6 +249,10 @@ class TransformersEngine:
         if adopt_custom_attention(self._model, self._spec, lambda: _self_check_logprobs(batched), expected):
             return batched
         return plain
+
+
+def _tensors_of(buckets: Sequence[Bucket]) -> dict[str, Tensor]:
+    return {name: tensor for bucket in buckets for name, tensor in bucket.tensors()}
 
 
 def _self_check_logprobs(decoder: Decoder) -> Tensor:

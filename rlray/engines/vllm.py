@@ -1,14 +1,13 @@
 """The vLLM engine. The part of a weight update that runs inside vLLM's worker processes is in `vllm_worker`."""
 
 import asyncio
-import contextlib
 import dataclasses
 import difflib
 import itertools
 import os
 import pickle
-from collections.abc import Callable, Sequence
-from typing import IO, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +16,14 @@ from torch.multiprocessing.reductions import reduce_tensor
 from rlray.config import GeneratorsConfig, SamplingConfig
 from rlray.data.trajectory import FinishReason
 from rlray.engines.base import Completion, TokenIds, validated_prompt
-from rlray.errors import TaskError, UserError
+from rlray.errors import TaskError, UserError, WeightsError
 from rlray.extras import require
 from rlray.host import cache_folder
 from rlray.models.lora import merge_settings
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.weights.buckets import Bucket, Weights
+from rlray.weights.checksums import mismatches
+from rlray.weights.shared_memory import locate, shared_copy
 
 # The share of its GPUs, or of its fraction of one, that vLLM may fill.
 GPU_MEMORY = 0.9
@@ -32,6 +33,8 @@ BASE_BUCKET_BYTES = 2**30
 CUDA_CONTEXT_BYTES = 2**29
 # The number of tokens for which vLLM computes prompt log-probs at a time.
 PROMPT_LOGPROBS_CHUNK = 1024
+# The class that vLLM mixes into its workers.
+WORKER_EXTENSION = "rlray.engines.vllm_worker.WorkerExtension"
 
 
 class VllmEngine:
@@ -52,6 +55,8 @@ class VllmEngine:
         self._spec = spec
         self._stop_ids = spec.stop_ids
         self._request_ids = itertools.count()
+        self._load_count = 0
+        """Salts the prefix cache. Version numbers cannot, because they repeat after a rollback."""
 
         set_environment_defaults(spec.device)
         require("vllm")
@@ -63,7 +68,7 @@ class VllmEngine:
         engine_args, vllm_config = _validated_config(engine_arguments(spec, config, gpus, spare_bytes))
         self._worker_count: int = vllm_config.parallel_config.world_size
 
-        self._lora_base_files = contextlib.ExitStack()
+        self._lora_base: list[Bucket] = []
         self._lora_arguments = self._share_lora_base() if spec.lora.rank else None
         """With LoRA, what vLLM's workers need besides an adapter in order to merge it."""
         self._llm = AsyncLLM.from_vllm_config(
@@ -103,7 +108,8 @@ class VllmEngine:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
         from vllm.v1.engine.exceptions import EngineGenerateError
 
-        vllm_prompt = {"prompt_token_ids": validated_prompt(prompt, self._spec).tolist()}
+        token_ids = validated_prompt(prompt, self._spec).tolist()
+        vllm_prompt = {"prompt_token_ids": token_ids, "cache_salt": str(self._load_count)}
         parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **options)
         stream = self._llm.generate(vllm_prompt, parameters, str(next(self._request_ids)), priority=priority)
         try:
@@ -113,53 +119,72 @@ class VllmEngine:
             raise TaskError(f"vLLM failed on a request: {error.__cause__!r}") from error
         return outputs[-1]
 
-    async def load(self, buckets: Sequence[Bucket], version: int) -> None:
-        """Makes the buckets readable by vLLM's workers, then pauses generation while the workers load them."""
-        with contextlib.ExitStack() as memory_files:  # Closing the files frees their memory.
-            shared_buckets = []
-            for bucket in buckets:
-                location: str | list[bytes]
-                if bucket.flat.is_cuda:
-                    # A CUDA IPC handle counts one reader, so each worker gets its own.
-                    location = [_cuda_ipc_handle(bucket) for _ in range(self._worker_count)]
-                else:
-                    file = await asyncio.to_thread(_write_memory_file, bucket)
-                    memory_files.enter_context(file)
-                    location = _path_for_other_processes(file)
-                shared_buckets.append((location, bucket.entries))
+    async def stage(self, buckets: Sequence[Bucket]) -> Sequence[Bucket]:
+        return await asyncio.to_thread(_in_shared_memory, buckets)
 
-            # Requests in flight are kept. Their KV cache is dropped, because the old weights computed it.
-            await self._llm.pause_generation(mode="keep", clear_cache=True)
-            try:
-                # These call the methods of `vllm_worker.WorkerExtension` in every worker.
-                if self._lora_arguments is None:
-                    await self._llm.collective_rpc("load_shared_weights", args=(shared_buckets,))
-                else:
-                    await self._llm.collective_rpc("load_shared_adapter", args=(shared_buckets, *self._lora_arguments))
-                await self._llm.update_weight_version(str(version))
-            finally:
-                await self._llm.resume_generation()
+    async def load(self, buckets: Sequence[Bucket], version: int, keep_cache: bool = False) -> None:
+        """Pauses generation while vLLM's workers read the buckets."""
+        buckets = await self.stage(buckets)  # This copies nothing if the caller has staged them.
+        locations = await asyncio.to_thread(self._locations, buckets)
+
+        await self._llm.pause_generation(mode="keep", clear_cache=not keep_cache)
+        self._load_count += 1
+        try:
+            # These call the methods of `vllm_worker.WorkerExtension` in every worker.
+            if self._lora_arguments is None:
+                answers = await self._llm.collective_rpc("load_shared_weights", args=(locations,))
+            else:
+                answers = await self._llm.collective_rpc("load_shared_adapter", args=(locations, *self._lora_arguments))
+            await self._llm.update_weight_version(str(version))
+        finally:
+            await self._llm.resume_generation()
+
+        unloaded = sorted(set(itertools.chain.from_iterable(answers)))
+        if unloaded:
+            raise WeightsError(
+                f"vLLM did not load {len(unloaded)} parameters of weight version {version}, such as {unloaded[0]}. "
+                "If it cannot reload this model, set generators.engine=transformers."
+            )
+
+    async def differing_tensors(self, buckets: Sequence[Bucket], checksums: Mapping[str, int]) -> list[str]:
+        """Checks that the workers last read these very tensors, and that they still hold what they made of them."""
+        read_checksums: dict[str, int] = {}
+        differing = set()
+        for worker_checksums, worker_differing in await self._llm.collective_rpc("check_loaded_weights"):
+            read_checksums.update(worker_checksums)
+            differing.update(worker_differing)
+        return mismatches(checksums, read_checksums) + sorted(differing)
+
+    def _locations(self, staged: Sequence[Bucket]) -> list[Any]:
+        """Describes staged buckets as `vllm_worker.SharedBuckets`."""
+        file_ranges = iter(locate([bucket.flat.numpy() for bucket in staged if not bucket.flat.is_cuda]))
+        locations: list[Any] = []
+        for bucket in staged:
+            if bucket.flat.is_cuda:
+                # A CUDA IPC handle counts one reader, so each worker gets its own.
+                locations.append(([_cuda_ipc_handle(bucket) for _ in range(self._worker_count)], bucket.entries))
+            else:
+                locations.append((next(file_ranges), bucket.entries))
+        return locations
 
     def _share_lora_base(self) -> tuple[list[Any], float, list[str]]:
-        """Puts the base model into memory files, and returns `load_shared_adapter`'s arguments after the adapter.
+        """Puts the base model into shared memory, and returns `load_shared_adapter`'s arguments after the adapter.
 
         This one copy in host memory serves all workers and every merge. vLLM's own copy cannot: it is packed, split
         across workers and overwritten by each update.
         """
         model = self._spec.base(self._spec.dtype)
-        shared_base = []
         for bucket in Weights(named_weights(model), self._spec.dtype, BASE_BUCKET_BYTES).buckets():
-            file = self._lora_base_files.enter_context(_write_memory_file(bucket))
-            shared_base.append((_path_for_other_processes(file), bucket.entries))
+            self._lora_base.append(Bucket(bucket.entries, shared_copy(bucket.flat.numpy())))
         scale, transposed = merge_settings(model, self._spec.lora)
-        return shared_base, scale, transposed
+        return self._locations(self._lora_base), scale, transposed
 
     async def ping(self) -> None:
         await self._llm.get_weight_version()
 
     async def aclose(self) -> None:
         self._llm.shutdown()
-        self._lora_base_files.close()
+        self._lora_base.clear()
 
 
 def _logprobs_of(token_ids: TokenIds, candidates_by_position: Sequence[dict[int, Any]]) -> list[float]:
@@ -181,16 +206,14 @@ def _cuda_ipc_handle(bucket: Bucket) -> bytes:
     return pickle.dumps(reduce_tensor(bucket.flat))
 
 
-def _write_memory_file(bucket: Bucket) -> IO[bytes]:
-    """Copies a bucket into an anonymous file in memory. Unlike a file in /dev/shm, it is freed if this process dies."""
-    file = os.fdopen(os.memfd_create("rlray-weights"), "wb")
-    file.write(bucket.flat.numpy().data)
-    file.flush()
-    return file
-
-
-def _path_for_other_processes(file: IO[bytes]) -> str:
-    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
+def _in_shared_memory(buckets: Sequence[Bucket]) -> list[Bucket]:
+    """Copies the buckets that other processes cannot read. They can read a GPU, Ray's objects and shared arrays."""
+    on_host = {index: bucket.flat.numpy() for index, bucket in enumerate(buckets) if not bucket.flat.is_cuda}
+    staged = list(buckets)
+    for (index, data), file_range in zip(on_host.items(), locate(list(on_host.values())), strict=True):
+        if file_range is None:
+            staged[index] = Bucket(buckets[index].entries, shared_copy(data))
+    return staged
 
 
 def set_environment_defaults(device: str) -> None:
@@ -234,7 +257,7 @@ def engine_arguments(spec: ModelSpec, config: GeneratorsConfig, gpus: float, spa
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
         "disable_log_stats": True,
-        "worker_extension_cls": "rlray.engines.vllm_worker.WorkerExtension",
+        "worker_extension_cls": WORKER_EXTENSION,
     }
     if spec.device == "cpu":
         arguments |= {

@@ -1,47 +1,89 @@
-"""The part of a weight update that runs inside vLLM's worker processes. `VllmEngine.load` calls it."""
+"""The part of a weight update that runs inside vLLM's worker processes. `VllmEngine` calls it."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 
+from rlray.engines.vllm_reload import ReloadRecord
 from rlray.models.lora import merge
 from rlray.weights.buckets import Bucket, Entry
+from rlray.weights.checksums import checksum
+from rlray.weights.shared_memory import FileRange
 
-SharedBuckets = list[tuple[str | list[bytes], list[Any]]]
+SharedBuckets = list[tuple[list[Any], list[Any]]]
 """A (location, entries) pair for each bucket of weights.
 
-The location is the path of a file to map, or a CUDA IPC handle for each worker. The entries say which tensor lies
-where in those bytes. vLLM's RPC delivers each `Entry` as a plain list.
+The location is a `FileRange` to map, or a CUDA IPC handle for each worker. The entries say which tensor lies where in
+those bytes. vLLM's RPC delivers each named tuple as a plain list.
 """
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
 
 class WorkerExtension:
     """vLLM mixes this class into its worker, so `self` is that worker."""
 
-    def load_shared_weights(self: Any, weights: SharedBuckets) -> None:
-        """Replaces the model's weights."""
-        _replace_weights(self, _read_tensors(weights, self.rank))
+    reload_record: ReloadRecord | None = None
+    read_checksums: dict[str, int] | None = None
+    """The checksums of this worker's share of the tensors that the latest load read."""
+
+    def load_shared_weights(self: Any, weights: SharedBuckets) -> list[str]:
+        """Replaces the model's weights. Returns the parameters that were not loaded."""
+        return _load(self, weights, lambda tensors: tensors)
 
     def load_shared_adapter(
         self: Any, adapter: SharedBuckets, base: SharedBuckets, scale: float, transposed: list[str]
-    ) -> None:
-        """Replaces the model's weights with a LoRA adapter merged into its base."""
-        adapter_tensors = dict(_read_tensors(adapter, self.rank))
-        base_tensors = _read_tensors(base, self.rank)
-        _replace_weights(self, merge(base_tensors, adapter_tensors, scale, transposed, self.device))
+    ) -> list[str]:
+        """The same for a LoRA adapter, which is merged into its base."""
+
+        def merged(adapter_tensors: NamedTensors) -> NamedTensors:
+            return merge(_read_tensors(base, self.rank), dict(adapter_tensors), scale, transposed, self.device)
+
+        return _load(self, adapter, merged)
+
+    def check_loaded_weights(self: Any) -> tuple[dict[str, int], list[str]]:
+        """Returns `read_checksums`, and the model's tensors that do not hold what the latest load made of those."""
+        if self.reload_record is None:
+            return {}, []
+        return self.read_checksums, self.reload_record.differing()
 
 
-def _read_tensors(buckets: SharedBuckets, rank: int) -> Iterator[tuple[str, torch.Tensor]]:
+def _load(worker: Any, buckets: SharedBuckets, to_model_weights: Callable[[NamedTensors], NamedTensors]) -> list[str]:
+    model = worker.get_model()
+    if worker.reload_record is None:
+        worker.reload_record = ReloadRecord(model)
+    worker_count = worker.parallel_config.world_size
+    pending = {}
+
+    def read_and_sum(thread: ThreadPoolExecutor) -> NamedTensors:
+        # All workers read the same memory, so they divide the checksums, and compute them while vLLM copies.
+        for index, (name, tensor) in enumerate(_read_tensors(buckets, worker.rank)):
+            if index % worker_count == worker.rank:
+                pending[name] = thread.submit(checksum, tensor)
+            yield name, tensor
+
+    with ThreadPoolExecutor(1) as thread, worker.reload_record.recording():
+        worker.reload_weights(weights_iterator=to_model_weights(read_and_sum(thread)))
+    worker.read_checksums = {name: future.result() for name, future in pending.items()}
+
+    if not current_platform.is_cpu():
+        # The engine may free the buckets as soon as this call returns, so the copies have to be complete.
+        torch.cuda.synchronize()
+    elif worker.model_config.hf_config.tie_word_embeddings:
+        _repack_tied_head(model)
+    unloaded: list[str] = worker.reload_record.unloaded(quantized=worker.model_config.quantization is not None)
+    return unloaded
+
+
+def _read_tensors(buckets: SharedBuckets, rank: int) -> NamedTensors:
     """Yields (name, tensor) pairs. The tensors are views of the engine's memory, not copies."""
     for location, entries in buckets:
-        if isinstance(location, str):
-            data = np.memmap(location, np.uint8, "r")
+        if isinstance(location[0], str):
+            data = FileRange(*location).map()
         else:
             rebuild_cuda_tensor, arguments = pickle.loads(location[rank])
             data = rebuild_cuda_tensor(*arguments)
@@ -49,19 +91,8 @@ def _read_tensors(buckets: SharedBuckets, rank: int) -> Iterator[tuple[str, torc
         yield from bucket.tensors()
 
 
-def _replace_weights(worker: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
-    worker.reload_weights(weights_iterator=tensors)
-    if current_platform.is_cpu():
-        _repack_cpu_weights(worker.get_model(), worker.model_config.hf_config.tie_word_embeddings)
-    else:
-        # The engine may free the buckets as soon as this call returns, so the copies have to be complete.
-        torch.cuda.synchronize()
-
-
-def _repack_cpu_weights(model: torch.nn.Module, tied_embeddings: bool) -> None:
-    """vLLM's CPU build multiplies by weights in a packed layout. This packs the two kinds that its reload omits."""
+def _repack_tied_head(model: torch.nn.Module) -> None:
+    """vLLM's CPU build multiplies by a packed copy of each matrix. A reload leaves a tied head's as it was."""
     for module in model.modules():
-        if tied_embeddings and isinstance(module, ParallelLMHead):  # Its packed copy still has the old values.
+        if isinstance(module, ParallelLMHead):
             module.quant_method.process_weights_after_loading(module)
-        elif isinstance(module, RoutedExperts):  # They have the new values, but unpacked.
-            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)

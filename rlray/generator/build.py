@@ -80,7 +80,7 @@ async def open_generator(
             await before_loading()
         engine = await asyncio.to_thread(_start_engine, config, spec, gpus, stats)
         async with contextlib.aclosing(engine):
-            verified_engine = VerifiedEngine(engine, shapes)
+            verified_engine = VerifiedEngine(engine, shapes, keep_cache=config.weights.kv_cache == "keep")
             group_runner = GroupRunner(name, config, verified_engine, renderer, spec.context, env_runners)
             yield Generator(name, config, verified_engine, group_runner, buffer, receiver)
 

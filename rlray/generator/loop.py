@@ -129,14 +129,14 @@ class Generator:
         self._wake.set()
 
     async def _load_weights(self, update: WeightUpdate) -> None:
-        """Fetches an update while the engine goes on decoding. Only applying it pauses the engine."""
+        """Fetches and stages an update while the engine goes on decoding. Only applying it pauses the engine."""
         number = update.version.number
         try:
             if update.refs is not None:
                 began = time.monotonic()
                 deadline = self._engine_deadline(f"Loading weight version {number}")
                 async with deadline, self._receiver.receive(update) as buckets:
-                    await self._engine.update(buckets, number, update.probe)
+                    await self._engine.update(buckets, number, update.probe, update.checksums)
                 self.update_seconds = time.monotonic() - began
                 self._idle_seconds = 0.0 if self._running else self.update_seconds
                 logger.debug("Loaded version %d in %.2f s", number, self.update_seconds)

@@ -7,8 +7,10 @@ weights that it needs, from fixed seeds, and leaves no request running.
 import asyncio
 import contextlib
 import copy
+import gc
 import math
 import os
+import time
 import weakref
 from pathlib import Path
 
@@ -31,7 +33,15 @@ from rlray.models.spec import named_weights
 from rlray.weights.buckets import Bucket, Weights
 from rlray.weights.update import PolicyVersion, WeightUpdate
 from tests import tiny as t
-from tests.engines.serving import ENGINE_KINDS, ENGINE_KINDS_WITH_SLOW_VLLM, logprob_gap, probe_of, start_engine
+from tests.engines.serving import (
+    ENGINE_KINDS,
+    ENGINE_KINDS_WITH_SLOW_VLLM,
+    logprob_gap,
+    nudged,
+    probe_of,
+    start_engine,
+    update_with_fault,
+)
 from tests.marks import needs_vllm
 from tests.weights.links import ends
 
@@ -179,7 +189,7 @@ async def test_every_transport_gives_the_learners_logprobs(either_head, transpor
     for seed in range(3):
         change_a_few_percent(model, seed)
         version = PolicyVersion(1, served.add_version(copy.deepcopy(model)))
-        weights = Weights(named_weights(model), torch.float32, 200_000)
+        weights = Weights(named_weights(model), torch.float32, 200_000).stage()
         sent = await asyncio.to_thread(sender.send, version, weights, False)
         async with receiver.receive(WeightUpdate(version, sent.refs)) as buckets:
             await verified.update(buckets, version.number, probe_of(model, PROBE_TOKENS))
@@ -227,6 +237,110 @@ async def test_updates_in_mid_generation_give_each_token_its_own_version(either_
     for prompt, completion in zip(prompts, completions, strict=True):
         assert completion.versions.tolist() == sorted(completion.versions.tolist())
         assert served.gap(prompt, completion) < 1e-3
+
+
+@torch.no_grad()
+def logprobs_on_one_cache(models, prompt, completion):
+    """Plain Transformers decodes the reply, each token under its own version, and never drops `past_key_values`."""
+    cache = None
+    inputs = prompt
+    logprobs = []
+    for token_id, version in zip(completion.token_ids.tolist(), completion.versions.tolist(), strict=True):
+        output = models[version](input_ids=torch.tensor([inputs]), past_key_values=cache, use_cache=True)
+        logprobs.append((output.logits[0, -1] / TEMPERATURE).log_softmax(0)[token_id].item())
+        cache = output.past_key_values
+        inputs = [token_id]
+    return logprobs
+
+
+async def test_requests_that_keep_their_cache_report_the_logprobs_that_they_were_sampled_with(served):
+    await served.load_random()
+    later_models = [t.perturbed(served.folder, seed) for seed in (101, 102)]
+    prompts = [PROMPT[:150], PROMPT[:150], PROMPT[:9], PROMPT[20:60]]
+    requests = served.generate_all(prompts, SamplingConfig(temperature=TEMPERATURE, max_tokens=150))
+    verified = VerifiedEngine(served.engine, served.spec.shapes(), keep_cache=True)
+    for model in later_models:
+        await served.engine.generate([5], SAMPLING, 0)  # Lets the other requests decode for a while.
+        await verified.update(t.buckets_of(model), served.add_version(model), probe_of(model, PROBE_TOKENS))
+    completions = await requests
+
+    for prompt, completion in zip(prompts, completions, strict=True):
+        expected = logprobs_on_one_cache(served.models, prompt, completion)
+        assert completion.logprobs.tolist() == pytest.approx(expected, abs=1e-3)
+    # A recomputed cache would have given other log-probs.
+    assert max(map(served.gap, prompts, completions)) > 0.05
+
+
+async def test_new_requests_use_no_kept_cache_even_if_the_version_number_repeats(served):
+    version = await served.load_bigram(ALWAYS_5)
+    ended_prompt, running_prompt, ending_prompt = ([first, *PROMPT[:99]] for first in (10, 11, 12))
+    await served.engine.generate(ended_prompt, ONE_TOKEN, 0)
+    # Greedy, so that no stop token ends them by chance.
+    sampling = SamplingConfig(temperature=0, max_tokens=400)
+    running = asyncio.create_task(served.engine.generate(running_prompt, sampling, 0))
+    ending = asyncio.create_task(served.engine.generate(ending_prompt, sampling, 0))
+    await served.engine.generate([5], SAMPLING, 0)
+
+    served.models[version] = t.perturbed(served.folder, 1)
+    await served.engine.load(t.buckets_of(served.models[version]), version, keep_cache=True)
+    assert not running.done()
+    assert not ending.done()
+    ending.cancel()
+    prompts = [ended_prompt, running_prompt, ending_prompt]
+    completions = await served.generate_all(prompts, SAMPLING)
+    await running
+    assert max(map(served.gap, prompts, completions)) < 1e-3
+
+
+@needs_vllm
+@pytest.mark.skipif(t.DEVICE != "cpu", reason="only vLLM's CPU build packs matrices")
+@pytest.mark.parametrize(
+    ("name", "layer"), [("embed_tokens", "lm_head"), ("1.self_attn.k_proj", "model.layers.1.self_attn.qkv_proj")]
+)
+async def test_a_packed_copy_that_misses_the_smallest_update_is_caught(shared_engine, name, layer):
+    served = await shared_engine("vllm", "tied")
+    weights = t.buckets_of(served.models[await served.load_random()])
+    with pytest.raises(WeightsError, match=rf"the packed copy of {layer}.weight differs .*\(1 in all"):
+        await update_with_fault(served.verified(), nudged(weights, name), name, layer, only_packed_copy=True)
+
+
+async def test_requests_are_served_while_an_update_is_staged(served, monkeypatch):
+    old_version = await served.load_random()
+    verified = served.verified()
+    stage = served.engine.stage
+    staging = asyncio.Event()
+    may_finish = asyncio.Event()
+
+    async def slow_stage(buckets):  # An injected delay.
+        staging.set()
+        await may_finish.wait()
+        return await stage(buckets)
+
+    monkeypatch.setattr(served.engine, "stage", slow_stage)
+    model = t.perturbed(served.folder, 2)
+    update = asyncio.create_task(verified.update(t.buckets_of(model), served.add_version(model), None))
+    await staging.wait()
+    completion = await asyncio.wait_for(verified.generate(PROMPT, SAMPLING, 0), 60)
+    staged_at = time.monotonic()
+    may_finish.set()
+    await update
+    assert set(completion.versions.tolist()) == {old_version}
+    assert 0 < verified.held_seconds < time.monotonic() - staged_at
+
+
+@needs_vllm
+@pytest.mark.parametrize("transport", ["delta", "broadcast"])
+async def test_vllm_reads_patched_and_broadcast_weights_where_they_are(shared_engine, transport):
+    served = await shared_engine("vllm", "untied")
+    sender, receiver = ends(transport)
+    for number in (1, 2):
+        version = PolicyVersion(1, number)
+        weights = Weights(named_weights(served.models[0]), torch.float32, 200_000).stage()
+        sent = await asyncio.to_thread(sender.send, version, weights, False)
+        async with receiver.receive(WeightUpdate(version, sent.refs)) as buckets:
+            staged = await served.engine.stage(buckets)
+    assert sent.transport == transport
+    assert all(after.data is before.data for before, after in zip(buckets, staged, strict=True))
 
 
 async def test_long_prompts_that_do_not_fit_in_one_pass_are_exact(served, monkeypatch):
@@ -424,6 +538,7 @@ def memory_files_in_use():
 
 async def test_buckets_on_the_engines_device_are_loaded_and_then_freed(served):
     """A broadcast delivers such buckets. They reach vLLM through IPC on CUDA, and through memory files on a CPU."""
+    gc.collect()  # The receivers of earlier tests are in reference cycles, and hold memory files.
     cuda_bytes = []
     for seed in range(4):
         model = t.perturbed(served.folder, seed)

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.gpu import inputs, reference, speed
 from benchmarks.gpu.parts import PARTS, Setup
 from benchmarks.gpu.runner import run_part
+from rlray.engines.kv_cache import BatchedDecoder
 from rlray.engines.transformers import TransformersEngine
 from rlray.engines.verified import VerifiedEngine
 from rlray.learner.learner import Learner
@@ -46,7 +47,7 @@ def engine_misses_an_unverified_update(monkeypatch):
     """The engine takes the new version's number but keeps the first weights that it was sent."""
     first_buckets = []
 
-    async def update(self, buckets, version, probe):
+    async def update(self, buckets, version, probe, checksums=None):
         if not first_buckets:
             first_buckets.extend(buckets)
         await self.engine.load(first_buckets, version)
@@ -57,8 +58,16 @@ def engine_misses_an_unverified_update(monkeypatch):
 def probe_is_skipped(monkeypatch):
     update = VerifiedEngine.update
     monkeypatch.setattr(
-        VerifiedEngine, "update", lambda self, buckets, version, _: update(self, buckets, version, None)
+        VerifiedEngine, "update", lambda self, buckets, version, *_: update(self, buckets, version, None)
     )
+
+
+def old_cache_is_shared(monkeypatch):
+    monkeypatch.setattr(BatchedDecoder, "stop_sharing", lambda self: None)
+
+
+def engine_compares_no_checksums(monkeypatch):
+    monkeypatch.setattr("rlray.engines.transformers.mismatches", lambda expected, found: [])
 
 
 def resume_loses_the_moments(monkeypatch):
@@ -95,6 +104,9 @@ FAULTS = [
     ("lora-gradient-bf16", positions_wrap_around, "gradient's error"),
     ("lora-update-fp32", probe_is_skipped, "stale weights refused"),
     ("lora-update-bf16", engine_misses_an_unverified_update, "mean log-prob gap"),
+    ("keep-cache", old_cache_is_shared, "largest log-prob gap"),
+    ("exact-bf16", engine_compares_no_checksums, "missed updates that pass"),
+    ("lora-exact-bf16", engine_compares_no_checksums, "missed updates that pass"),
     ("resume", resume_loses_the_moments, "error of three updates"),
     ("lora-resume", resume_loses_the_moments, "error of three updates"),
     ("learning", advantages_have_the_wrong_sign, "reward gained"),
