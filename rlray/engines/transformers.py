@@ -20,6 +20,7 @@ from rlray.errors import TaskError, WeightsError
 from rlray.models.device import IdleCores
 from rlray.models.forward import adopt_custom_attention, causal_attention, set_head_precision, token_logprobs
 from rlray.models.lora import merge, merge_settings
+from rlray.models.small_batches import speed_up_small_batches
 from rlray.models.spec import ModelSpec, layers, named_weights
 from rlray.weights.buckets import Bucket
 from rlray.weights.checksums import checksum, mismatches
@@ -96,6 +97,7 @@ class TransformersEngine:
         """With LoRA, the checksums of the latest adapter, and of the weights that merging it gave."""
         set_head_precision(self._model, spec)
         self._decoder = self._choose_decoder()
+        speed_up_small_batches(self._model)
         if cores:
             cores.follow(layers(self._model))
         self._stop_ids = spec.stop_ids

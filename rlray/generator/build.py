@@ -18,7 +18,7 @@ from rlray.generator.env_runner import open_env_runners
 from rlray.generator.group_runner import GroupRunner
 from rlray.generator.loop import Generator
 from rlray.generator.preflight import check_tasks
-from rlray.models.device import idle_cores, keep_to_share, own_device
+from rlray.models.device import idle_cores, keep_freed_memory, keep_to_share, own_device
 from rlray.models.spec import ModelSpec
 from rlray.weights.broadcast import BroadcastReceiver
 from rlray.weights.object_store import ObjectStore, StoreReceiver
@@ -93,4 +93,5 @@ def _start_engine(config: Config, spec: ModelSpec, gpus: float, stats: Callable[
         update_bytes = sum(math.prod(shape) for shape in spec.shapes().values()) * spec.dtype.itemsize
         reserved_bytes = update_bytes if update_bytes <= gpu_staging_limit(config) else 0
         return VllmEngine(spec, config.generators, gpus, reserved_bytes, stats)
+    keep_freed_memory()
     return TransformersEngine(spec, config.generators.batching, idle_cores(spec.device, config.generators.cpus))
