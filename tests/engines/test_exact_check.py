@@ -9,7 +9,6 @@ from transformers import Qwen3MoeConfig
 
 from rlray.config import LoraConfig, SamplingConfig
 from rlray.engines.verified import VerifiedEngine
-from rlray.engines.vllm import VllmEngine
 from rlray.errors import WeightsError
 from rlray.weights.buckets import Bucket
 from rlray.weights.checksums import checksums
@@ -22,7 +21,11 @@ from tests.marks import needs_vllm
 pytestmark = pytest.mark.gpu
 
 # One layer is dense and one has experts. The head is tied, and the attention has biases.
-ARCHITECTURE = Qwen3MoeConfig(**t.SIZES, **EXPERTS, mlp_only_layers=[0], tie_word_embeddings=True, attention_bias=True)
+# vLLM's CPU build pads the experts, whose size is no multiple of 32.
+PADDED_EXPERTS = EXPERTS | {"moe_intermediate_size": 104}
+ARCHITECTURE = Qwen3MoeConfig(
+    **t.SIZES, **PADDED_EXPERTS, mlp_only_layers=[0], tie_word_embeddings=True, attention_bias=True
+)
 # For each kind of tensor: a part of its name in an update, and its layer in vLLM.
 TENSORS = {
     "embedding": ("embed_tokens", "model.embed_tokens"),
@@ -140,13 +143,14 @@ async def test_workers_that_each_hold_a_part_of_the_model_verify_it_together(tmp
         pytest.skip("needs 2 GPUs")
     architecture = copy.deepcopy(ARCHITECTURE)
     architecture.moe_intermediate_size = 128
+    architecture.mlp_only_layers = []  # vLLM wants experts in every stage of a pipeline.
     spec = t.spec_of(t.make_model(tmp_path, architecture), dtype=torch.bfloat16)
     weights = t.buckets_of(t.perturbed(tmp_path, 1), torch.bfloat16)
-    engine: VllmEngine = start_engine("vllm", spec, **{parallelism: 2})
+    engine = start_engine("vllm", spec, **{parallelism: 2})
     async with contextlib.aclosing(engine):
         verified = VerifiedEngine(engine, spec.shapes())
         await verified.update(weights, 1, None)
-        for name, _ in TENSORS.values():
+        for name in ("embed_tokens", "0.self_attn.k_proj", "0.mlp.experts", "1.self_attn.o_proj", "1.mlp.gate"):
             weights = nudged(weights, name)
             assert await engine.differing_tensors(weights, checksums(weights))
             await verified.update(weights, 2, None)
