@@ -28,17 +28,22 @@ class Loss:
         has_other_terms = bool(self.needs_reference or config.sampler_kl or config.entropy)
         self.needs_flat_groups = has_other_terms or self._users_objective is not None
         """Whether a token can have a gradient without an advantage."""
+        self.needs_proximal = config.objective == "decoupled"
+        """Whether a step's later updates need the log-probs under the weights that the step began with."""
 
     def __call__(self, tokens: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns each token's loss, and each token's metrics, which carry no gradient.
 
-        `tokens` is a tree's `trained`, with `logprobs`, `entropies` and, if they are needed, `reference_logprobs`.
+        `tokens` is a tree's `trained`, with `logprobs`, `entropies` and, if they are needed, `reference_logprobs` and
+        `proximal_logprobs`.
         """
         config = self._config
         log_ratios = tokens["logprobs"] - tokens["sampler_logprobs"]
         ratios = _exp(log_ratios)
         tokens["ratios"] = ratios if config.ratio == "token" else _sequence_ratios(log_ratios, tokens)
         losses, clipped = self._objective(tokens)
+        moved_too_far = self._moved_too_far(tokens)
+        losses = losses.masked_fill(moved_too_far, 0)
 
         kl_weights = ratios if config.kl_weighted else 1
         terms = {"entropy": tokens["entropies"], "sampler_kl": kl_weights * _k3(-log_ratios)}
@@ -54,7 +59,7 @@ class Loss:
         metrics = terms | {
             "logprob_gap": log_ratios.abs(),
             "clip_share": clipped,
-            "masked_share": masked,
+            "masked_share": masked | moved_too_far,
             "ratio": ratios,
             "ratio_squared": ratios.square(),
         }
@@ -80,9 +85,26 @@ class Loss:
         high = 1 + (config.clip_high or config.clip)
         if config.objective == "cispo":
             return -ratios.detach().clamp(max=high) * advantages * logprobs, ratios > high
-        unclipped = ratios * advantages
-        clipped = ratios.clamp(1 - config.clip, high) * advantages
-        return -torch.minimum(unclipped, clipped), clipped < unclipped
+        if config.objective == "clipped":
+            return _clipped_loss(ratios, advantages, 1 - config.clip, high)
+        # Decoupled: a weight corrects for the sampler, and the clip holds only the movement within this step.
+        proximal = tokens.get("proximal_logprobs", logprobs.detach())
+        weights = _exp(proximal - tokens["sampler_logprobs"])
+        cap = config.weight_cap or torch.inf
+        losses, clipped = _clipped_loss(_exp(logprobs - proximal), advantages, 1 - config.clip, high)
+        return weights.clamp(max=cap) * losses, clipped | (weights > cap)
+
+    def _moved_too_far(self, tokens: TensorDict) -> Tensor:
+        """DPPO's mask: whether a token's probability has moved too far in the direction that its advantage pushes."""
+        movement = tokens["logprobs"].detach().exp() - tokens["sampler_logprobs"].exp()
+        return movement * tokens["advantages"].sign() > (self._config.mask_probability or torch.inf)
+
+
+def _clipped_loss(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """PPO's loss for each token, and whether the clip has taken its gradient."""
+    unclipped = ratios * advantages
+    clipped = ratios.clamp(low, high) * advantages
+    return -torch.minimum(unclipped, clipped), clipped < unclipped
 
 
 def summarise(sums: Mapping[str, float]) -> dict[str, float | None]:

@@ -33,10 +33,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"ratio": "sequence", "aggregation": "sequence", "clip": 3e-4, "clip_high": 4e-4},
     "cispo": {"objective": "cispo", "clip_high": 4.0},
     "sft": {"objective": "likelihood", "advantage": "best"},
+    "tis": {"objective": "decoupled", "weight_cap": 2.0},
+    "mis": {"objective": "decoupled", "mask_ratio": (0.5, 2.0)},
+    "dppo": {"objective": "cispo", "clip_high": 4.0, "mask_probability": 0.2},
 }
 """For each `loss.type`, the keys in which it differs from the defaults."""
 BUILT_IN = {
-    "objective": ("clipped", "cispo", "likelihood"),
+    "objective": ("clipped", "decoupled", "cispo", "likelihood"),
     "advantage": ("standardized", "centered", "leave_one_out", "best"),
 }
 """The built-in names for the keys of `loss` that also take a user's function."""
@@ -123,7 +126,7 @@ class TrainConfig(Section):
 class LossConfig(Section):
     """What is minimised. The defaults shown are those of `grpo`; [Algorithms](algorithms.md) has the other presets."""
 
-    type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sft"] = "grpo"
+    type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sft", "tis", "mis", "dppo"] = "grpo"
     """A preset: `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo` or `sft`. It only fills in the keys that are left out."""
     advantage: Annotated[str, PathKind.CODE] = "standardized"
     """`standardized`, `centered`, `leave_one_out`, `best`, `file.py:function` or `module:function`."""
@@ -132,19 +135,23 @@ class LossConfig(Section):
     discount: float | None = Field(None, ge=0, le=1)
     """Gives each turn its own advantage, from its reward-to-go at this discount."""
     objective: Annotated[str, PathKind.CODE] = "clipped"
-    """`clipped`, `cispo`, `likelihood`, `file.py:function` or `module:function`."""
+    """`clipped`, `decoupled`, `cispo`, `likelihood`, `file.py:function` or `module:function`."""
     ratio: Literal["token", "sequence"] = "token"
     """Each token's own ratio to the sampler, or the geometric mean over its episode."""
     clip: float = Field(0.2, gt=0)
     """How far a ratio may move from 1 before it stops giving a gradient."""
     clip_high: float | None = Field(None, gt=0)
     """Takes the place of `clip` above 1. `cispo` caps its weights at 1 plus this."""
+    weight_cap: Annotated[float | None, OnResume.FIXED_EVEN_IF_NEW] = Field(None, ge=1)
+    """The largest importance weight of the `decoupled` objective."""
     aggregation: Literal["token", "sequence", "group", "constant"] = "token"
     """What has equal weight in the mean: each token, episode or group. `constant` divides by a fixed length."""
     mask_truncated: bool = False
     """Leaves out episodes with a reply that was cut off at its length limit."""
     mask_ratio: tuple[float, float] | None = None
     """`[low, high]`: a token whose own ratio lies outside adds nothing to the loss."""
+    mask_probability: Annotated[float | None, OnResume.FIXED_EVEN_IF_NEW] = Field(None, gt=0, lt=1)
+    """The objective stops pushing a token whose probability has already moved this far from the sampler's."""
     replace_flat: bool = False
     """Filters out flat groups, whose rewards are all equal, and runs fresh tasks in their place."""
     max_flat: Annotated[Count, OnResume.MAY_CHANGE] = 20
@@ -183,6 +190,12 @@ class LossConfig(Section):
             raise ValueError("best_k has no effect unless the advantage is `best`")
         if self.advantage == "best" and self.kl and self.kl_in == "reward":
             raise ValueError("a KL in the reward would make one of equally bad episodes the `best`. Set kl_in=loss")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_objective(self) -> Self:
+        if self.objective == "decoupled" and self.ratio == "sequence":
+            raise ValueError("the decoupled objective has no form for ratio: sequence. Set type=gspo or type=grpo")
         return self
 
     @field_validator("mask_ratio")
