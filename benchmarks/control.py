@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.workload import MODEL, config_of
 from rlray import Config
-from rlray.buffer.messages import BatchSummary
+from rlray.buffer.messages import BatchPart
 from rlray.buffer.service import BufferService
 from rlray.cluster.links import BufferLink
 from rlray.cluster.messages import ActorSpec
@@ -89,7 +89,7 @@ async def _wait_until_ready(actor: RemoteActor) -> int:
 async def simulate_learner(
     buffer: RunningBuffer, config: Config, steps: int, step_seconds: float, send_weights: Callable[[PolicyVersion], Any]
 ) -> Rates:
-    """Takes each batch with its tokens, sleeps in place of training, and publishes a version. It records no step.
+    """Takes each step's groups and tokens, sleeps in place of training, and publishes a version. It records no step.
 
     `send_weights` returns a version's weight refs, or None for no weights.
     """
@@ -102,11 +102,10 @@ async def simulate_learner(
     readings = []
     for step in range(1, WARM_UP_STEPS + steps + 1):
         async with asyncio.timeout(STEP_TIMEOUT):
-            batch = await _take_batch(service, step)
-        assert len(batch.groups) == config.train.groups_per_step
+            await _train(service, step, step_seconds / config.train.groups_per_step)
+        await service.finish_step(step, step_seconds)
         if step in (WARM_UP_STEPS, WARM_UP_STEPS + steps):
             readings.append(_read_clocks(buffer.process))
-        await asyncio.sleep(step_seconds)
         version = PolicyVersion(0, step)
         await service.publish(WeightUpdate(version, send_weights(version)), False)
 
@@ -120,18 +119,24 @@ async def simulate_learner(
     )
 
 
-async def _take_batch(service: BufferService, step: int) -> BatchSummary:
-    """Waits for a step's batch, and fetches all its tokens as a single rank does."""
-    batch = None
-    while batch is None:
-        delivery = await service.next_batch(step)
-        batch = delivery.batch
+async def _train(service: BufferService, step: int, group_seconds: float) -> None:
+    while True:
+        part = (await service.next_groups(step)).part
+        if part is None:
+            continue
+        await _fetch_tokens(service, part)
+        await asyncio.sleep(group_seconds * len(part.groups))
+        if part.is_last:
+            return
+
+
+async def _fetch_tokens(service: BufferService, part: BatchPart) -> None:
+    """Fetches all tokens of some groups, as a single rank does."""
     episodes: list[tuple[int, int]] = []
-    for group in batch.groups:
+    for group in part.groups:
         episodes.extend((group.id, index) for index in range(len(group.trajectories)))
-    for episodes_of_call in split_into_calls(batch, episodes):
+    for episodes_of_call in split_into_calls(part, episodes):
         await service.tokens(episodes_of_call)
-    return batch
 
 
 def _read_clocks(buffer: psutil.Process) -> _Clocks:

@@ -2,8 +2,9 @@
 
     python -m benchmarks.learning [--seeds 0 1 2] [--engines ...] [--target 0.4] [--every 4] [--steps 32]
 
-Both get the same tasks in the same order, the same loss and hyperparameters, and the same greedy evaluation, at the
-start and at intervals. Both are on-policy, unless `--rlray train.max_staleness=1` says otherwise.
+Both get the same tasks in the same order, the same hyperparameters, and the same greedy evaluation, at the start and
+at intervals. TRL is on-policy, and rlray has its default loss and staleness. `--rlray train.max_staleness=0` makes it
+on-policy too, and then the losses are the same.
 The clock stops when an evaluation at or above the target is recorded, and so does the run.
 """
 
@@ -75,7 +76,9 @@ def measure(system: str, config: Config, arguments: argparse.Namespace) -> Row:
         result["without_startup_s"] = round(at_target["time"] - record.ready, 1)
     evaluations = [event for event in record.events if event["kind"] == "eval"]
     curve = [[event["step"], round(event["time"] - record.began), round(event["reward"], 2)] for event in evaluations]
+    staleness = [event["staleness_mean"] for event in record.events if "staleness_mean" in event]
     return result | {
+        "staleness": round(statistics.fmean(staleness or [0]), 2),
         "startup_s": round(record.ready - record.began, 1),
         "peak_gb": record.peak_gb,
         "step_seconds_reward": curve,
@@ -118,7 +121,7 @@ def main() -> None:
     settings = {
         "model": arguments.model,
         "sampling": {"temperature": 1.0, "max_tokens": 8},
-        "train": {"steps": arguments.steps, "max_staleness": 0, "lr": 2e-5, "max_grad_norm": 1.0},
+        "train": {"steps": arguments.steps, "lr": 2e-5, "max_grad_norm": 1.0},
         "eval": {"every": arguments.every, "tasks": len(held_out), "sampling": {"temperature": 0}},
         "precision": {"dtype": arguments.dtype},
     }

@@ -12,7 +12,8 @@ classes: a tiny random model sees one of 4 symbols, and earns a quarter for each
 sums:    SmolLM2-135M on the sums of `benchmarks.learning`, at that benchmark's rate.
 
 A version's reward is the mean of the batch that it sampled. A run's `steps` is the first version at which the last
-three versions' mean reaches the target, or the length of the run if none does. Its `reward` is the mean of all versions.
+three versions' mean reaches the target, or the length of the run if none does. Its `reward` is the mean of all
+versions.
 
 The rules were fixed before the first run:
 

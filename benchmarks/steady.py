@@ -7,16 +7,20 @@ credited only with that many.
 """
 
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
+
+import pyarrow.parquet as pq
 
 from benchmarks.systems import NEVER, REWARDS, Record, Row, read_lines, run_rlray
 from rlray import Config
 from rlray.config import RewardSettings
+from rlray.store.checkpoints import step_name
 
 
-def steady_settings(folder: Path, env: Row, max_staleness: int) -> Row:
+def steady_settings(folder: Path, env: Row, max_staleness: int, group_size: int = 8) -> Row:
     """Returns the settings of an endless run. Its learning rate is too low to change the replies, at the same cost."""
-    reward = {"function": f"{REWARDS}:by_index", "options": {"size": 8, "log": str(folder / "groups.jsonl")}}
+    reward = {"function": f"{REWARDS}:by_index", "options": {"size": group_size, "log": str(folder / "groups.jsonl")}}
     return {
         "env": env | {"reward": [reward]},
         "train": {"steps": NEVER, "max_staleness": max_staleness, "lr": 1e-8},
@@ -31,34 +35,23 @@ def finished_groups(config: Config) -> list[Row]:
     return read_lines(Path(str(reward.options["log"])))
 
 
-def run_past(config: Config, last_step: int) -> Record:
-    """Runs until `last_step` has ended, and so have all the groups that were in flight at that moment."""
-    horizon = last_step + config.train.max_staleness
-
-    def enough(metrics: list[Row]) -> bool:
-        groups = sum(group["step"] <= horizon for group in finished_groups(config))
-        return len(metrics) >= last_step and groups >= horizon * config.train.groups_per_step
-
-    return run_rlray(config, enough)
+def run_past(config: Config, last_step: int, variables: Mapping[str, str] | None = None) -> Record:
+    """Runs until all groups that were in flight at the end of `last_step` have been recorded."""
+    return run_rlray(config, lambda metrics: len(metrics) >= last_step + config.train.max_staleness, variables)
 
 
 def batches_ahead(config: Config, step_ends: dict[int, float], step: int) -> float:
     """Returns how many later batches had been generated at the end of `step`.
 
-    A group in flight counts by the share of its time that has passed since it was admitted.
+    A group in flight counts by the share of its time that had passed.
     """
-    staleness = config.train.max_staleness
     now = step_ends[step]
-    groups = 0.0
-    for group in finished_groups(config):
-        if not step < group["step"] <= step + staleness:
-            continue
-        if group["time"] <= now:
-            groups += 1
-        else:
-            admitted = step_ends[max(0, group["step"] - 1 - staleness)]
-            groups += (now - admitted) / (group["time"] - admitted)
-    return groups / config.train.groups_per_step
+    episodes = 0.0
+    for later in range(step + 1, step + 1 + config.train.max_staleness):
+        file = Path(config.output, "trajectories", f"{step_name(later)}.parquet")
+        for row in pq.read_table(file, columns=["started", "finished"]).to_pylist():
+            episodes += min(1, max(0, (now - row["started"]) / (row["finished"] - row["started"])))
+    return episodes / (config.train.groups_per_step * config.train.group_size)
 
 
 def rate(config: Config, record: Record, window: range, pipelined: bool = True) -> Row:

@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -103,20 +103,24 @@ def trained_rows(config: Config, steps: range) -> list[Row]:
     return [rows[int(tasks.task_at(group_id).id)] for group_id in group_ids]
 
 
-def run_rlray(config: Config, enough: Callable[[list[Row]], object]) -> Record:
-    """Runs `rlray train` until its metrics so far are `enough`."""
+def run_rlray(
+    config: Config, enough: Callable[[list[Row]], object], variables: Mapping[str, str] | None = None
+) -> Record:
+    """Runs `rlray train` until its metrics so far are `enough`. PYTHONPATH in `variables` may pick the release."""
     output = Path(config.output)
     path = output.with_name("config.yaml")
     metrics = output / "metrics.jsonl"
-    path.write_text(yaml.safe_dump(config.to_dict()))
-    with running([sys.executable, "-m", "rlray", "train", str(path)], output.with_name("log")) as child:
+    path.write_text(yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True)))  # Each has its own defaults.
+    command = [sys.executable, "-P", "-m", "rlray", "train", str(path)]
+    with running(command, output.with_name("log"), variables) as child:
         child.watch(lambda: enough(read_lines(metrics)))
     rows = read_lines(metrics)
     # `elapsed` counts from a moment that the run does not record. The last row was written when the file last changed.
     zero = metrics.stat().st_mtime - rows[-1]["elapsed"]
     first = output / "trajectories" / f"{step_name(1)}.parquet"
     ready = min(pq.read_table(first, columns=["started"])["started"].to_pylist())
-    events = [row | {"time": zero + row["elapsed"]} for row in rows]
+    # A step's row is written later than the step ends. The first release wrote it at once.
+    events = [row | {"time": row.get("finished", zero + row["elapsed"])} for row in rows]
     return Record(child.began, ready, events, child.peak_gb)
 
 
@@ -154,8 +158,8 @@ def run_peer(
     }
     path = output.with_name("job.json")
     path.write_text(json.dumps(job))
-    command = ["env", "HF_HUB_DISABLE_TELEMETRY=1", sys.executable, "-m", "benchmarks.peer", str(path)]
-    with running(command, output.with_name("log")) as child:
+    command = [sys.executable, "-m", "benchmarks.peer", str(path)]
+    with running(command, output.with_name("log"), {"HF_HUB_DISABLE_TELEMETRY": "1"}) as child:
         child.watch(lambda: enough(read_lines(events)))
     ready, *rest = read_lines(events)
     return Record(child.began, ready["time"], rest, child.peak_gb)
@@ -173,7 +177,7 @@ def _peer_settings(config: Config, steps: int, micro_batch: int, overrides: Sequ
         "per_device_train_batch_size": micro_batch,
         "max_completion_length": config.sampling.max_tokens,
         "temperature": config.sampling.temperature,
-        "loss_type": "dapo",  # TRL's name for the mean over a batch's tokens, which is rlray's `grpo`.
+        "loss_type": "dapo",  # TRL's name for the mean over a batch's tokens, as in rlray.
         "epsilon": config.loss.clip,
         "learning_rate": train.lr,
         "lr_scheduler_type": "constant",

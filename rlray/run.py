@@ -23,6 +23,7 @@ def train(config: Config) -> Path | str:
     config = with_lasting_paths(config)
     check_trainable(config)
     folder = RunFolder(config.output)
+    config = folder.continued(config)
     afterwards = contextlib.ExitStack()
     with Progress(config.train.steps, sys.stdout) as progress, afterwards, folder.driving(config) as status:
         # The summary is written only if the folder could be locked, and after its status says how the run ended.

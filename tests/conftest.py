@@ -1,5 +1,6 @@
 import contextlib
 import json
+import math
 import os
 import socket
 import subprocess
@@ -12,6 +13,7 @@ import requests
 import torch
 
 from rlray import Config
+from rlray.buffer.pacer import Pacer
 from rlray.envs.openenv.server import Server
 from tests.runs import GAMES, REWARDS, wait_for
 from tests.tiny import make_model
@@ -28,6 +30,12 @@ def pytest_collection_modifyitems(items):
 def true_fp32():
     """On CUDA, an fp32 head under bf16 turns TF32 on for the whole process."""
     torch.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture
+def unpaced(monkeypatch):
+    """Generators run as far ahead as `max_staleness` allows, as they do where episodes are much longer than a step."""
+    monkeypatch.setattr(Pacer, "horizon", lambda self, version: math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -61,3 +61,11 @@ def advantages_of(groups, config):
 def flat_gradient(learner):
     """Takes the gradient out of the learner, as one vector."""
     return torch.cat([gradient.flatten().cpu() for gradient in learner.take_gradients().values()])
+
+
+def streamed_gradient(learner, config, parts):
+    """The metrics and the gradient of a step whose groups arrive in these parts."""
+    for part in parts[:-1]:
+        learner.accumulate(part, advantages_of(learner.with_kl_in_rewards(part), config), 1)
+    metrics = learner.backward(parts[-1], advantages_of(learner.with_kl_in_rewards(parts[-1]), config))
+    return metrics, flat_gradient(learner)

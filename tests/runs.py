@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
+import pytest
 from safetensors.torch import load_file
 
 from rlray.buffer.buffer import Buffer
@@ -53,6 +54,12 @@ def crash_after(step, kind="train"):
     return report
 
 
+async def crash(config, step, kind="train"):
+    """Trains until the row of `step` has been written, with all checkpoints before it complete."""
+    with pytest.raises(Crash):
+        await train(config, crash_after(step, kind), saving_first=True)
+
+
 async def _until_crash(generator):
     try:
         await generator.run()
@@ -60,13 +67,23 @@ async def _until_crash(generator):
         pass
 
 
-async def train(config, report=lambda row: None, started=lambda loop: None, transport=None):
+class _SavingFirst(LearnerLoop):
+    """Completes each checkpoint before the next step, so that a test knows which ones a later crash leaves."""
+
+    def _save_if_due(self, step):
+        super()._save_if_due(step)
+        self._saver.wait()
+
+
+async def train(config, report=lambda row: None, started=lambda loop: None, transport=None, saving_first=False):
     """Returns whether the run is complete. `report` gets each row of metrics, and `started` the learner's loop."""
+    config = RunFolder(config.output).continued(config)
     restart_id = next(_restart_ids)
     transport = transport or SameProcess()
     tasks = RunTasks(config)
     buffer = BufferService(Buffer(config, tasks.training, tasks.evaluation, restart_id), (), RunWriter(config, report))
-    loop = LearnerLoop(config, restart_id, buffer, StoreSender(transport, deltas=True))
+    loop_class = _SavingFirst if saving_first else LearnerLoop
+    loop = loop_class(config, restart_id, buffer, StoreSender(transport, deltas=True))
     try:
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(RunFolder(config.output).driving(config))

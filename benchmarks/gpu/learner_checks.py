@@ -113,7 +113,7 @@ def save_model(setup: Setup, learner: Learner) -> Path:
     """Saves the learner's policy as at the end of a run, and returns its Hugging Face folder."""
     run = inputs.new_folder(setup)
     with RunFolder(run).model.draft() as draft:
-        learner.save_model(draft)
+        learner.stage_model().write(draft)
     return run / "model"
 
 

@@ -18,15 +18,11 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import make_parser, publish
+from benchmarks.common import RELEASE_COMMIT, REPOSITORY, make_parser, publish, release_checkout
 from benchmarks.tokens.workload import Workload
-
-RELEASE_COMMIT = "aca1001"
-REPOSITORY = Path(__file__).parents[2]
 
 
 def measure_current(workload: Workload, rank_counts: list[int]) -> list[dict[str, Any]]:
@@ -34,10 +30,8 @@ def measure_current(workload: Workload, rank_counts: list[int]) -> list[dict[str
 
 
 def measure_release(workload: Workload, rank_counts: list[int]) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as checkout:
-        archive = subprocess.check_output(["git", "archive", RELEASE_COMMIT, "rlray"], cwd=REPOSITORY)
-        subprocess.run(["tar", "-x"], input=archive, cwd=checkout, check=True)
-        return _run_version("benchmarks.tokens.release", Path(checkout), workload, rank_counts)
+    with release_checkout() as checkout:
+        return _run_version("benchmarks.tokens.release", checkout, workload, rank_counts)
 
 
 def _run_version(module: str, checkout: Path, workload: Workload, rank_counts: list[int]) -> list[dict[str, Any]]:

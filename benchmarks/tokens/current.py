@@ -1,5 +1,6 @@
 """This checkout's buffer and learner, with the model and the weight transport taken out."""
 
+from collections import Counter
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +10,7 @@ from rlray import Config
 from rlray.algorithms.advantages import make_estimator
 from rlray.algorithms.loss import Loss
 from rlray.buffer.buffer import Buffer
-from rlray.buffer.messages import Heartbeat, LeaseId, Result, training_result
+from rlray.buffer.messages import Heartbeat, LeaseId, Result, StepReport, training_result
 from rlray.buffer.service import BufferService
 from rlray.buffer.writer import RunWriter
 from rlray.envs.tasks import RunTasks
@@ -27,6 +28,7 @@ class PackingOnlyModel(PolicyModel):
 
     def __init__(self) -> None:
         self.module = SimpleNamespace(device="cpu")
+        self.spec = SimpleNamespace(device="cpu")  # type: ignore[assignment]
         self.shares_prefixes = True
 
 
@@ -36,6 +38,7 @@ class ModelFreeLearner(Learner):
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self._config = config
         self._loss = Loss(config.loss)
+        self._sums = Counter()
         self._reference = None
         self.ranks = ranks
         self.model = PackingOnlyModel()
@@ -49,7 +52,7 @@ class ModelFreeLearner(Learner):
             return {}
         return {"trained_tokens": len(tree.trained), "computed_tokens": len(tree.token_ids)}
 
-    def _update(self, rate: float) -> float:
+    def _update(self, rate: float, denominator: int) -> float:
         return 0.0
 
 
@@ -66,24 +69,23 @@ class MeasuredLoop(LearnerLoop):
     def _run(self) -> bool:
         self._ranks.from_rank_zero(self._folder.begin_writing)
         self._ranks.from_rank_zero(self._roll_back, None, False)
-        self._publish(self._learner, 0)
-        self._train_and_record(WARM_UP_STEP)
+        self._announce(0)
+        self._train(WARM_UP_STEP)
         self._meter.start()
-        self._train_and_record(MEASURED_STEP)
+        self._train(MEASURED_STEP)
         self._meter.stop()
         return True
 
-    def _train_and_record(self, step: int) -> None:
-        batch = self._wait_for_buffer(step)
-        assert batch is not None
-        self._train(batch, waited=0.0)
+    def _publish_and_record(self, report: StepReport) -> None:
         if self._ranks.rank == 0:
+            self._wait(self._buffer.finish_step(report.step, report.metrics["train_seconds"]))
+            self._wait(self._buffer.record_step(report))
             self._wait(self._buffer.flush())
+        self._announce(report.step)
 
-    def _publish(self, learner: Learner, number: int, *arguments: Any, **options: Any) -> dict[str, Any]:
+    def _announce(self, number: int) -> None:
         if self._ranks.rank == 0:
             self._wait(self._buffer.publish(WeightUpdate(PolicyVersion(0, number), None), False))
-        return {}
 
 
 def make_service(config: Config) -> BufferService:

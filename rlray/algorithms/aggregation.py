@@ -1,10 +1,12 @@
 """Which episodes enter the loss, and how much each of their tokens weighs in it.
 
-This is settled for the entire batch before it is divided, so micro-batches and ranks only have to add up.
+An episode's weight depends on its group alone, and the loss's denominator is a sum over groups. So groups can be
+trained as they arrive: passes and ranks only add up, and the optimizer divides.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rlray.config import Config
 from rlray.data.trajectory import Advantage, Advantages, Group, Trajectory, by_turn
@@ -19,7 +21,7 @@ class Episode:
     """Its position in the group."""
     advantage: Advantage = 0.0
     weight: float = 1.0
-    """The factor of each of its tokens' losses in the total."""
+    """The factor of each of its tokens' losses in the sum."""
 
     @property
     def trajectory(self) -> Trajectory:
@@ -30,36 +32,44 @@ class Episode:
         return any(by_turn(self.trajectory, self.advantage))
 
 
+class Weighed(NamedTuple):
+    """What some groups add to the loss."""
+
+    episodes: list[Episode]
+    """Those that need a pass through the model."""
+    denominator: int
+    """The groups' part of the number that the weighted sum of the losses is divided by."""
+    sampled_tokens: int
+    """The tokens in the loss's mean."""
+
+
 def weigh_episodes(
     groups: Sequence[Group], advantages: Sequence[Advantages], config: Config, include_flat: bool
-) -> tuple[list[Episode], int]:
-    """Returns the episodes that need a pass through the model, and the number of tokens in the loss's mean.
-
-    A flat group, whose advantages are all zero, counts in the denominator. It needs a pass only with `include_flat`.
-    """
-    counted_groups = []
+) -> Weighed:
+    """A flat group, with only zero advantages, counts in the denominator but needs a pass only with `include_flat`."""
+    aggregation = config.loss.aggregation
+    episodes = []
+    denominator = 0
+    token_count = 0
     for group, of_group in zip(groups, advantages, strict=True):
         counted = _counted_episodes(group, of_group, config)
-        if counted:
-            counted_groups.append(counted)
-    episode_count = sum(len(counted) for counted in counted_groups)
-    token_count = sum(_sampled_tokens(counted) for counted in counted_groups)
-
-    episodes = []
-    for counted in counted_groups:
+        if not counted:
+            continue
+        group_tokens = sum(episode.trajectory.sampled_tokens for episode in counted)
+        token_count += group_tokens
+        denominators = {
+            "token": group_tokens,
+            "sequence": len(counted),
+            "group": 1,
+            "constant": len(counted) * config.sampling.max_tokens,
+        }
+        denominator += denominators[aggregation]
         if not include_flat and not any(episode.has_advantage for episode in counted):
             continue
-        group_tokens = _sampled_tokens(counted)
         for episode in counted:
-            denominators = {
-                "token": token_count,
-                "sequence": episode_count * episode.trajectory.sampled_tokens,
-                "group": len(counted_groups) * group_tokens,
-                "constant": episode_count * config.sampling.max_tokens,
-            }
-            weight = 1 / denominators[config.loss.aggregation]
-            episodes.append(Episode(episode.group, episode.index, episode.advantage, weight))
-    return episodes, token_count
+            averaged_over = {"sequence": episode.trajectory.sampled_tokens, "group": group_tokens}.get(aggregation, 1)
+            episodes.append(Episode(group, episode.index, episode.advantage, 1 / averaged_over))
+    return Weighed(episodes, denominator, token_count)
 
 
 def _counted_episodes(group: Group, advantages: Advantages, config: Config) -> list[Episode]:
@@ -74,7 +84,3 @@ def _counted_episodes(group: Group, advantages: Advantages, config: Config) -> l
             continue
         counted.append(episode)
     return counted
-
-
-def _sampled_tokens(episodes: Sequence[Episode]) -> int:
-    return sum(episode.trajectory.sampled_tokens for episode in episodes)

@@ -113,7 +113,9 @@ def summarise(sums: Mapping[str, float]) -> dict[str, float | None]:
     means = {name: sums[name] / count if name in sums else None for name in MEANS}
     squares = sums.get("ratio_squared")
     effective_sample_size = sums["ratio"] ** 2 / (count * squares) if squares else None
-    return means | {"ess": effective_sample_size}
+    fresh_tokens = sums.get("fresh_tokens")
+    fresh_gap = sums["fresh_logprob_gap"] / fresh_tokens if fresh_tokens else None
+    return means | {"ess": effective_sample_size, "fresh_logprob_gap": fresh_gap}
 
 
 def _exp(log_ratios: Tensor) -> Tensor:

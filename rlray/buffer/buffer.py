@@ -15,6 +15,7 @@ from typing import Any
 from rlray.buffer.evaluation import Evaluation
 from rlray.buffer.ledger import Ledger
 from rlray.buffer.messages import Assignment, Batch, BufferState, Heartbeat, Lease, LeaseId, Result
+from rlray.buffer.pacer import Pacer
 from rlray.config import Config
 from rlray.data.task import Task, TaskSource, derive_seed
 from rlray.errors import UserError
@@ -52,6 +53,11 @@ class Buffer:
         self.held_out = [(name, task) for name, members in held_out.items() for task in members]
         self._eval_group_sizes = {name: eval_set.samples for name, eval_set in config.eval_sets.items()}
         self._ledger: Ledger | None = None
+        self._pacer = Pacer(config.train.max_staleness)
+        self._wave_opened: dict[LeaseId, float] = {}
+        """For each training lease, the time from which its lead time counts."""
+        self.gather_until = -math.inf
+        """The time until which the next step's finished groups wait for more."""
         self._latest: WeightUpdate | None = None
         self._evaluations: dict[int, Evaluation] = {}
         """By weight version."""
@@ -100,12 +106,33 @@ class Buffer:
         if evaluate:
             self._evaluations[update.version.number] = Evaluation(update, [name for name, _ in self.held_out])
 
-    def has_batch(self, step: int) -> bool:
-        return self._restored_ledger().is_complete(step)
+    def has_batch(self) -> bool:
+        """Whether all groups of the next step are finished."""
+        return self._restored_ledger().is_complete()
 
-    def take_batch(self, step: int) -> Batch | None:
-        """Removes and returns the next step's batch, or None while it is incomplete."""
-        return self._restored_ledger().take(step)
+    def has_part(self) -> bool:
+        """Whether the next step has enough finished groups for the learner to go on."""
+        train = self._config.train
+        if self.has_batch():
+            return True
+        # Which groups make a mini-batch is known only once the batch is. By arrival, short episodes would come first.
+        if train.updates_per_step > 1:
+            return False
+        # A pass takes as long if some ranks have no episode.
+        return self._restored_ledger().undelivered() * train.group_size >= self._config.learner.workers
+
+    def deliver(self, now: float) -> list[Result]:
+        """Returns the groups that the learner should train next. It may be none, while they wait for more."""
+        if self.has_batch() or (self.has_part() and now >= self.gather_until):
+            return self._restored_ledger().deliver()
+        return []
+
+    def finish_step(self, step: int, train_seconds: float, now: float) -> Batch:
+        """Removes and returns the batch that the learner has just trained."""
+        batch = self._restored_ledger().take(step)
+        self._pacer.step_finished(step, train_seconds, now)
+        self.gather_until = -math.inf
+        return batch
 
     def take_evaluations(self, up_to: float = math.inf) -> list[dict[str, Any]]:
         """Removes the finished evaluations of versions up to `up_to`, and returns the metrics row of each."""
@@ -151,25 +178,36 @@ class Buffer:
         # Running episodes were admitted under the newer version, so they finish before an older one is loaded.
         must_drain = going_back and bool(generator.leases)
         should_load = not is_loading and heartbeat.serving != target.version and not must_drain
+        is_changing = is_loading or should_load
 
         leases = []
         if serving is not None and not going_back:
-            if not is_loading and not should_load:
+            if not is_changing:
                 leases += self._lease_evaluation(generator, serving, heartbeat.capacity)
             if not is_loading or (loading is not None and loading > serving):
                 capacity = heartbeat.capacity - sum(len(lease.seeds) for lease in leases)
-                leases += self._lease_training(generator, serving, capacity)
+                # While an evaluation holds a generator back, the newest version's wave is leased on older weights.
+                wave = self._latest.version.number if self._latest and not is_changing else serving
+                leases += self._lease_training(generator, serving, wave, capacity, now)
         return Assignment(leases, revoked, target if should_load else None)
 
-    def submit(self, lease_id: LeaseId, result: Result) -> bool:
+    def submit(self, lease_id: LeaseId, result: Result, now: float) -> bool:
         """Accepts a result and returns True, unless its lease has ended."""
         if lease_id not in self._holders:
             return False
+        wave_opened = self._wave_opened.get(lease_id, now)
         lease = self._end_lease(lease_id)
         if lease.evaluation:
             self._evaluations[lease.step].finish(result)
-        else:
-            self._restored_ledger().finish(lease.step, result)
+            return True
+
+        ledger = self._restored_ledger()
+        if ledger.rejects(result):
+            self.revision += 1
+        elif lease.step == ledger.next_step and not ledger.undelivered():
+            self.gather_until = now + self._pacer.gather_seconds
+        self._pacer.group_finished(lease.step, now - wave_opened)
+        ledger.finish(lease.step, result)
         return True
 
     def dismiss(self, name: str) -> None:
@@ -209,6 +247,7 @@ class Buffer:
     def _end_lease(self, lease_id: LeaseId) -> Lease:
         holder = self._holders.pop(lease_id)
         lease = holder.leases.pop(lease_id)
+        self._wave_opened.pop(lease_id, None)
         self._update_active(holder)
         return lease
 
@@ -266,18 +305,22 @@ class Buffer:
             capacity -= len(lease.seeds)
         return leases
 
-    def _lease_training(self, generator: _Generator, version: int, capacity: int) -> list[Lease]:
+    def _lease_training(self, generator: _Generator, version: int, wave: int, capacity: int, now: float) -> list[Lease]:
+        """Leases groups to be sampled by `version`, as far as the wave of the version `wave` reaches."""
         if self._ledger is None:
             return []
-        allowance = self._allowance(generator, self._ledger.outstanding(version), evaluation=False)
+        horizon = self._pacer.horizon(wave)
+        allowance = self._allowance(generator, self._ledger.outstanding(version, horizon), evaluation=False)
         wanted = math.ceil(capacity / self._config.train.group_size)
         leases: list[Lease] = []
         for _ in range(min(wanted, allowance)):
-            slot = self._ledger.lease(version)
+            slot = self._ledger.lease(version, horizon)
             if slot is None:
                 break
             group_id, step = slot
-            leases.append(self._grant(generator, self._tasks.task_at(group_id), group_id, step, None))
+            lease = self._grant(generator, self._tasks.task_at(group_id), group_id, step, None)
+            self._wave_opened[lease.id] = self._pacer.opened(wave, now)
+            leases.append(lease)
         return leases
 
     def _grant(self, generator: _Generator, task: Task, group_id: int, step: int, eval_set: str | None) -> Lease:

@@ -4,7 +4,7 @@ import dataclasses
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rlray.buffer.messages import Batch, BufferState, Result
@@ -39,6 +39,8 @@ class Ledger:
         self._cursor = state.cursor
         self._failures = 0
         self._steps: defaultdict[int, _Step] = defaultdict(_Step)
+        self._delivered: set[int] = set()
+        """The next step's groups that the learner has been given. They stay here until that step is trained."""
         self._backlog = sorted(group_id for group_id, step in state.steps.items() if step is None)
         """A heap of open group ids that have no step. Only a branch starts with any."""
 
@@ -58,15 +60,19 @@ class Ledger:
         """The number of finished groups that wait for their step."""
         return sum(len(step.ready) for step in self._steps.values())
 
-    def outstanding(self, version: int) -> int:
-        """The number of slots, leased or not, that a generator serving `version` could fill."""
-        return sum(self._slots(step) - len(self._steps[step].ready) for step in self._admitted(version))
+    @property
+    def next_step(self) -> int:
+        return self._last_taken + 1
 
-    def lease(self, version: int) -> tuple[int, int] | None:
+    def outstanding(self, version: int, horizon: float) -> int:
+        """The number of slots, leased or not, that a generator serving `version` could fill up to `horizon`."""
+        return sum(max(0, slots - len(self._steps[step].ready)) for step, slots in self._admitted(version, horizon))
+
+    def lease(self, version: int, horizon: float) -> tuple[int, int] | None:
         """The group id and the step that a generator serving `version` should run next, if there is one."""
-        for step in self._admitted(version):
+        for step, slots in self._admitted(version, horizon):
             groups = self._steps[step]
-            if len(groups.leased) + len(groups.ready) < self._slots(step):
+            if len(groups.leased) + len(groups.ready) < slots:
                 group_id = self._next_group_id(groups)
                 groups.leased.add(group_id)
                 return group_id, step
@@ -89,15 +95,30 @@ class Ledger:
         elif result.flat:
             self._stop_if_all_are_flat(step)
 
-    def is_complete(self, step: int) -> bool:
-        return len(self._steps[step].ready) >= self._slots(step)
+    def rejects(self, result: Result) -> bool:
+        """Whether another group has to take this one's slot."""
+        return result.problem is not None or (result.flat and self._loss.replace_flat)
 
-    def take(self, step: int) -> Batch | None:
-        """Removes and returns the next step's batch, or None while it is incomplete."""
-        if step != self._last_taken + 1:
-            raise RunError(f"Step {step} was asked for after step {self._last_taken}")
-        if not self.is_complete(step):
-            return None
+    def is_complete(self) -> bool:
+        """Whether all groups of the next step are finished."""
+        return len(self._steps[self.next_step].ready) >= self._slots(self.next_step)
+
+    def undelivered(self) -> int:
+        """The number of the next step's finished groups that the learner has not been given."""
+        return len(self._steps[self.next_step].ready) + len(self._replay.chosen) - len(self._delivered)
+
+    def deliver(self) -> list[Result]:
+        """Returns the next step's finished groups that the learner has not been given yet."""
+        finished = self._steps[self.next_step].ready + self._replay.chosen
+        results = [result for result in finished if result.group_id not in self._delivered]
+        self._delivered.update(result.group_id for result in results)
+        return _by_group_id(results)
+
+    def take(self, step: int) -> Batch:
+        """Removes and returns the next step's batch, once the learner has trained all of it."""
+        if step != self.next_step or len(self._delivered) != self._train.groups_per_step:
+            raise RunError(f"Step {step} ended with {len(self._delivered)} groups of step {self.next_step}")
+        self._delivered = set()
         groups = self._steps.pop(step)
         self._last_taken = step
         trained = []
@@ -119,14 +140,19 @@ class Ledger:
                     results.append(result)
         return BufferState(self._last_taken, self._cursor, fingerprint, steps, results)
 
-    def _admitted(self, version: int) -> range:
-        """The open steps that may still train tokens of `version`. Without replay, `max_staleness` is the bound."""
-        last = min(version + 1 + self._replay.first_staleness, self._train.steps)
-        return range(self._last_taken + 1, last + 1)
+    def _admitted(self, version: int, horizon: float) -> Iterator[tuple[int, int]]:
+        """Yields each open step that may still train tokens of `version`, with its number of slots up to `horizon`.
+
+        Without replay, `max_staleness` is the bound.
+        """
+        last = min(version + 1 + self._replay.first_staleness, self._train.steps, horizon)
+        for step in range(self.next_step, math.ceil(last) + 1):
+            share = min(1, last - (step - 1))
+            yield step, math.ceil(share * self._slots(step))
 
     def _slots(self, step: int) -> int:
         """The number of fresh groups that a step needs. The next step also gets the slots that replay left empty."""
-        if step == self._last_taken + 1:
+        if step == self.next_step:
             return self._train.groups_per_step - len(self._replay.chosen)
         return self._replay.fresh_slots(step)
 
@@ -141,7 +167,7 @@ class Ledger:
         return self._cursor - 1
 
     def _add_result(self, step: int, result: Result) -> None:
-        if result.problem is not None or (result.flat and self._loss.replace_flat):
+        if self.rejects(result):
             self._steps[step].rejected.append(result)
         else:
             self._steps[step].ready.append(result)

@@ -105,21 +105,23 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class BatchSummary:
-    """What every learner rank is told of a batch. Each then fetches the tokens of its own episodes."""
+class BatchPart:
+    """Finished groups of a step, as every learner rank is told of them. Each then fetches its own episodes' tokens."""
 
     step: int
     groups: list[Group]
     """Without their segments and messages."""
     counts: dict[int, TokenCounts]
     """By group id."""
+    is_last: bool
+    """Whether these complete the step's batch."""
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """The buffer's answer when the learner asks for a batch."""
+    """The buffer's answer when the learner asks for groups."""
 
-    batch: BatchSummary | None
+    part: BatchPart | None
     awaited: str
     """The evaluations and the batch that are still running, in words. Empty if there are none."""
 
@@ -128,8 +130,9 @@ class Delivery:
 class StepReport:
     """What the learner adds to the record of a step."""
 
-    advantages: list[Advantages]
-    """For each group of the batch."""
+    step: int
+    advantages: dict[int, Advantages]
+    """By group id."""
     metrics: dict[str, Any]
 
 

@@ -54,11 +54,16 @@ def fresh_groups(batch: Batch) -> list[Group]:
     return [result.packed.summary for result in batch.results + batch.rejected if not result.replayed]
 
 
-def wait_metrics(waited: float, groups: Sequence[Group]) -> dict[str, float]:
-    """Splits the learner's wait for a batch by cause, in the proportions of the group that finished last."""
+def wait_metrics(waited: float, groups: Sequence[Group], send_seconds: float) -> dict[str, float]:
+    """Splits the learner's wait for a batch by cause, in the proportions of the group that finished last.
+
+    `send_seconds` is the time for which that group's weights were on their way, before a generator could load them.
+    """
     if not groups:
         return {}
-    seconds = max(groups, key=lambda group: group.finished).seconds
+    seconds = dict(max(groups, key=lambda group: group.finished).seconds)
+    if seconds:  # A group from a checkpoint has no times.
+        seconds["weights"] = seconds.get("weights", 0.0) + send_seconds
     total = sum(seconds.values())
     if not total:
         return {}

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from rlray.buffer.checkpoint import load_state
 from rlray.buffer.messages import (
     Assignment,
     Batch,
-    BatchSummary,
+    BatchPart,
     BufferState,
     Delivery,
     Heartbeat,
@@ -53,11 +52,13 @@ class BufferService:
         self._write_failure: Exception | None = None
         """What the writer has raised. The learner also gets it when it next has something written."""
         self._last_write: asyncio.Future[Any] | None = None
-        self._batch: Batch | None = None
-        """The batch that the learner is training."""
-        self._batch_groups: dict[int, PackedGroup] = {}
-        self._done_with: float = -1
-        """The last weight version that the learner has recorded and, if that was due, checkpointed."""
+        self._delivered: dict[int, PackedGroup] = {}
+        """By group id, the groups that the learner is training."""
+        self._unreported: dict[int, Batch] = {}
+        """By step, the batches that have been trained and whose report has not come yet."""
+        self._staged_state = BufferState()
+        self._checkpointed = -1
+        """The step of the newest complete checkpoint. Evaluations up to it may be recorded."""
 
     # Calls of the generators and the supervisor.
 
@@ -68,15 +69,15 @@ class BufferService:
     async def heartbeat(self, heartbeat: Heartbeat, results: dict[LeaseId, Result]) -> tuple[Assignment, int]:
         """Accepts a generator's results. Returns its assignment, and the revision to pass to `wait_for_change`."""
         revision = self.buffer.revision
+        now = time.monotonic()
         for lease_id, result in results.items():
             try:
-                self.buffer.submit(lease_id, result)
+                self.buffer.submit(lease_id, result, now)
             except RunError as error:  # It concerns the run and not this generator.
                 self._run_failure = self._run_failure or error
         if results:
             self._record_evaluations()
             self._for_learner.notify()
-        now = time.monotonic()
         assignment = self.buffer.heartbeat(heartbeat, now)
         self.buffer.expire(now)
         if self.buffer.revision != revision:
@@ -85,7 +86,7 @@ class BufferService:
 
     async def wait_for_change(self, revision: int) -> None:
         """Returns when there may be a new assignment, or after a long poll."""
-        await self._for_generators.wait_until(lambda: self.buffer.revision != revision)
+        await self._for_generators.wait_until(lambda: self.buffer.revision != revision, LONG_POLL)
 
     async def dismiss(self, generator: str) -> None:
         """Offers the leases of a generator that is gone to the others."""
@@ -110,48 +111,61 @@ class BufferService:
         self.buffer.publish(update, evaluate)
         self._for_generators.notify()
 
-    async def next_batch(self, step: int) -> Delivery:
-        """Waits up to a long poll for the batch of `step`."""
-        await self._wait_as_learner(step - 1, lambda: self.buffer.has_batch(step))
-        batch = self.buffer.take_batch(step)
-        if batch is None:
-            return Delivery(None, self.buffer.awaited(step))
-        self._batch = batch
-        self._batch_groups = {result.group_id: result.packed for result in batch.results}
-        groups = [packed.summary for packed in self._batch_groups.values()]
-        counts = {group_id: packed.counts for group_id, packed in self._batch_groups.items()}
-        return Delivery(BatchSummary(step, groups, counts), self.buffer.awaited(None))
+    async def next_groups(self, step: int) -> Delivery:
+        """Waits a little for groups of `step` that the learner has not been given yet."""
+        buffer = self.buffer
+        await self._wait_as_learner(buffer.has_part, LONG_POLL)
+        await self._wait_as_learner(buffer.has_batch, min(LONG_POLL, buffer.gather_until - time.monotonic()))
+        self._delivered = {result.group_id: result.packed for result in buffer.deliver(time.monotonic())}
+        if not self._delivered:
+            return Delivery(None, buffer.awaited(step))
+        groups = [packed.summary for packed in self._delivered.values()]
+        counts = {group_id: packed.counts for group_id, packed in self._delivered.items()}
+        return Delivery(BatchPart(step, groups, counts, is_last=buffer.has_batch()), buffer.awaited(None))
 
     async def tokens(self, episodes: Sequence[tuple[int, int]]) -> list[bytes]:
-        """The packed segments of some episodes of the current batch, each given as its group id and its index."""
-        return [self._batch_groups[group_id].tokens[index] for group_id, index in episodes]
+        """The packed segments of some episodes of the last delivery, each given as its group id and its index."""
+        return [self._delivered[group_id].tokens[index] for group_id, index in episodes]
 
     async def group(self, group_id: int) -> PackedGroup:
-        """One group of the current batch, with its tokens and messages."""
-        return self._batch_groups[group_id]
+        """One group of the last delivery, with its tokens and messages."""
+        return self._delivered[group_id]
+
+    async def finish_step(self, step: int, train_seconds: float) -> None:
+        """Closes a step that has been trained, so that the learner can go on to the next."""
+        self._unreported[step] = self.buffer.finish_step(step, train_seconds, time.monotonic())
+        self._delivered = {}
 
     async def record_step(self, report: StepReport) -> None:
-        """Has the current batch recorded in the background.
+        """Has a finished step recorded in the background.
 
         It first waits for the step before, so at most one batch waits for the disk.
         """
         await self.flush()
-        assert self._batch is not None
-        self._write_later(self._writer.record_step, self._batch, report)
-        self._batch = None
-        self._batch_groups = {}
+        self._write_later(self._writer.record_step, self._unreported.pop(report.step), report)
+
+    async def stage_state(self) -> None:
+        """Keeps the ledger as it is after the last finished step, for `save_state`."""
+        self._staged_state = self.buffer.state()
 
     async def save_state(self, checkpoint: Location) -> Checksums:
-        """Adds the ledger to a checkpoint that is being written, once all records up to its step are complete."""
-        return await self._write(self._writer.save_state, self.buffer.state(), checkpoint)
+        """Adds the staged ledger to a checkpoint that is being written, once all reported steps are recorded."""
+        state = self._staged_state
+        self._staged_state = BufferState()  # Its groups would otherwise stay in memory until the next checkpoint.
+        return await self._write(self._writer.save_state, state, checkpoint)
 
-    async def checkpoint_saved(self) -> None:
-        """Has the checkpoints that are no longer needed removed."""
+    async def checkpoint_saved(self, step: int) -> None:
+        """Has the evaluations up to `step` recorded as they end, and the checkpoints that are not needed removed.
+
+        After a restore, the learner calls it once it has published every version that is still to be evaluated.
+        """
+        self._checkpointed = step
+        self._record_evaluations()
         await self._write(self._writer.prune_checkpoints, self.buffer.evaluating)
 
     async def wait_for_evaluations(self) -> Delivery:
         """Waits up to a long poll for all evaluations to end."""
-        await self._wait_as_learner(math.inf, lambda: not self.buffer.evaluating)
+        await self._wait_as_learner(lambda: not self.buffer.evaluating, LONG_POLL)
         return Delivery(None, self.buffer.awaited(None))
 
     async def flush(self) -> bool:
@@ -180,10 +194,8 @@ class BufferService:
         """Waits for the writer's thread to end."""
         self._writer_thread.shutdown()
 
-    async def _wait_as_learner(self, done_with: float, condition: Callable[[], bool]) -> None:
-        self._done_with = done_with
-        self._record_evaluations()
-        await self._for_learner.wait_until(lambda: self._failure is not None or condition())
+    async def _wait_as_learner(self, condition: Callable[[], bool], seconds: float) -> None:
+        await self._for_learner.wait_until(lambda: self._failure is not None or condition(), seconds)
         self._raise_failure()
 
     def _record_evaluations(self) -> None:
@@ -191,7 +203,7 @@ class BufferService:
         if self._failure is not None:
             return
         unrecorded = self.buffer.evaluating
-        for row in self.buffer.take_evaluations(self._done_with):
+        for row in self.buffer.take_evaluations(self._checkpointed):
             unrecorded = unrecorded - {row["step"]}
             self._write_later(self._writer.record_evaluation, row, unrecorded)
 
@@ -241,9 +253,9 @@ class _Signal:
     async def wait(self) -> None:
         await self._event.wait()
 
-    async def wait_until(self, condition: Callable[[], bool]) -> None:
-        """Tests the condition at each notification, and gives up after a long poll."""
+    async def wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        """Tests the condition at each notification, and gives up after `seconds`."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(LONG_POLL):
+            async with asyncio.timeout(seconds):
                 while not condition():
                     await self.wait()

@@ -34,6 +34,8 @@ class RunWriter:
         """The first step after the restore."""
         self._started = time.monotonic()
         """The time at which the `elapsed` metric would have been 0."""
+        self._send_seconds = 0.0
+        """How long the last recorded version took to send."""
         self._eval_rewards: dict[int, float] = {}
         """By weight version."""
 
@@ -64,7 +66,8 @@ class RunWriter:
         row = batch_metrics(batch) | report.metrics
         # The first wait is for the generators to start, which says nothing about the run's pace.
         if batch.step > self._first_step:
-            row |= wait_metrics(row["wait_seconds"], fresh_groups(batch))
+            row |= wait_metrics(row["wait_seconds"], fresh_groups(batch), self._send_seconds)
+        self._send_seconds = row.get("send_seconds", 0.0)
         self._append_metrics(row)
 
     def record_evaluation(self, row: dict[str, Any], evaluating: Collection[int]) -> None:
@@ -126,8 +129,8 @@ class RunWriter:
 
 
 def _trajectory_rows(batch: Batch, report: StepReport) -> Iterator[dict[str, Any]]:
-    for result, advantages in zip(batch.results, report.advantages, strict=True):
+    for result in batch.results:
         if not result.replayed:
-            yield from group_rows(result.packed, batch.step, advantages)
+            yield from group_rows(result.packed, batch.step, report.advantages[result.group_id])
     for result in batch.rejected:
         yield from group_rows(result.packed, filtered=True)

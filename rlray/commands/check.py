@@ -52,6 +52,7 @@ def check(config: Config, say: Callable[[str], None]) -> None:
     with Progress(0, sys.stderr) as progress, contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder = RunFolder(config.output)
+        config = folder.continued(config)
         step = folder.check(config)
         resuming = f", resuming from step {step}" if step else ""
         say(f"Output: {config.output}{resuming}")

@@ -21,6 +21,8 @@ from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
 
 _TEXT_TYPES = (str, str | None, Path | str)
+# A `loss` section with all these keys is taken for a saved one. Every release has saved them.
+_SPELLED_OUT = {"type", "advantage", "objective", "ratio", "clip", "clip_high", "aggregation", "replace_flat"}
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -98,17 +100,12 @@ def _drop_preset_values(loss: Any) -> None:
 
     A saved config spells every key out, which would leave an override of `loss.type` nothing to fill in.
     """
-    preset_keys: set[str] = set()
-    for preset in PRESETS.values():
-        preset_keys.update(preset)
-    if not isinstance(loss, dict) or not loss.keys() >= preset_keys:
+    if not isinstance(loss, dict) or not loss.keys() >= _SPELLED_OUT or str(loss["type"]) not in PRESETS:
         return
-    preset_name = str(loss.get("type"))
-    if preset_name not in PRESETS:
-        return
-    implied = dict(LossConfig.model_validate({"type": preset_name}))
-    for key in preset_keys:
-        if loss[key] == implied[key]:
+    implied = dict(LossConfig.model_validate({"type": loss["type"]}))
+    for key in set().union(*PRESETS.values()) & loss.keys():
+        value = tuple(loss[key]) if isinstance(loss[key], list) else loss[key]
+        if value == implied[key]:
             del loss[key]
 
 

@@ -6,12 +6,25 @@ from typing import Any
 from rlray.config.paths import map_paths
 from rlray.config.schema import Config
 from rlray.config.section import OnResume
+from rlray.config.training import LossConfig
 from rlray.config.walk import OMIT, Setting, map_settings
 
 KEPT_SETTINGS = ".settings.json"
 """The file in a run's folder that a resume is compared with. Users may edit `config.yaml` and train with it."""
 
 _COMPARED = frozenset(OnResume) - {OnResume.MAY_CHANGE}
+
+
+def with_recorded_defaults(before: dict[str, Any], config: Config) -> Config:
+    """Returns `config` with the default loss that a run was started with, whose saved settings are `before`.
+
+    A file that names no loss meant `grpo` to the release that had no `auto`. Its run goes on under that.
+    """
+    if config.loss.type != "auto" or before["loss"]["type"] != "grpo":
+        return config
+    default = LossConfig()
+    own_keys = {key: value for key, value in config.loss if value != getattr(default, key)}
+    return config.model_copy(update={"loss": LossConfig(type="grpo", **own_keys)})
 
 
 def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:

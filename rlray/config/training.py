@@ -37,7 +37,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mis": {"objective": "decoupled", "mask_ratio": (0.5, 2.0)},
     "dppo": {"objective": "cispo", "clip_high": 4.0, "mask_probability": 0.2},
 }
-"""For each `loss.type`, the keys in which it differs from the defaults."""
+"""For each `loss.type`, the keys in which it differs from the fields' defaults, which are those of `grpo`."""
+PRESETS["auto"] = PRESETS["tis"]
+# These keys shape PPO's clip against the sampler. A `loss` section with one of them and no `type` means `grpo`.
+_KEYS_OF_GRPO = {"objective", "ratio", "clip", "clip_high", "mask_ratio"}
 BUILT_IN = {
     "objective": ("clipped", "decoupled", "cispo", "likelihood"),
     "advantage": ("standardized", "centered", "leave_one_out", "best"),
@@ -124,10 +127,10 @@ class TrainConfig(Section):
 
 
 class LossConfig(Section):
-    """What is minimised. The defaults shown are those of `grpo`; [Algorithms](algorithms.md) has the other presets."""
+    """What is minimised. The defaults shown are those of `auto`; [Algorithms](algorithms.md) has the other presets."""
 
-    type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sft", "tis", "mis", "dppo"] = "grpo"
-    """A preset: `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo` or `sft`. It only fills in the keys that are left out."""
+    type: Literal["auto", "tis", "mis", "dppo", "grpo", "dapo", "dr_grpo", "gspo", "cispo", "sft"] = "auto"
+    """A [preset](algorithms.md#presets), which only fills in the keys that are left out."""
     advantage: Annotated[str, PathKind.CODE] = "standardized"
     """`standardized`, `centered`, `leave_one_out`, `best`, `file.py:function` or `module:function`."""
     best_k: Count = 1
@@ -172,8 +175,8 @@ class LossConfig(Section):
     def _with_preset(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        preset = PRESETS.get(str(data.get("type")), {})
-        return preset | data
+        name = data.get("type", "grpo" if data.keys() & _KEYS_OF_GRPO else "auto")
+        return {"type": name} | PRESETS.get(str(name), {}) | data
 
     @field_validator(*BUILT_IN)
     @classmethod

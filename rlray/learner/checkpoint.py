@@ -25,7 +25,7 @@ from transformers import PreTrainedModel
 
 from rlray.config import Config
 from rlray.learner import sharding
-from rlray.learner.model_writer import write_adapter, write_merged, write_model
+from rlray.learner.model_writer import Write, stage_adapter, stage_full_model, stage_merged
 from rlray.learner.ranks import Ranks
 from rlray.learner.tensor_files import TensorFiles
 from rlray.models import adapter
@@ -51,32 +51,55 @@ class TrainingState:
     skipped_in_a_row: int = 0
 
 
-def save(folder: Location, state: TrainingState, ranks: Ranks) -> Checksums:
-    """Adds the learner's files to an unfinished checkpoint. Returns their checksums once all ranks have written."""
+class StagedFiles:
+    """One rank's files, held in host memory. Training may go on while a background thread writes them."""
 
-    def write_own_files(local: Path) -> None:
-        if state.spec.lora.rank:
-            write_adapter(local / "adapter", state.module, state.spec, state.config.model, ranks)
-        else:
-            write_model(local / "model", state.module, state.spec, ranks)
-        _write_moments(local / "optimizer", state, ranks.rank)
+    def __init__(self, write: Write, ranks: Ranks) -> None:
+        self._write = write
+        self._ranks = ranks.background
+
+    def write(self, folder: Location) -> None:
+        """Returns once all ranks have added their files to the folder."""
+        with folder.receiving() as local:
+            self._write(local)
+        self._ranks.all_gather(None)
+
+    def add_to_checkpoint(self, folder: Location) -> Checksums:
+        """As `write`, and returns the checksums of all ranks' files."""
+        checksums: Checksums = {}
+        for of_rank in self._ranks.all_gather(add_files(folder, self._write)):
+            checksums |= of_rank
+        return checksums
+
+
+def stage_checkpoint(state: TrainingState, ranks: Ranks) -> StagedFiles:
+    """Stages the learner's files of a checkpoint."""
+    if state.spec.lora.rank:
+        write_weights = stage_adapter(state.module, state.spec, state.config.model, ranks)
+    else:
+        write_weights = stage_full_model(state.module, state.spec, ranks)
+    moments = _copy_moments(state, ranks.rank)
+    counts = {"updates": state.updates, "skipped_in_a_row": state.skipped_in_a_row}
+    random_states = {"cpu": torch.get_rng_state()}
+    if state.spec.device == "cuda":
+        random_states["cuda"] = torch.cuda.get_rng_state()
+
+    def write(folder: Path) -> None:
+        write_weights(folder / ("adapter" if state.spec.lora.rank else "model"))
+        if moments:
+            _write_moments(folder / "optimizer", moments, ranks.rank)
         if ranks.rank == 0:
-            _write_counts_and_random_state(local, state)
+            (folder / "learner.json").write_text(json.dumps(counts))
+            safetensors.torch.save_file(random_states, folder / "random.safetensors")
 
-    checksums: Checksums = {}
-    for of_rank in ranks.all_gather(add_files(folder, write_own_files)):
-        checksums |= of_rank
-    return checksums
+    return StagedFiles(write, ranks)
 
 
-def save_model(folder: Location, state: TrainingState, ranks: Ranks) -> None:
-    """Writes the policy as a Hugging Face folder. With LoRA it is merged, and `adapter/` has the adapter."""
-    with folder.receiving() as local:
-        if state.spec.lora.rank:
-            write_merged(local, state.module, state.spec, state.config.model, ranks)
-        else:
-            write_model(local, state.module, state.spec, ranks)
-    ranks.all_gather(None)  # Waits until every rank has added its files.
+def stage_model(state: TrainingState, ranks: Ranks) -> StagedFiles:
+    """Stages the policy as a Hugging Face folder. With LoRA it is merged, and `adapter/` has the adapter."""
+    if state.spec.lora.rank:
+        return StagedFiles(stage_merged(state.module, state.spec, state.config.model, ranks), ranks)
+    return StagedFiles(stage_full_model(state.module, state.spec, ranks), ranks)
 
 
 def find_damage(checkpoint: Checkpoint, ranks: Ranks) -> str | None:
@@ -115,18 +138,19 @@ def restore(checkpoint: Location, state: TrainingState) -> None:
     _read_counts_and_random_state(checkpoint, state)
 
 
-def _write_moments(folder: Path, state: TrainingState, rank: int) -> None:
-    """Writes this rank's shards of the optimizer's state, under the keys "parameter:moment"."""
+def _copy_moments(state: TrainingState, rank: int) -> dict[str, Tensor]:
+    """Copies this rank's shards of the optimizer's state to host memory, under the keys "parameter:moment"."""
     tensors = {}
     for name, parameter in state.parameters.items():
         for moment, tensor in state.optimizer.state.get(parameter, {}).items():
             # What is not sharded, such as Adam's step count, is the same on every rank.
             is_own = tensor.to_local().numel() > 0 if isinstance(tensor, DTensor) else rank == 0
             if is_own:
-                tensors[f"{name}:{moment}"] = tensor
-    if not tensors:
-        return
+                tensors[f"{name}:{moment}"] = tensor.to("cpu", copy=True)
+    return tensors
 
+
+def _write_moments(folder: Path, tensors: dict[str, Tensor], rank: int) -> None:
     writer = dcp.HuggingFaceStorageWriter(str(folder), _file_numbers(tensors), save_distributed=True)
     try:
         with warnings.catch_warnings():
@@ -174,15 +198,6 @@ def _moment_files(checkpoint: Location) -> list[Location]:
         return [checkpoint / name for name in format_1_names]
     folder = checkpoint / "optimizer"
     return [folder / name for name in fnmatch.filter(folder.names(), "rank-*.safetensors")]
-
-
-def _write_counts_and_random_state(folder: Path, state: TrainingState) -> None:
-    counts = {"updates": state.updates, "skipped_in_a_row": state.skipped_in_a_row}
-    (folder / "learner.json").write_text(json.dumps(counts))
-    random_states = {"cpu": torch.get_rng_state()}
-    if state.spec.device == "cuda":
-        random_states["cuda"] = torch.cuda.get_rng_state()
-    safetensors.torch.save_file(random_states, folder / "random.safetensors")
 
 
 def _read_counts_and_random_state(checkpoint: Location, state: TrainingState) -> None:

@@ -1,4 +1,4 @@
-"""One training step: from a batch and its advantages to new weights."""
+"""One training step: from groups and their advantages to new weights."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,7 @@ from rlray.config import Config, TrainConfig
 from rlray.data.trajectory import Advantages, Group
 from rlray.errors import RunError
 from rlray.learner import sharding
-from rlray.learner.checkpoint import TrainingState, restore, save, save_model
+from rlray.learner.checkpoint import StagedFiles, TrainingState, restore, stage_checkpoint, stage_model
 from rlray.learner.model import PolicyModel
 from rlray.learner.packing import Sample, Tree, episode_samples, per_token
 from rlray.learner.ranks import Ranks
@@ -28,10 +28,9 @@ from rlray.learner.shares import LocalTokens, TokenSource, load_share
 from rlray.models import adapter
 from rlray.models.device import idle_cores
 from rlray.models.spec import ModelSpec, layers, named_weights
-from rlray.store.checkpoints import Checksums
 from rlray.store.location import Location
 from rlray.store.run_folder import locate
-from rlray.weights.buckets import Weights
+from rlray.weights.buckets import StagedWeights, Weights
 
 logger = logging.getLogger(__name__)
 MAX_SKIPS_IN_A_ROW = 3
@@ -41,9 +40,21 @@ LOCAL_TOKENS = LocalTokens()
 Metrics = dict[str, float | None]
 
 
+@dataclasses.dataclass
+class _Share:
+    """This rank's samples of some groups, with the groups' totals over all ranks."""
+
+    samples: list[Sample]
+    denominator: int
+    sampled_tokens: int
+    proximal_logprobs: list[Tensor] | None = None
+    """For each micro-batch, its log-probs before the step's first update."""
+
+
 class Learner:
     """The policy and its optimizer, on one rank. All ranks call the same methods with the same arguments.
 
+    A step streams: `accumulate` takes groups as they arrive, and `step` takes the last ones and updates the weights.
     Where a method takes `tokens`, the groups need no segments: each rank loads those of its own share from there.
     """
 
@@ -53,6 +64,8 @@ class Learner:
         self._config = config
         self.ranks = ranks or Ranks()
         self._loss = Loss(config.loss)
+        self._sums: Counter[str] = Counter()
+        """The loss, its denominator and the tokens' metrics, summed over all ranks since the last update."""
         if isinstance(checkpoint, Path):
             checkpoint = locate(checkpoint)
         self.model = self._load_policy(spec, checkpoint)
@@ -88,20 +101,35 @@ class Learner:
         """The number of optimizer steps so far."""
         return self._state.updates
 
+    def accumulate(
+        self, groups: Sequence[Group], advantages: Sequence[Advantages], step: int, tokens: TokenSource = LOCAL_TOKENS
+    ) -> None:
+        """Adds the gradient of some of a step's groups. It is a sum, which the next update will divide."""
+        self._backward(self._load_share(groups, advantages, step - 1, tokens))
+
     def step(
         self, groups: Sequence[Group], advantages: Sequence[Advantages], step: int, tokens: TokenSource = LOCAL_TOKENS
     ) -> Metrics:
-        """Trains a batch as `train.updates_per_step` mini-batches, with an optimizer step after each."""
-        mini_batches = self._config.train.updates_per_step
+        """Ends a step: trains its remaining groups as `train.updates_per_step` mini-batches, each with an update."""
+        count = self._config.train.updates_per_step
+        mini_batches = []
+        for index in range(count):
+            version = step - 1 if index == 0 else None
+            mini_batches.append(self._load_share(groups[index::count], advantages[index::count], version, tokens))
+        if self._loss.needs_proximal:
+            for share in mini_batches[1:]:
+                share.proximal_logprobs = self._current_logprobs(share.samples)
+
         rate = learning_rate(self._config.train, step)
-        sums: Counter[str] = Counter()
+        step_sums: Counter[str] = Counter()
         norms = []
-        for index in range(mini_batches):
-            mini_batch_sums = self._backward(groups[index::mini_batches], advantages[index::mini_batches], tokens)
-            sums.update(mini_batch_sums)
-            if mini_batch_sums["trained_tokens"]:
-                norms.append(self._update(rate))
-        return _metrics(sums, mini_batches) | {
+        for share in mini_batches:
+            self._backward(share)
+            sums = self._take_sums()
+            step_sums.update(sums)
+            if sums["trained_tokens"]:
+                norms.append(self._update(rate, sums["denominator"]))
+        return _metrics(step_sums, count) | {
             "lr": rate,
             "grad_norm": statistics.fmean(norms) if norms else None,
             "updates": self.updates,
@@ -111,8 +139,12 @@ class Learner:
     def backward(
         self, groups: Sequence[Group], advantages: Sequence[Advantages], tokens: TokenSource = LOCAL_TOKENS
     ) -> Metrics:
-        """Computes a batch's gradient as `step` does, but does not apply it. `take_gradients` returns it."""
-        return _metrics(self._backward(groups, advantages, tokens), updates=1)
+        """Completes a gradient as `step` does, but does not apply it. `take_gradients` returns it."""
+        self.accumulate(groups, advantages, 1, tokens)
+        sums = self._take_sums()
+        if sums["trained_tokens"]:
+            torch._foreach_div_(self._own_gradients(), sums["denominator"])
+        return _metrics(sums, updates=1)
 
     def take_gradients(self) -> dict[str, Tensor]:
         """Returns each trained parameter's gradient as a full tensor, and clears it."""
@@ -123,12 +155,10 @@ class Learner:
         self._state.optimizer.zero_grad()
         return gradients
 
-    def with_kl_in_rewards(
-        self, groups: Sequence[Group], tokens: TokenSource = LOCAL_TOKENS
-    ) -> tuple[Sequence[Group], Metrics]:
-        """With `loss.kl_in: reward`, returns the groups with the KL penalty in their rewards, and the mean KL."""
+    def with_kl_in_rewards(self, groups: Sequence[Group], tokens: TokenSource = LOCAL_TOKENS) -> Sequence[Group]:
+        """With `loss.kl_in: reward`, returns the groups with the KL penalty in their rewards."""
         if self._reference is None or self._loss.needs_reference:
-            return groups, {}
+            return groups
         episodes = []
         for group in groups:
             scored = [index for index, trajectory in enumerate(group.trajectories) if trajectory.reward is not None]
@@ -144,56 +174,69 @@ class Learner:
         for of_rank in self.ranks.all_gather(self._log_ratio_sums(samples, self._reference)):
             log_ratios |= of_rank
 
-        bonuses = {turn: self._config.loss.kl * value for turn, value in log_ratios.items()}
         token_count = sum(episode.trajectory.sampled_tokens for episode in episodes)
-        return with_bonuses(groups, bonuses), {"kl": -math.fsum(log_ratios.values()) / token_count}
+        self._sums.update({"reward_kl": -math.fsum(log_ratios.values()), "reward_kl_tokens": token_count})
+        return with_bonuses(groups, {turn: self._config.loss.kl * value for turn, value in log_ratios.items()})
 
     def score(self, token_ids: list[int]) -> list[float]:
         """The log-prob of each token after the first, at temperature 1."""
         return self.model.score(token_ids)
 
-    def weights(self, gather: Callable[[str], Tensor] | None = None) -> Weights:
-        """The current weight version, in the precision that the generators compute in.
-
-        Reading it calls `gather`, by default `full_tensor`, with each tensor's name.
-        """
+    def weights(self) -> Weights:
+        """The current weight version, in the precision that the generators compute in. It is gathered as it is read."""
         bucket_bytes = int(self._config.weights.bucket_mb * 2**20)
-        return Weights(self._published, self.model.spec.dtype, bucket_bytes, gather or self.full_tensor)
+        return Weights(self._published, self.model.spec.dtype, bucket_bytes, self._full_tensor)
 
-    def full_tensor(self, name: str) -> Tensor:
+    def stage_weights(self) -> StagedWeights | None:
+        """Copies the current weight version to the host memory of rank 0. The other ranks get None."""
+        if self.ranks.rank == 0:
+            return self.weights().stage()
+        for name in self._published:
+            self._full_tensor(name)
+        return None
+
+    def stage_checkpoint(self) -> StagedFiles:
+        """Copies the weights and the optimizer's state, for a checkpoint."""
+        return stage_checkpoint(self._state, self.ranks)
+
+    def stage_model(self) -> StagedFiles:
+        """Copies the policy, for a Hugging Face folder."""
+        return stage_model(self._state, self.ranks)
+
+    def _full_tensor(self, name: str) -> Tensor:
         """Gathers one tensor of the weight version from the ranks' shards."""
         shard = self._published[name].detach()
         if shard.is_floating_point():
             shard = shard.to(self.model.spec.dtype)  # Casting first halves the traffic.
         return sharding.full_tensor(shard)
 
-    def save(self, folder: Location) -> Checksums:
-        """Adds the weights and the optimizer's state to a checkpoint."""
-        return save(folder, self._state, self.ranks)
-
-    def save_model(self, folder: Location) -> None:
-        """Writes the policy as a Hugging Face folder."""
-        save_model(folder, self._state, self.ranks)
-
-    def _backward(self, groups: Sequence[Group], advantages: Sequence[Advantages], tokens: TokenSource) -> Counter[str]:
-        """Adds a batch's gradient to the parameters. Returns the sums of its tokens' metrics over all ranks."""
-        episodes, token_count = weigh_episodes(groups, advantages, self._config, self._loss.needs_flat_groups)
+    def _load_share(
+        self, groups: Sequence[Group], advantages: Sequence[Advantages], version: int | None, tokens: TokenSource
+    ) -> _Share:
+        weighed = weigh_episodes(groups, advantages, self._config, self._loss.needs_flat_groups)
         samples = []
-        for position, segments in load_share(episodes, tokens, self.ranks, self.model.shares_prefixes):
-            samples += episode_samples(episodes[position], segments, position)
+        for position, segments in load_share(weighed.episodes, tokens, self.ranks, self.model.shares_prefixes):
+            samples += episode_samples(weighed.episodes[position], segments, position, version)
+        return _Share(samples, weighed.denominator, weighed.sampled_tokens)
+
+    def _backward(self, share: _Share) -> None:
+        """Adds the gradient of the tokens' weighted losses to the parameters, and their metrics to `_sums`."""
+        samples = share.samples
         if self._config.loss.ratio == "sequence":
             samples = self._with_episode_ratios(samples)
 
         own_sums: Counter[str] = Counter()
-        for tree, is_padding in self._trees(samples):
+        for index, (tree, is_padding) in enumerate(self._trees(samples)):
+            if share.proximal_logprobs:
+                tree.trained["proximal_logprobs"] = share.proximal_logprobs[index]
             own_sums.update(self._backward_tree(tree, is_padding))
 
         rank_sums = self.ranks.all_gather(own_sums)
-        busiest = max(of_rank["computed_tokens"] for of_rank in rank_sums)
-        sums = Counter(sampled_tokens=token_count, busiest_rank_tokens=busiest)
         for of_rank in rank_sums:
-            sums.update(of_rank)
-        return sums
+            self._sums.update(of_rank)
+        self._sums["busiest_rank_tokens"] += max(of_rank["computed_tokens"] for of_rank in rank_sums)
+        self._sums["denominator"] += share.denominator
+        self._sums["sampled_tokens"] += share.sampled_tokens
 
     def _backward_tree(self, tree: Tree, is_padding: bool) -> dict[str, float]:
         """The forward and backward pass of one micro-batch. Returns the sums of its tokens' metrics."""
@@ -209,8 +252,21 @@ class Learner:
         losses, metrics = self._loss(tokens)
         loss = (losses * tokens["weights"]).sum()
         loss.backward()
+        metrics["fresh_tokens"] = tokens["fresh"]
+        metrics["fresh_logprob_gap"] = metrics["logprob_gap"] * tokens["fresh"]
         sums = {name: values.sum().item() for name, values in metrics.items()}
         return sums | {"loss": loss.item(), "trained_tokens": len(losses), "computed_tokens": len(tree.token_ids)}
+
+    def _take_sums(self) -> Counter[str]:
+        """Returns the sums since the last update, with the loss as a mean, and starts new ones."""
+        sums = self._sums
+        self._sums = Counter()
+        sums["loss"] /= sums["denominator"] or 1  # type: ignore[assignment]
+        return sums
+
+    @torch.no_grad()
+    def _current_logprobs(self, samples: list[Sample]) -> list[Tensor]:
+        return [self.model.logprobs(tree, self._config.sampling.temperature) for tree, _ in self._trees(samples)]
 
     def _trees(self, samples: Iterable[Sample]) -> Iterator[tuple[Tree, bool]]:
         """Yields this rank's micro-batches, and whether each is only padding.
@@ -253,16 +309,20 @@ class Learner:
                 sums[owner] += value
         return sums
 
-    def _update(self, rate: float) -> float:
-        """Applies the gradient and returns its norm. If the norm is not finite, the weights stay as they are."""
+    def _own_gradients(self) -> list[Tensor]:
+        parameters = self._state.parameters.values()
+        return [sharding.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+    def _update(self, rate: float, denominator: int) -> float:
+        """Divides the gradient, applies it and returns its norm. If that is not finite, the weights do not change."""
         state = self._state
-        gradients = [sharding.local(p.grad) for p in state.parameters.values() if p.grad is not None]
+        gradients = self._own_gradients()
         own_norm = torch.nn.utils.get_total_norm(gradients).item()
-        norm = math.hypot(*self.ranks.all_gather(own_norm))
+        norm = math.hypot(*self.ranks.all_gather(own_norm)) / denominator
         if math.isfinite(norm):
             limit = self._config.train.max_grad_norm
-            if limit is not None and norm > limit:
-                torch._foreach_mul_(gradients, limit / norm)
+            clip_factor = limit / norm if limit is not None and norm > limit else 1
+            torch._foreach_mul_(gradients, clip_factor / denominator)
             for group in state.optimizer.param_groups:
                 group["lr"] = rate
             state.optimizer.step()
@@ -297,4 +357,7 @@ def learning_rate(train: TrainConfig, step: int) -> float:
 
 
 def _metrics(sums: Counter[str], updates: int) -> Metrics:
-    return {"loss": sums["loss"] / updates} | summarise(sums) | {name: sums[name] for name in TOKEN_COUNTS}
+    metrics = {"loss": sums["loss"] / updates} | summarise(sums) | {name: sums[name] for name in TOKEN_COUNTS}
+    if sums["reward_kl_tokens"]:
+        metrics["kl"] = sums["reward_kl"] / sums["reward_kl_tokens"]
+    return metrics

@@ -1,7 +1,7 @@
-"""The learner's loop: restore, then take a batch, train, publish and record, until the last step.
+"""The learner's loop: restore, then train each step's groups as they arrive, until the last step.
 
 Every rank runs this loop. Rank 0 asks the buffer and the run's folder what to do next and broadcasts the answer, so
-all ranks take the same branches. Each rank fetches its own tokens and writes its own part of a checkpoint.
+all ranks take the same branches. Publishing, recording and saving go on beside the next step, from staged copies.
 """
 
 import asyncio
@@ -14,21 +14,21 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from rlray.algorithms.advantages import Estimator, alternating, make_estimator, needs_tokens
-from rlray.buffer.messages import BatchSummary, Delivery, Restored, StepReport
+from rlray.buffer.messages import BatchPart, Delivery, Restored, StepReport
 from rlray.buffer.service import BufferService
 from rlray.config import Config
 from rlray.data.trajectory import Advantages
 from rlray.learner.checkpoint import find_damage, intact, newest_intact
 from rlray.learner.learner import Learner, Metrics
 from rlray.learner.model_files import check_same_model
-from rlray.learner.publisher import make_probe, send_weights
+from rlray.learner.publisher import Publisher
 from rlray.learner.ranks import Ranks
+from rlray.learner.saver import Saver
 from rlray.learner.shares import BufferTokens
 from rlray.models.spec import ModelSpec
-from rlray.store.checkpoints import Checkpoint, Checksums, step_name
-from rlray.store.location import Location
+from rlray.store.checkpoints import Checkpoint
 from rlray.store.run_folder import RunFolder
-from rlray.weights.update import PolicyVersion, Sender, WeightUpdate
+from rlray.weights.update import PolicyVersion, Sender
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -54,21 +54,26 @@ class LearnerLoop:
         self._config = config
         self._restart_id = restart_id
         self._buffer = buffer
-        self._sender = sender
         self._ranks = ranks or Ranks()
         self._smoke = smoke
         self._folder = RunFolder(config.output)
+        self._publisher = Publisher(config.weights, sender, buffer, self._wait)
+        self._saver = Saver(self._folder, buffer, self._wait, self._ranks)
         self._evaluated: set[int] = set()
         """The weight versions that were published for evaluation."""
         self._checkpointed = 0
-        """The step of the run's newest checkpoint. Version 0 needs none."""
+        """The step of the run's newest checkpoint, which may still be on its way to the disk. Version 0 needs none."""
+        self._save_seconds = 0.0
+        """How long the last step's checkpoint and snapshot held the learner."""
+        self._record_seconds = 0.0
+        """How long the last step's report waited for the writer."""
         self._stopping = False
         self.step: int | None = None
         """The last step done. None until the restore has ended."""
         self.activity = "loading the model"
 
     def stop(self) -> None:
-        """On rank 0: has all ranks finish the current step, write a checkpoint and return."""
+        """On rank 0: has all ranks write a checkpoint and return. A step that still waits for groups is given up."""
         self._stopping = True
 
     async def run(self) -> bool:
@@ -89,24 +94,26 @@ class LearnerLoop:
             thread.shutdown(wait=False)
 
     def _run(self) -> bool:
-        last_step = self._config.train.steps
-        step = self.step = self._restore()
-        while step < last_step:
-            began = time.monotonic()
-            batch = self._wait_for_buffer(step + 1)
-            if batch is None:
-                break
-            self._train(batch, waited=time.monotonic() - began)
-            step = self.step = batch.step
-            if step % self._config.checkpoint.every == 0 or step in self._evaluated:
-                self._checkpoint(step)
-        self._checkpoint(step)
+        # Also after a failure, the steps that were trained get their records and their checkpoint if they can.
+        with contextlib.closing(self._publisher), contextlib.closing(self._saver):
+            last_step = self._config.train.steps
+            self.step = self._restore()
+            while self.step < last_step and self._train(self.step + 1):
+                self.step += 1
+                self._save_if_due(self.step)
+            return self._finish(self.step)
+
+    def _finish(self, step: int) -> bool:
+        self._save(step, checkpoint=True)
+        self.activity = f"writing checkpoint {step}"
+        self._publisher.sending.result()
+        self._saver.wait()
         self._wait_for_buffer(None)
         all_evaluated = self._ranks.from_rank_zero(lambda: self._wait(self._buffer.flush()))
-        if step < last_step or not all_evaluated:
+        if step < self._config.train.steps or not all_evaluated:
             return False
         self.activity = "saving the model"
-        self._save_model(self._folder.model)
+        self._saver.save_final_model(self._learner)
         return True
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:
@@ -115,55 +122,59 @@ class LearnerLoop:
 
     # One step.
 
-    def _wait_for_buffer(self, step: int | None) -> BatchSummary | None:
-        """Waits for the batch of `step` or, with None, for all evaluations to end.
+    def _train(self, step: int) -> bool:
+        """Trains one step, and starts publishing and recording it. Returns False if it was stopped first."""
+        advantages: dict[int, Advantages] = {}
+        part_starts = []
+        train_seconds = 0.0
+        began = time.monotonic()
+        metrics = None
+        while metrics is None:
+            part = self._wait_for_buffer(step)
+            if part is None:
+                return False
+            self.activity = f"training step {step}"
+            part_starts.append(time.time())
+            part_began = time.monotonic()
+            metrics = self._learn(part, advantages)
+            train_seconds += time.monotonic() - part_began
+
+        times = {
+            "started": part_starts[0],
+            "finished": time.time(),
+            "parts": len(part_starts),
+            "wait_seconds": time.monotonic() - began - train_seconds,
+            "train_seconds": train_seconds,
+            "device": self._learner.model.spec.device,
+        }
+        self._publish_and_record(StepReport(step, advantages, metrics | times))
+        return True
+
+    def _wait_for_buffer(self, step: int | None) -> BatchPart | None:
+        """Waits for more groups of `step` or, with None, for all evaluations to end.
 
         `stop` ends the wait, and the supervisor holds it to `recovery.progress_timeout`.
         """
         while True:
-            delivery, resend = self._ranks.from_rank_zero(self._poll_buffer, step)
+            self._publisher.tend()
+            self._saver.check()
+            delivery = self._ranks.from_rank_zero(self._poll_buffer, step)
             if delivery is None:
                 return None
-            if resend:
-                assert self.step is not None
-                self._publish(self._learner, self.step, lasting=True)
-            if delivery.batch or not delivery.awaited:
-                return delivery.batch
+            if delivery.part or not delivery.awaited:
+                return delivery.part
             self.activity = f"waiting for {delivery.awaited}"
 
-    def _poll_buffer(self, step: int | None) -> tuple[Delivery | None, bool]:
-        """Returns the buffer's answer, or None to stop, and whether a generator has missed the last weights."""
+    def _poll_buffer(self, step: int | None) -> Delivery | None:
+        """Returns the buffer's answer, or None to stop."""
         if self._stopping:
-            return None, False
-        call = self._buffer.wait_for_evaluations() if step is None else self._buffer.next_batch(step)
-        return self._wait(call), self._sender.missed_someone()
+            return None
+        return self._wait(self._buffer.wait_for_evaluations() if step is None else self._buffer.next_groups(step))
 
-    def _train(self, batch: BatchSummary, waited: float) -> None:
-        config = self._config
-        step = batch.step
-        started = time.time()
-        self.activity = f"training step {step}"
-        advantages, metrics = self._learn(batch)
-        trained = time.time()
-
-        evaluate = step % config.eval.every == 0 or step == config.train.steps
-        transport = self._publish(self._learner, step, evaluate, probed=step % config.weights.probe_every == 0)
-        times = {
-            "started": started,
-            "wait_seconds": waited,
-            "train_seconds": trained - started,
-            "publish_seconds": time.time() - trained,
-        }
-
-        self.activity = f"recording step {step}"
-        if self._ranks.rank == 0:
-            self._wait(self._buffer.record_step(StepReport(advantages, metrics | times | transport)))
-        if config.checkpoint.snapshot_every and step % config.checkpoint.snapshot_every == 0:
-            self._save_model(self._folder.snapshots / step_name(step))
-
-    def _learn(self, batch: BatchSummary) -> tuple[list[Advantages], Metrics]:
-        tokens = BufferTokens(batch, self._buffer, self._wait)
-        rewarded, kl = self._learner.with_kl_in_rewards(batch.groups, tokens)
+    def _learn(self, part: BatchPart, advantages: dict[int, Advantages]) -> Metrics | None:
+        """Trains some groups, and adds their advantages by group id. After a step's last, returns its metrics."""
+        tokens = BufferTokens(part, self._buffer, self._wait)
+        rewarded = self._learner.with_kl_in_rewards(part.groups, tokens)
 
         def estimate() -> list[Advantages]:
             if needs_tokens(self._config.loss):
@@ -171,57 +182,73 @@ class LearnerLoop:
             return [self._estimator(group) for group in rewarded]
 
         # A user's estimator may keep state or use random numbers, so one rank runs it for all.
-        advantages = self._ranks.from_rank_zero(estimate)
-        return advantages, self._learner.step(batch.groups, advantages, batch.step, tokens) | kl
+        estimated = self._ranks.from_rank_zero(estimate)
+        advantages.update(zip((group.id for group in part.groups), estimated, strict=True))
+        if part.is_last:
+            return self._learner.step(part.groups, estimated, part.step, tokens)
+        self._learner.accumulate(part.groups, estimated, part.step, tokens)
+        return None
 
-    def _publish(
-        self, learner: Learner, number: int, evaluate: bool = False, probed: bool = True, lasting: bool = False
-    ) -> dict[str, Any]:
-        """Sends the weights and announces them through the buffer. On rank 0, returns the transport's metrics.
+    def _publish_and_record(self, report: StepReport) -> None:
+        config = self._config
+        step = report.step
+        self.activity = f"publishing version {step}"
+        began = time.monotonic()
+        if self._ranks.rank == 0:
+            self._wait(self._buffer.finish_step(step, report.metrics["train_seconds"]))
+        self._publisher.sending.result()
+        # The publisher's job ends with the report, so that much of the wait for it was for the disk.
+        disk_seconds = min(self._record_seconds, time.monotonic() - began)
+        self._stage(self._learner, step, probed=step % config.weights.probe_every == 0)
+        report.metrics["publish_seconds"] = time.monotonic() - began - disk_seconds
+        report.metrics["save_seconds"] = self._save_seconds + disk_seconds
 
-        Lasting weights stay available to generators that come later, as those of an evaluation must.
-        """
+        def record(transport_metrics: dict[str, Any]) -> None:
+            report.metrics.update(transport_metrics)
+            sent = time.monotonic()
+            self._wait(self._buffer.record_step(report))
+            self._record_seconds = time.monotonic() - sent
+
+        due = step % config.eval.every == 0 or step == config.train.steps
+        self._publisher.send(self._will_evaluate(step, due), record)
+
+    def _stage(self, learner: Learner, number: int, probed: bool = True) -> None:
         self.activity = f"publishing version {number}"
-        version = PolicyVersion(self._restart_id, number)
-        evaluate = evaluate and self._has_eval_tasks
-        if evaluate:
+        self._publisher.stage(learner, PolicyVersion(self._restart_id, number), probed)
+
+    def _will_evaluate(self, number: int, due: bool) -> bool:
+        if due and self._has_eval_tasks:
             self._evaluated.add(number)
-        sent = send_weights(learner, self._sender, version, lasting or evaluate)
-        probe = make_probe(learner, number, self._config.weights) if probed else None
-        if sent is None:
-            return {}
-        self._wait(self._buffer.publish(WeightUpdate(version, sent.refs, probe), evaluate))
-        return {"weight_transport": sent.transport, "weight_bytes": sent.size}
+        return number in self._evaluated
 
     # Saving.
 
-    def _checkpoint(self, step: int) -> None:
-        """Writes a step's checkpoint, unless it exists. Generators keep running meanwhile."""
-        if step == self._checkpointed:
+    def _save_if_due(self, step: int) -> None:
+        settings = self._config.checkpoint
+        began = time.monotonic()
+        self._save(
+            step,
+            checkpoint=step % settings.every == 0 or step in self._evaluated,
+            snapshot=settings.snapshot_every is not None and step % settings.snapshot_every == 0,
+        )
+        self._save_seconds = time.monotonic() - began
+
+    def _save(self, step: int, checkpoint: bool, snapshot: bool = False) -> None:
+        """Starts writing a step's snapshot, and its checkpoint unless that exists."""
+        checkpoint = checkpoint and step != self._checkpointed
+        if not checkpoint and not snapshot:
             return
-        self._checkpointed = step
-        self.activity = f"writing checkpoint {step}"
-        if self._ranks.rank > 0:
-            self._learner.save(self._ranks.broadcast())
-            return
-
-        def fill(draft: Location) -> Checksums:
-            files = self._learner.save(self._ranks.broadcast(draft))
-            files |= self._wait(self._buffer.save_state(draft))
-            self._folder.confirm_writing()
-            return files
-
-        self._folder.confirm_writing()
-        self._folder.checkpoints.write(step, step in self._evaluated, fill)
-        self._wait(self._buffer.checkpoint_saved())
-
-    def _save_model(self, folder: Location) -> None:
-        with contextlib.ExitStack() as stack:
-            draft = None
-            if self._ranks.rank == 0:
-                self._folder.confirm_writing()
-                draft = stack.enter_context(folder.draft())
-            self._learner.save_model(self._ranks.broadcast(draft))
+        if checkpoint:
+            self._checkpointed = step
+        self.activity = f"saving step {step}"
+        self._saver.save_step(
+            self._learner,
+            step,
+            snapshot=snapshot,
+            checkpoint=checkpoint,
+            evaluated=step in self._evaluated,
+            reported=self._publisher.sending,
+        )
 
     # Restoring.
 
@@ -252,8 +279,13 @@ class LearnerLoop:
 
         self._learner = self._load(spec, source)
         due = source is None or not is_own or step == config.train.steps or source.evaluated
-        self._publish(self._learner, step, evaluate=due and step not in restored.evaluated)
-        self._checkpoint(step)  # A branch gets its own, and from then on does not need its source.
+        self._stage(self._learner, step)
+        self._publisher.send(self._will_evaluate(step, due and step not in restored.evaluated))
+        self._save(step, checkpoint=True)  # A branch gets its own, and from then on does not need its source.
+        self._publisher.sending.result()
+        self._saver.wait()
+        if self._ranks.rank == 0:
+            self._wait(self._buffer.checkpoint_saved(step))
         return step
 
     def _roll_back(self, source: Checkpoint | None, is_own: bool) -> Restored:
@@ -274,7 +306,8 @@ class LearnerLoop:
             sources.append(None)  # Version 0 is the model itself.
         sources += self._unevaluated_checkpoints(restored)
         for source in sources:
-            self._publish(self._load(spec, source), source.step if source else 0, evaluate=True)
+            self._stage(self._load(spec, source), source.step if source else 0)
+            self._publisher.send(evaluate=True)
             gc.collect()  # FSDP's hooks keep the model in a reference cycle.
 
     def _unevaluated_checkpoints(self, restored: Restored) -> list[Checkpoint]:

@@ -1,14 +1,16 @@
 """Writes a sharded model as a Hugging Face folder, or its adapter as a folder for PEFT.
 
-Every rank calls these functions together, each with a local folder of its own. The union of the ranks' folders is the
-result, so the ranks need no shared disk. Each layer goes only to the one rank that writes it.
+A `stage` function copies the weights to host memory, and returns the function that writes them, which may then run
+in a background thread while training goes on. Every rank calls both together, each with a local folder of its own. The
+union of the ranks' folders is the result, so the ranks need no shared disk. Each layer goes only to the one rank that
+writes it.
 """
 
 import copy
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -25,37 +27,57 @@ from rlray.models import adapter, lora
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.store.run_folder import locate
 
+# Writes staged files into a local folder.
+Write = Callable[[Path], None]
 
-def write_model(folder: Path, module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> None:
-    """Writes a model that was trained in full."""
+
+def stage_full_model(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> Write:
+    """Stages a model that was trained in full."""
     weights = named_weights(module)
-    writers = _assign_writers(weights, ranks.size)
-    _write_weights(folder, module, _gather_to_writers(weights, writers, ranks), ranks)
-    if ranks.rank == 0:
-        # The tensors are fp32. The policy that was sampled and evaluated is what they round to in the spec's dtype.
-        _write_config(folder, module, spec.dtype)
-        _write_text_settings(folder, module, spec)
+    own = _gather_to_writers(weights, _assign_writers(weights, ranks.size), ranks)
+
+    def write(folder: Path) -> None:
+        _write_weights(folder, module, own, ranks.background)
+        if ranks.rank == 0:
+            # The tensors are fp32. The policy that was sampled is what they round to in the spec's dtype.
+            _write_config(folder, module, spec.dtype)
+            _write_text_settings(folder, module, spec)
+
+    return write
 
 
-def write_adapter(folder: Path, module: PreTrainedModel, spec: ModelSpec, base_name: str, ranks: Ranks) -> None:
-    """Writes the adapter. PEFT reads it from a single file, so rank 0 writes all of it."""
+def stage_adapter(module: PreTrainedModel, spec: ModelSpec, base_name: str, ranks: Ranks) -> Write:
+    """Stages the adapter. PEFT reads it from a single file, so rank 0 writes all of it."""
     factors = adapter.factors(module)
     tensors = _gather_to_writers(factors, dict.fromkeys(factors, 0), ranks)
-    if ranks.rank == 0:
-        folder.mkdir()
-        adapter.write(folder, module, tensors, base_name)
-        _write_text_settings(folder, module, spec)
 
-
-def write_merged(folder: Path, module: PreTrainedModel, spec: ModelSpec, base_name: str, ranks: Ranks) -> None:
-    """Writes the base with the adapter merged in, in fp32, and the adapter itself in `adapter/`."""
-    write_adapter(folder / "adapter", module, spec, base_name, ranks)
-    if ranks.size == 1 or is_quantized(spec):
+    def write(folder: Path) -> None:
         if ranks.rank == 0:
-            adapter.write_merged(folder, folder / "adapter", spec)
-        return
+            folder.mkdir()
+            adapter.write(folder, module, tensors, base_name)
+            _write_text_settings(folder, module, spec)
 
-    # The base in memory is rounded to the compute dtype, so each rank reads the layers that it writes from the files.
+    return write
+
+
+def stage_merged(module: PreTrainedModel, spec: ModelSpec, base_name: str, ranks: Ranks) -> Write:
+    """Stages the base with the adapter merged in, in fp32, and the adapter itself for `adapter/`."""
+    write_adapter = stage_adapter(module, spec, base_name, ranks)
+    by_rank_0 = ranks.size == 1 or is_quantized(spec)
+    write_layers = None if by_rank_0 else _stage_merged_layers(module, spec, ranks)
+
+    def write(folder: Path) -> None:
+        write_adapter(folder / "adapter")
+        if write_layers:
+            write_layers(folder)
+        elif ranks.rank == 0:
+            adapter.write_merged(folder, folder / "adapter", spec)
+
+    return write
+
+
+def _stage_merged_layers(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> Write:
+    """The base in memory is rounded to the compute dtype, so each rank reads the layers that it writes from files."""
     skeleton = spec.skeleton(torch.float32)
     writers = _assign_writers(named_weights(skeleton), ranks.size)
     factor_writers: dict[str, int] = {}
@@ -63,15 +85,19 @@ def write_merged(folder: Path, module: PreTrainedModel, spec: ModelSpec, base_na
         factor_writers |= dict.fromkeys(lora.factor_names(layer), writers[f"{layer}.weight"])
     factors = _gather_to_writers(adapter.factors(module), factor_writers, ranks)
     scale, transposed = lora.merge_settings(skeleton, spec.lora)
-    with ModelFiles(locate(spec.folder), skeleton) as files:
-        own_weights = {name: like for name, like in named_weights(skeleton).items() if writers[name] == ranks.rank}
-        base = ((name, files.read(name).to(like.dtype)) for name, like in own_weights.items() if name in files)
-        merged = dict(lora.merge(base, factors, scale, transposed, torch.device("cpu")))
-        skeleton._weight_conversions = files.used_rules
-    _write_weights(folder, skeleton, merged, ranks)
-    if ranks.rank == 0:
-        _write_config(folder, skeleton, torch.float32)
-        _write_text_settings(folder, module, spec)
+    own_weights = {name: like for name, like in named_weights(skeleton).items() if writers[name] == ranks.rank}
+
+    def write(folder: Path) -> None:
+        with ModelFiles(locate(spec.folder), skeleton) as files:
+            base = ((name, files.read(name).to(like.dtype)) for name, like in own_weights.items() if name in files)
+            merged = dict(lora.merge(base, factors, scale, transposed, torch.device("cpu")))
+            skeleton._weight_conversions = files.used_rules
+        _write_weights(folder, skeleton, merged, ranks.background)
+        if ranks.rank == 0:
+            _write_config(folder, skeleton, torch.float32)
+            _write_text_settings(folder, module, spec)
+
+    return write
 
 
 def _assign_writers(tensors: Mapping[str, Tensor], rank_count: int) -> dict[str, int]:

@@ -22,11 +22,13 @@ class Sample:
     advantage: float | np.ndarray
     """One value, or an array with a value for each position of the segment."""
     weight: float = 1.0
-    """The factor of each token's loss in the total."""
+    """The factor of each token's loss in the sum."""
     owner: int | np.ndarray = 0
     """The number of the episode, or of each position's turn. Log-ratios are summed by this number."""
     episode_log_ratio: float = math.nan
     """The mean log-ratio of its episode, if the loss needs it and the episode has other segments."""
+    fresh: bool = False
+    """Whether the weights that train it sampled all of it."""
 
     @property
     def inputs(self) -> np.ndarray:
@@ -45,16 +47,25 @@ class Tree:
     ends: Tensor
     trained: TensorDict
     """A row for each trained token: the `nodes` entry that predicts it, its `token_ids` and `sampler_logprobs`, and
-    its sample's `advantages`, `weights`, `owners` and `episode_log_ratios`."""
+    its sample's `advantages`, `weights`, `owners`, `episode_log_ratios` and `fresh`."""
 
 
-def episode_samples(episode: Episode, segments: Sequence[Segment], number: int) -> list[Sample]:
-    """Makes a sample of each segment of an episode. `number` tells the episode from the batch's others."""
-    if not isinstance(episode.advantage, list):
-        return [Sample(segment, episode.advantage, episode.weight, owner=number) for segment in segments]
-    advantages = per_token(segments, episode.trajectory.turns, episode.advantage, np.float32)
-    pairs = zip(segments, advantages, strict=True)
-    return [Sample(segment, advantage, episode.weight, owner=number) for segment, advantage in pairs]
+def episode_samples(episode: Episode, segments: Sequence[Segment], number: int, version: int | None) -> list[Sample]:
+    """Makes a sample of each segment of an episode. `number` tells the episode from the batch's others.
+
+    `version` is that of the weights which will train it, or None if an update has changed them since the last version.
+    """
+    advantages: list[float | np.ndarray]
+    if isinstance(episode.advantage, list):
+        advantages = list(per_token(segments, episode.trajectory.turns, episode.advantage, np.float32))
+    else:
+        advantages = [episode.advantage] * len(segments)
+    samples = []
+    for segment, advantage in zip(segments, advantages, strict=True):
+        # Versions only rise within a segment, so its first sampled token has the oldest.
+        fresh = bool(segment.versions[segment.loss_mask.argmax()] == version)
+        samples.append(Sample(segment, advantage, episode.weight, owner=number, fresh=fresh))
+    return samples
 
 
 def per_token(
@@ -137,6 +148,7 @@ def _trained_columns(sample: Sample, path: np.ndarray) -> dict[str, np.ndarray]:
         "weights": column(sample.weight, np.float32),
         "owners": column(sample.owner, np.int64),
         "episode_log_ratios": column(sample.episode_log_ratio, np.float32),
+        "fresh": column(sample.fresh, np.bool_),
     }
 
 

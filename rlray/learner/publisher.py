@@ -1,37 +1,87 @@
-"""Sends a weight version to the generators, with the probe that they verify it by."""
+"""Sends each weight version to the generators, with what they verify it by, while the learner trains the next step."""
 
 import random
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from rlray.buffer.service import BufferService
 from rlray.config import WeightsConfig
+from rlray.learner.background import Background
 from rlray.learner.learner import Learner
-from rlray.weights.update import PolicyVersion, Probe, Sender, Sent
+from rlray.learner.shares import Wait
+from rlray.weights.buckets import StagedWeights
+from rlray.weights.checksums import checksums
+from rlray.weights.update import PolicyVersion, Probe, Sender, WeightUpdate
 
 PROBE_TOKENS = 16
 # The default of `weights.probe_tolerance`, by the precision that the model computes in.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 
 
-def send_weights(learner: Learner, sender: Sender, version: PolicyVersion, lasting: bool) -> Sent | None:
-    """Gathers the weights to rank 0, which gives them to the transport. Returns None on the other ranks.
+@dataclass(frozen=True)
+class _StagedVersion:
+    version: PolicyVersion
+    weights: StagedWeights
+    probe: Probe | None
 
-    Each tensor is gathered only when the transport reads it. A transport may read the weights twice, or stop halfway
-    when a broadcast fails, so rank 0 announces each tensor's name to the other ranks, and then the end.
-    """
-    ranks = learner.ranks
-    if ranks.rank > 0:
-        for name in iter(ranks.broadcast, None):
-            learner.full_tensor(name)
-        return None
 
-    def gather(name: str) -> Tensor:
-        return learner.full_tensor(ranks.broadcast(name))
+class Publisher:
+    """All ranks call the same methods. Only rank 0 gets the staged copy, and so only it sends anything."""
 
-    sent = sender.send(version, learner.weights(gather).stage(), lasting)
-    ranks.broadcast(None)
-    return sent
+    def __init__(self, config: WeightsConfig, sender: Sender, buffer: BufferService, wait: Wait) -> None:
+        self._config = config
+        self._sender = sender
+        self._buffer = buffer
+        self._wait = wait
+        self._background = Background("publisher")
+        self._staged: _StagedVersion | None = None
+
+    @property
+    def sending(self) -> Future[None]:
+        """Done once the staged version has been announced and its step reported."""
+        return self._background.job
+
+    def stage(self, learner: Learner, version: PolicyVersion, probed: bool) -> None:
+        """Copies the learner's weights. It first waits until the version before has been sent."""
+        self._background.wait()
+        self._staged = None  # Frees that version's memory for this one.
+        weights = learner.stage_weights()
+        probe = make_probe(learner, version.number, self._config) if probed else None
+        if weights is not None:
+            self._staged = _StagedVersion(version, weights, probe)
+
+    def send(self, evaluate: bool, report: Callable[[dict[str, Any]], None] = lambda metrics: None) -> None:
+        """Starts sending the staged version. Once it is announced, `report` gets the transport's metrics."""
+        if self._staged is not None:
+            self._background.start(lambda: report(self._send(lasting=evaluate, evaluate=evaluate)))
+
+    def tend(self) -> None:
+        """Raises if sending has failed. Sends the staged version again if a generator has no way to get it."""
+        self._background.check()
+        if self._staged is not None and self.sending.done() and self._sender.missed_someone():
+            self._background.start(self._resend)
+
+    def close(self) -> None:
+        self._background.close()
+
+    def _resend(self) -> None:
+        self._send(lasting=True, evaluate=False)
+
+    def _send(self, lasting: bool, evaluate: bool) -> dict[str, Any]:
+        """Lasting weights stay available to generators that come later, as those of an evaluation must."""
+        staged = self._staged
+        assert staged is not None
+        began = time.monotonic()
+        tensor_checksums = checksums(staged.weights.buckets())
+        sent = self._sender.send(staged.version, staged.weights, lasting)
+        update = WeightUpdate(staged.version, sent.refs, staged.probe, tensor_checksums)
+        self._wait(self._buffer.publish(update, evaluate))
+        return {"weight_transport": sent.transport, "weight_bytes": sent.size, "send_seconds": time.monotonic() - began}
 
 
 def make_probe(learner: Learner, version: int, config: WeightsConfig) -> Probe:

@@ -19,10 +19,12 @@ class Ranks:
     The default is a single rank, which needs no process group. Values travel over gloo, also beside GPUs.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, group: Any = None, background: "Ranks | None" = None) -> None:
         self.rank = rank
         self.size = size
         self._group = group
+        self.background = background or self
+        """The same ranks for a second thread, whose calls may come in any order with those of the first."""
 
     @classmethod
     def join(cls, rank: int, size: int, host: str, rendezvous: Rendezvous | Address, timeout: float) -> Self:
@@ -32,7 +34,8 @@ class Ranks:
         limit = timedelta(seconds=timeout)
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-        return cls(rank, size, dist.new_group(backend="gloo", timeout=limit))
+        background = cls(rank, size, dist.new_group(backend="gloo", timeout=limit))
+        return cls(rank, size, dist.new_group(backend="gloo", timeout=limit), background)
 
     def broadcast(self, value: Any = None) -> Any:
         """Returns rank 0's value on every rank."""

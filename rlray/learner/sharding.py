@@ -39,7 +39,7 @@ def shard(
     for part in (*layers(module), root):
         fully_shard(part, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
         assert isinstance(part, FSDPModule)
-        # The loss is already divided by the tokens of the entire step, so the ranks' gradients add up.
+        # The ranks' gradients add up. The learner divides them once it knows the entire step.
         part.set_gradient_divide_factor(1.0)
         part.set_force_sum_reduction_for_comms(True)
     module.to_empty(device=spec.device)
@@ -149,12 +149,12 @@ def full_tensor(tensor: Tensor) -> Tensor:
 
 
 def gather_to(tensor: Tensor, destination: int) -> Tensor | None:
-    """Gathers a tensor into the host memory of one rank. All ranks call this together, and the others get None.
+    """Copies a tensor into the host memory of one rank. All ranks call this together, and the others get None.
 
     A tensor that is not sharded is already on every rank, and is returned on each.
     """
     if not isinstance(tensor, DTensor):
-        return tensor.detach().cpu()
+        return tensor.detach().to("cpu", copy=True)
     own_shard = tensor.detach().to_local()  # type: ignore[attr-defined]
     # A gather needs the same size from every rank.
     padded = own_shard.new_zeros(_rows_per_rank(tensor), *tensor.shape[1:])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
 from rlray.algorithms.aggregation import Episode
-from rlray.buffer.messages import BatchSummary
+from rlray.buffer.messages import BatchPart
 from rlray.buffer.service import BufferService
 from rlray.data.packed import PackedGroup, TokenCounts, chunks_of_tokens, count_tokens, unpack_group, unpack_segments
 from rlray.data.trajectory import Group, Segment
@@ -42,19 +42,19 @@ class LocalTokens:
 
 
 class BufferTokens:
-    """The TokenSource for the batch that the buffer has just delivered."""
+    """The TokenSource for the groups that the buffer has just delivered."""
 
-    def __init__(self, batch: BatchSummary, buffer: BufferService, wait: Wait) -> None:
-        self._batch = batch
+    def __init__(self, part: BatchPart, buffer: BufferService, wait: Wait) -> None:
+        self._part = part
         self._buffer = buffer
         self._wait = wait
 
     def counts(self, group: Group) -> TokenCounts:
-        return self._batch.counts[group.id]
+        return self._part.counts[group.id]
 
     def segments(self, episodes: Sequence[Episode]) -> Iterator[list[Segment]]:
         keys = [(episode.group.id, episode.index) for episode in episodes]
-        for keys_of_call in split_into_calls(self._batch, keys):
+        for keys_of_call in split_into_calls(self._part, keys):
             yield from map(unpack_segments, self._wait(self._buffer.tokens(keys_of_call)))
 
     def with_tokens(self, summary: Group) -> Group:
@@ -63,12 +63,12 @@ class BufferTokens:
         return unpack_group(dataclasses.replace(packed, summary=summary))
 
 
-def split_into_calls(batch: BatchSummary, keys: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
+def split_into_calls(part: BatchPart, keys: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
     """Yields the episodes, each given as its group id and its index, in lists of about TOKENS_PER_CALL tokens."""
 
     def tokens_of(key: tuple[int, int]) -> int:
         group_id, index = key
-        return batch.counts[group_id].total[index]
+        return part.counts[group_id].total[index]
 
     return chunks_of_tokens(keys, tokens_of, TOKENS_PER_CALL)
 

@@ -6,6 +6,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,15 +19,7 @@ MIN_STEPS = 3
 MAX_STEPS = 50
 # Where rollouts overlap training, a learner that waits for more than this share of its time is not the limit.
 STARVED_SHARE = 0.15
-REMEDIES = {
-    "generation": "Raise generators.count or generators.batching.max_size, or lower sampling.max_tokens.",
-    "environment": "Run more episodes at once: raise train.max_staleness, generators.max_episodes or env.replicas.",
-    "reward": "Raise env.reward_workers, or env.reward_concurrency for an async function.",
-    "learner": "Raise learner.workers or learner.micro_batch_tokens.",
-    "weight transfer": "Try weights.transport=collective or lora.rank, or raise train.groups_per_step.",
-    "checkpoints": "Raise checkpoint.every and eval.every, or put output on faster storage.",
-}
-OVERLAP_REMEDY = " The learner and the generators take turns: train.max_staleness=1 overlaps them."
+CAUSES = ("generation", "environment", "reward", "learner", "weight transfer", "checkpoints")
 
 # A symptom has to show in this many steps, or in their median.
 WINDOW = 5
@@ -35,10 +28,12 @@ REPEAT_WARNING_AFTER = 10 * WINDOW
 # The entropy has collapsed when it is below both this share of its level at the start, and this many nats.
 ENTROPY_SHARE = 0.1
 ENTROPY_FLOOR = 0.05
-# The log-prob gap has grown when it is above both this multiple of its level at the start, and this many nats.
+# The fresh log-prob gap has grown when it is above both this multiple of its level at the start, and this many nats.
 GAP_FACTOR = 3
 GAP_CEILING = 0.05
-WATCHED_METRICS = ("flat_share", "truncated_share", "entropy", "logprob_gap")
+# The policy has drifted far from the sampler when staleness adds this many nats to the log-prob gap.
+DRIFT_CEILING = 0.5
+WATCHED_METRICS = ("flat_share", "truncated_share", "entropy", "logprob_gap", "fresh_logprob_gap", "staleness_mean")
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,7 @@ class Bottleneck:
     name: str
     remedy: str
     seconds: dict[str, float]
-    """The time of a mean step, divided among the keys of REMEDIES."""
+    """The time of a mean step, divided among the CAUSES."""
 
     def __str__(self) -> str:
         total = sum(self.seconds.values())
@@ -65,9 +60,8 @@ class Diagnosis:
     @classmethod
     def of(cls, metrics: Sequence[dict[str, Any]], settings: dict[str, Any]) -> Self:
         """Diagnoses a run from the rows of its `metrics.jsonl` and its saved config."""
-        max_staleness = settings["train"]["max_staleness"]
-        symptoms = Symptoms(metrics, max_staleness).present()
-        return cls(find_bottleneck(metrics, max_staleness), list(symptoms.values()))
+        symptoms = Symptoms(metrics).present()
+        return cls(find_bottleneck(metrics, settings["train"]["max_staleness"]), list(symptoms.values()))
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -89,23 +83,43 @@ def find_bottleneck(metrics: Sequence[dict[str, Any]], max_staleness: int) -> Bo
 
     waiting = _mean_by_name([step.waiting for step in steps])
     busy = _mean_by_name([step.busy for step in steps])
-    seconds = {name: waiting.get(name, 0.0) + busy.get(name, 0.0) for name in REMEDIES}
+    seconds = {name: waiting.get(name, 0.0) + busy.get(name, 0.0) for name in CAUSES}
     total = sum(seconds.values())
     starved = sum(waiting.values()) > STARVED_SHARE * total
 
-    if max_staleness > 0:
-        # The learner and the generators work at once, so the slower side sets the pace, whatever the other takes.
-        name = _largest(waiting if starved else busy)
-        return Bottleneck(name, REMEDIES[name], seconds)
-    name = _largest(seconds)
-    remedy = REMEDIES[name]
-    if starved and seconds["learner"] > STARVED_SHARE * total and name != "environment":
-        remedy += OVERLAP_REMEDY
-    return Bottleneck(name, remedy, seconds)
+    # With overlap the learner and the generators work at once, so the slower side sets the pace.
+    overlapping = waiting if starved else busy
+    name = _largest(overlapping if max_staleness > 0 else seconds)
+    # More staleness helps only a run that has used all it may, and whose learner has work to overlap.
+    at_the_bound = max(row["staleness_max"] for row in rows) >= max_staleness
+    more_staleness = at_the_bound and starved and (max_staleness > 0 or seconds["learner"] > STARVED_SHARE * total)
+    return Bottleneck(name, _remedy(name, rows[-1], more_staleness), seconds)
+
+
+def _remedy(cause: str, row: dict[str, Any], more_staleness: bool) -> str:
+    """Advice that fits the run's hardware. On a CPU the actors already use all cores, so more of them add nothing."""
+    on_gpu = row.get("device") == "cuda"
+    remedies = {
+        "generation": "Raise generators.batching.max_size, or lower sampling.max_tokens.",
+        "environment": "Run more episodes at once: raise generators.max_episodes or env.replicas.",
+        "reward": "Raise env.reward_concurrency for an async function, or env.reward_workers if cores are idle.",
+        "learner": "Try learner.compile=true or lora.rank, or a machine with more cores or a GPU.",
+        "weight transfer": "Try lora.rank, or raise train.groups_per_step.",
+        "checkpoints": "Raise checkpoint.every and eval.every, or put output on faster storage.",
+    }
+    if on_gpu:
+        remedies["generation"] = "Raise generators.batching.max_size, or give generators.count more GPUs."
+        remedies["learner"] = "Raise learner.micro_batch_tokens, or give learner.workers more GPUs."
+        if row["weight_transport"] != "broadcast":
+            remedies["weight transfer"] = "Try weights.transport=collective, which needs whole GPUs, or lora.rank."
+    # Overlap hides a wait only if what is awaited does not need the learner's own cores.
+    if more_staleness and (on_gpu or cause in ("environment", "reward")):
+        return f"{remedies[cause]} A higher train.max_staleness would let the learner wait less."
+    return remedies[cause]
 
 
 class _StepSeconds(NamedTuple):
-    """The learner's time in one step, under the keys of REMEDIES."""
+    """The learner's time in one step, under the CAUSES."""
 
     waiting: dict[str, float]
     busy: dict[str, float]
@@ -120,7 +134,7 @@ def _step_seconds(previous: dict[str, Any], row: dict[str, Any]) -> _StepSeconds
     }
     busy = {"learner": row["train_seconds"], "weight transfer": row["publish_seconds"]}
     unexplained = row["elapsed"] - previous["elapsed"] - sum(waiting.values()) - sum(busy.values())
-    busy["checkpoints"] = max(0.0, unexplained)
+    busy["checkpoints"] = row.get("save_seconds", max(0.0, unexplained))  # The first release did not measure it.
     return _StepSeconds(waiting, busy)
 
 
@@ -135,8 +149,7 @@ def _largest(seconds: dict[str, float]) -> str:
 class Symptoms:
     """Watches a run's metrics rows for known signs of trouble, also through a rollback."""
 
-    def __init__(self, metrics: Iterable[dict[str, Any]], max_staleness: int) -> None:
-        self._max_staleness = max_staleness
+    def __init__(self, metrics: Iterable[dict[str, Any]]) -> None:
         self._steps: list[dict[str, float]] = []
         """For each training step, its `step` and those of WATCHED_METRICS that it measured."""
         self._last_seen: dict[str, int] = {}
@@ -161,8 +174,7 @@ class Symptoms:
             return {}
         latest = self._steps[-WINDOW:]
         now = _medians(latest)
-        # The gap also holds the policy's movement since sampling, which takes max_staleness steps to build up.
-        start = _medians(self._steps[self._max_staleness : self._max_staleness + WINDOW])
+        start = _medians(self._steps[:WINDOW])
         found = {}
         if all(step.get("flat_share") == 1 for step in latest):
             found["flat"] = (
@@ -178,12 +190,19 @@ class Symptoms:
         if "entropy" in now and now["entropy"] < min(ENTROPY_FLOOR, ENTROPY_SHARE * start.get("entropy", 0)):
             found["entropy"] = (
                 f"The entropy has fallen from {start['entropy']:.2g} to {now['entropy']:.2g}, so the model hardly "
-                "explores. Lower train.lr, or raise loss.clip_high or loss.entropy."
+                "explores. Lower train.lr, or raise loss.entropy."
             )
-        if "logprob_gap" in start and now.get("logprob_gap", 0) > max(GAP_CEILING, GAP_FACTOR * start["logprob_gap"]):
+        fresh_gap = now.get("fresh_logprob_gap", 0)
+        if fresh_gap > max(GAP_CEILING, GAP_FACTOR * start.get("fresh_logprob_gap", math.inf)):
             found["gap"] = (
-                f"The log-prob gap has grown from {start['logprob_gap']:.2g} to {now['logprob_gap']:.2g}, so the "
-                "learner trains on episodes that it would not sample. Lower train.lr or train.max_staleness."
+                f"On the same weights, the engine's and the learner's log-probs now differ by {fresh_gap:.2g}, up from "
+                f"{start['fresh_logprob_gap']:.2g}. Staleness is not the cause: look at the settings under precision."
+            )
+        if now.get("logprob_gap", 0) - fresh_gap > DRIFT_CEILING and now.get("staleness_mean"):
+            found["drift"] = (
+                f"The policy moves far between sampling and training: by {now['logprob_gap']:.2g} in log-prob over "
+                f"{now['staleness_mean']:.2g} versions. That is drift, and no fault of the weight updates. "
+                "Lower train.lr or train.max_staleness."
             )
         return found
 

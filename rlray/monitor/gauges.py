@@ -10,6 +10,7 @@ from rlray.config import Config
 TRAINING = {
     "reward": "Mean reward of the latest step",
     "logprob_gap": "Mean absolute gap between the sampler's and the learner's log-probs",
+    "fresh_logprob_gap": "That gap on episodes which the learner's own weights sampled, so without drift",
     "entropy": "Mean entropy of the policy at the trained tokens",
     "completion_tokens": "Mean sampled tokens of an episode",
     "sampled_tokens": "Sampled tokens in the latest step",
@@ -73,4 +74,5 @@ def _phase_seconds(row: dict[str, Any]) -> dict[str, float]:
     """Divides a step's time into phases that add up to it, so `wait` is only the waiting that no cause explains."""
     causes = {key.removeprefix("wait_seconds/"): row[key] for key in row if key.startswith("wait_seconds/")}
     unexplained = max(0.0, row["wait_seconds"] - sum(causes.values()))
-    return causes | {"wait": unexplained, "train": row["train_seconds"], "publish": row["publish_seconds"]}
+    busy = {phase: row[f"{phase}_seconds"] for phase in ("train", "publish", "save")}
+    return causes | {"wait": unexplained} | busy

@@ -29,7 +29,7 @@ class Progress(logging.Handler):
         self.warned = False
         """Whether a warning has been printed."""
         if stream.isatty() and steps:
-            columns = ("step", MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
+            columns = ("step", MofNCompleteColumn(), BarColumn(8), TextColumn("{task.description}", markup=False))
             self._bar = Bar(*columns, console=Console(file=stream), refresh_per_second=2)
             self._bar_task = self._bar.add_task("starting", total=steps)
 
@@ -69,8 +69,11 @@ class Progress(logging.Handler):
 
     def _show_step(self, row: dict[str, Any]) -> None:
         step = row["step"]
-        gap = "-" if row["logprob_gap"] is None else f"{row['logprob_gap']:.1e}"
-        text = f"reward {row['reward']:.3f}  log-prob gap {gap}  time left {self._time_left(step)}"
+        entropy = "-" if row["entropy"] is None else f"{row['entropy']:.2f}"
+        text = (
+            f"reward {row['reward']:.3f}  length {row['completion_tokens']:.0f}  entropy {entropy}  "
+            f"staleness {row['staleness_mean']:.1f}  time left {self._time_left(step)}"
+        )
         if self._bar:
             self._bar.update(self._bar_task, completed=step, description=text)
         else:

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 @contextlib.contextmanager
 def watching(config: Config, folder: RunFolder, progress: Progress) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields a function that passes each new metrics row to the progress bar, the warnings and the trackers."""
-    symptoms = Symptoms(folder.metrics(), config.train.max_staleness)
+    symptoms = Symptoms(folder.metrics())
     with Trackers(config, folder) as trackers:
 
         def show(row: dict[str, Any]) -> None:

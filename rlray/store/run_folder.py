@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from rlray.config import Config, LoraConfig
-from rlray.config.resume import KEPT_SETTINGS, changed_meaning, same_location
+from rlray.config.resume import KEPT_SETTINGS, changed_meaning, same_location, with_recorded_defaults
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import RunError, UserError
 from rlray.store.checkpoints import Checkpoints, by_step, step_name
@@ -54,6 +54,13 @@ class RunFolder:
         with self._as_the_users_error():
             self._check_ours()
             self._try_writing()
+
+    def continued(self, config: Config) -> Config:
+        """Returns the config to run here. Where a default has changed, a run keeps the one that it has trained with."""
+        with self._as_the_users_error():
+            if self.is_run and (self.checkpoints.steps() or self._has_trained()):
+                return with_recorded_defaults(self.saved_config(), config)
+        return config
 
     def check(self, config: Config) -> int:
         """Makes the checks of `driving` without creating the folder. Returns the step that a run would resume from."""

@@ -10,7 +10,7 @@ from rlray import RunError
 from rlray.config import PRESETS
 from tests import runs
 from tests import tiny as t
-from tests.runs import Crash, crash_after, episodes, metrics, versions
+from tests.runs import crash, episodes, metrics, versions
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -25,8 +25,7 @@ async def test_each_preset_teaches_a_tiny_model(configure, name):
 async def test_dapo_records_flat_groups_as_filtered_and_replaces_them(configure, dataset, caplog):
     rows = [{"prompt": f"q{i}", "flat": i > 0} for i in range(3)]
     config = configure(env=dataset(rows), loss={"type": "dapo"}, train={"steps": 3}, checkpoint={"every": 1})
-    with pytest.raises(Crash):
-        await runs.train(config, crash_after(2))
+    await crash(config, 2)
     await runs.train(config)
     recorded = episodes(config)
     logged = metrics(config)
@@ -67,8 +66,7 @@ async def test_replayed_groups_have_one_row_per_episode_after_a_rollback_at_the_
         return configure(train={"steps": steps, "max_uses": 2, "updates_per_step": 2}, checkpoint={"every": 3})
 
     config = config_for(5)
-    with pytest.raises(Crash):
-        await runs.train(config, crash_after(5))
+    await crash(config, 5)
     assert not await runs.train(config, started=lambda loop: loop.stop())
     assert_replayed(config, 3)
     await runs.train(config)
@@ -84,8 +82,7 @@ async def test_resumed_at_step_5_the_reference_is_still_the_original_model(confi
     config = configure(
         loss={"kl": 0.01, "kl_in": place}, train={"steps": 6, "max_staleness": 0}, checkpoint={"every": 5}
     )
-    with pytest.raises(Crash):
-        await runs.train(config, crash_after(6))
+    await crash(config, 6)
     await runs.train(config)
     original = t.load_plain(tiny)
     gaps = []

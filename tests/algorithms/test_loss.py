@@ -26,13 +26,15 @@ def advantages(rewards, **settings):
     return make_estimator(LossConfig(**settings))(make_group(0, rewards))
 
 
-def token(sampler=0.2, advantage=1.0, **settings):
+def token(sampler=0.2, advantage=1.0, proximal=None, **settings):
     """The loss of a token that now has probability 0.4, and its slope in the log-prob."""
     values = {"logprobs": 0.4, "sampler_logprobs": sampler, "reference_logprobs": 0.1}
     tokens = TensorDict({name: torch.tensor([math.log(value)]) for name, value in values.items()})
     tokens.update({"advantages": torch.tensor([advantage]), "entropies": torch.tensor([2.0])})
+    if proximal:
+        tokens["proximal_logprobs"] = torch.tensor([math.log(proximal)])
     logprobs = tokens["logprobs"].requires_grad_()
-    losses, metrics = Loss(LossConfig(**settings))(tokens)
+    losses, metrics = Loss(LossConfig(**{"type": "grpo"} | settings))(tokens)
     assert not any(metric.requires_grad for metric in metrics.values())
     return losses.item(), torch.autograd.grad(losses.sum(), logprobs)[0].item()
 
@@ -58,12 +60,65 @@ def test_a_preset_only_fills_in_defaults_and_its_saved_form_means_the_same(confi
         ("loss", {"objective": "clip"}),
         ("loss", {"advantage": "own.py:"}),
         ("loss", {"mask_ratio": [2, 0.5]}),
+        ("loss", {"ratio": "sequence", "type": "tis"}),
         ("train", {"updates_per_step": 3}),
     ],
 )
 def test_senseless_settings_are_refused(configure, section, settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         configure(**{section: settings})
+
+
+@pytest.mark.parametrize(
+    ("settings", "preset"),
+    [
+        ({}, "auto"),
+        ({"kl": 0.1, "advantage": "centered"}, "auto"),
+        ({"clip": 0.2}, "grpo"),
+        ({"clip_high": 0.28}, "grpo"),
+        ({"ratio": "sequence"}, "grpo"),
+        ({"mask_ratio": (0.5, 2)}, "grpo"),
+        ({"objective": "clipped"}, "grpo"),
+    ],
+)
+def test_a_config_that_shapes_the_clip_and_names_no_preset_still_means_grpo(configure, settings, preset):
+    loss = configure(loss=settings).loss
+    assert loss == LossConfig(type=preset, **settings)
+    assert loss.objective == {"auto": "decoupled", "grpo": "clipped"}[preset]
+
+
+def test_later_updates_of_a_step_are_clipped_against_the_weights_that_it_began_with(configure, tiny):
+    model = t.load_plain(tiny)
+    groups = [make_group(0, [1, 0], model), make_group(0, [1, 0], model)]
+    config = configure(train={"updates_per_step": 2, "optimizer": "sgd", "lr": 0.02}, loss={"type": "tis"})
+    advantages = [[1.0, -1.0]] * 2
+    metrics = Learner(config, t.spec_of(tiny)).step(groups, advantages, 1)
+
+    # The same two updates with plain Transformers.
+    def logprobs():
+        for episode, advantage in zip(groups[0].trajectories, advantages[0], strict=True):
+            (segment,) = episode.segments
+            ids = torch.tensor(segment.token_ids).long()
+            scores = (model(ids[None]).logits[0, :-1] / 0.7).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+            mask = torch.tensor(segment.loss_mask[1:])
+            yield scores[mask], torch.tensor(segment.logprobs[1:])[mask], advantage
+
+    proximal = [scores.detach() for scores, _, _ in logprobs()]
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    losses = []
+    for _ in range(2):
+        terms = []
+        for (scores, sampler, advantage), before in zip(logprobs(), proximal, strict=True):
+            ratios = (scores - before).exp()
+            gain = torch.minimum(ratios * advantage, ratios.clamp(0.8, 1.2) * advantage)
+            terms.append(-(before - sampler).exp().clamp(max=2) * gain)
+        loss = torch.cat(terms).mean()
+        losses.append(loss.item())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert metrics["loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
+    assert metrics["clip_share"] > 0
 
 
 def test_each_estimator_gives_the_advantages_worked_out_by_hand():
@@ -96,6 +151,22 @@ def test_with_a_discount_each_turn_gets_its_own_advantage():
         ({"sampler": 1e-44}, -1.2, 0),
         ({"type": "cispo"}, -2 * math.log(0.4), -2),
         ({"type": "cispo", "clip_high": 0.2}, -1.2 * math.log(0.4), -1.2),
+        ({"type": "auto", "sampler": 0.4 / 1.3}, -1.3, -1.3),
+        ({"type": "auto", "sampler": 0.4 / 50, "advantage": -1.0}, 2, 2),
+        ({"type": "tis", "sampler": 1e-44}, -2, -2),
+        ({"type": "tis", "sampler": 0.8}, -0.5, -0.5),
+        ({"type": "tis", "sampler": 0.1, "weight_cap": None}, -4, -4),
+        ({"type": "tis", "proximal": 0.25}, -1.25 * 1.2, 0),
+        ({"type": "tis", "proximal": 0.25, "advantage": -1.0}, 2, 2),
+        ({"type": "tis", "proximal": 0.36, "sampler": 0.12}, -2 * 0.4 / 0.36, -2 * 0.4 / 0.36),
+        ({"type": "mis", "sampler": 0.25}, -1.6, -1.6),
+        ({"type": "mis", "sampler": 0.1}, 0, 0),
+        ({"type": "dppo", "sampler": 0.25}, -1.6 * math.log(0.4), -1.6),
+        ({"type": "dppo", "sampler": 0.1}, 0, 0),
+        ({"type": "dppo", "sampler": 0.1, "advantage": -1.0}, 4 * math.log(0.4), 4),
+        ({"type": "dppo", "sampler": 0.8}, -0.5 * math.log(0.4), -0.5),
+        ({"type": "dppo", "sampler": 0.8, "advantage": -1.0}, 0, 0),
+        ({"type": "dppo", "sampler": 0.1, "entropy": 0.1}, -0.2, 0),
         ({"type": "sft"}, -math.log(0.4), -1),
         ({"objective": f"{OWN}:reinforce"}, -math.log(0.4), -1),
         ({"advantage": -1.0, "mask_ratio": (0.5, 1.9), "sampler_kl": 1}, 0, 0),
@@ -182,7 +253,8 @@ def test_kl_in_the_reward_is_taken_from_each_turn(configure, tiny):
         configure(loss={"kl": 0.5, "kl_in": "reward"}, learner={"micro_batch_tokens": 50}), t.spec_of(tiny)
     )
     learner.model.module.load_state_dict(t.perturbed(tiny, 0).state_dict())
-    changed, metrics = learner.with_kl_in_rewards(groups)
+    changed = learner.with_kl_in_rewards(groups)
+    metrics = learner.backward([], [])
     total = tokens = 0
     for before, after in zip(*([p for g in each for p in g.trajectories] for each in (groups, changed)), strict=True):
         if before.reward is None:
@@ -213,7 +285,7 @@ def test_the_reference_is_loaded_and_flat_groups_are_run_only_if_the_loss_needs_
     learner = Learner(configure(loss=settings), t.spec_of(tiny))
     for model in loaded:
         model.model.register_forward_hook(lambda *_: passes.append(1))
-    groups, _ = learner.with_kl_in_rewards([make_group(0, [1, 0, 2]), make_group(1, [1, 1])])
+    groups = learner.with_kl_in_rewards([make_group(0, [1, 0, 2]), make_group(1, [1, 1])])
     metrics = learner.step(groups, [[1.0, -1.0, 1.0], [0.0, 0.0]], 1)
     assert len(loaded) == len(passes) == loads
     assert (metrics["kl"] is None) == (loads == 1)

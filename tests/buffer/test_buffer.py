@@ -10,12 +10,13 @@ from rlray.tasks.seeds import SeededTasks
 from rlray.weights.update import PolicyVersion, WeightUpdate
 from tests.groups import make_group
 
+pytestmark = pytest.mark.usefixtures("unpaced")
 
-def start(state=None, restart_id=1, evaluate=False, loss=(), **train):
+
+def start(state=None, restart_id=1, evaluate=False, loss=(), workers=1, **train):
     train = {"steps": 100, "groups_per_step": 2, "group_size": 4, "max_staleness": 2} | train
-    config = Config(
-        model="m", output="o", env={"url": "http://127.0.0.1:1"}, train=train, loss=dict(loss), eval={"tasks": 2}
-    )
+    sections = {"train": train, "loss": dict(loss), "eval": {"tasks": 2}, "learner": {"workers": workers}}
+    config = Config(model="m", output="o", env={"url": "http://127.0.0.1:1"}, **sections)
     tasks = SeededTasks(0)
     buffer = Buffer(config, tasks, {"": tasks.held_out(config.eval.tasks)}, restart_id)
     state = state or BufferState()
@@ -30,7 +31,14 @@ def ask(buffer, name="a", version=0, held=(), capacity=999, now=0, restart_id=1)
 
 
 def submit(buffer, lease, version=0, problem=None, flat=False):
-    return buffer.submit(lease.id, Result(lease.group_id, problem, (version, version), 1.0, flat=flat))
+    return buffer.submit(lease.id, Result(lease.group_id, problem, (version, version), 1.0, flat=flat), 0)
+
+
+def take_batch(buffer, step):
+    if not buffer.has_batch():
+        return None
+    buffer.deliver(0)
+    return buffer.finish_step(step, 1, 0)
 
 
 def leased(assignment):
@@ -79,10 +87,10 @@ def test_a_step_waits_for_its_slowest_task_and_says_so():
     slow, *others = ask(buffer).leases
     for lease in others:
         submit(buffer, lease)
-    assert buffer.take_batch(1) is None
+    assert take_batch(buffer, 1) is None
     assert buffer.awaited(1) == f"the batch of step 1 (task {slow.task.id} on a)"
     submit(buffer, slow)
-    assert [result.group_id for result in buffer.take_batch(1).results] == [0, 1]
+    assert [result.group_id for result in take_batch(buffer, 1).results] == [0, 1]
 
 
 def test_heartbeats_renew_a_lease_and_silence_has_it_reissued_unchanged():
@@ -102,7 +110,9 @@ def test_heartbeats_renew_a_lease_and_silence_has_it_reissued_unchanged():
 def test_the_slot_of_a_rejected_task_goes_to_the_next_unleased_one():
     buffer = start()
     first, *others = ask(buffer).leases
+    revision = buffer.revision
     submit(buffer, first, problem="broken")
+    assert buffer.revision > revision
     assert leased(ask(buffer, held=others)) == [(6, 1)]
 
 
@@ -122,7 +132,7 @@ def test_the_saved_state_keeps_finished_groups_unless_they_are_newer_than_its_we
     leases = ask(buffer).leases
     for lease, version in zip(leases, [0, 0, 1, 2], strict=False):
         submit(buffer, lease, version)
-    buffer.take_batch(1)
+    take_batch(buffer, 1)
     assert leased(ask(start(buffer.state()), version=1)) == [(3, 2), (4, 3), (5, 3), (6, 4), (7, 4)]
 
 
@@ -145,7 +155,7 @@ def test_an_evaluation_says_why_a_task_was_left_out(caplog):
     buffer = start(evaluate=True)
     first, second, *_ = ask(buffer).leases
     submit(buffer, first)
-    buffer.submit(second.id, Result(second.group_id, "task 2: too long", None))
+    buffer.submit(second.id, Result(second.group_id, "task 2: too long", None), 0)
     assert buffer.take_evaluations()[0]["failed"] == 1
     assert "task 2: too long" in caplog.text
 
@@ -157,7 +167,7 @@ def run_steps(buffer, fails=lambda group_id: False, flat=lambda group_id: False)
         while True:
             for lease in ask(buffer, version=step - 1).leases:
                 submit(buffer, lease, step - 1, "broken" if fails(lease.group_id) else None, flat(lease.group_id))
-            batch = buffer.take_batch(step)
+            batch = take_batch(buffer, step)
             if batch:
                 break
         batches.append([result.group_id for result in batch.results])

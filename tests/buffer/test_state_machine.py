@@ -38,8 +38,11 @@ class Run(RuleBasedStateMachine):
         uses=st.integers(1, 3),
         replay=st.sampled_from(["oldest", "sampled"]),
         replace_flat=st.booleans(),
+        train_seconds=st.sampled_from([0, 1]),
     )
-    def start(self, staleness, groups, every, warm, uses, replay, replace_flat):
+    def start(self, staleness, groups, every, warm, uses, replay, replace_flat, train_seconds):
+        self.usual_train_seconds = train_seconds
+        """A learner that takes no time has generators run as far ahead as they may."""
         train = {"steps": STEPS, "groups_per_step": groups, "group_size": 2, "max_staleness": staleness}
         self.config = Config(
             model="model",
@@ -71,6 +74,7 @@ class Run(RuleBasedStateMachine):
         step = self.saved.step
         del self.batches[step:], self.weights[step + 1 :]
         self.evaluated = {version for version in self.evaluated if version <= step}
+        self.delivered = []
         self.steps = dict(self.saved.steps)
         self.accepted = {result.group_id for result in self.saved.results}
         tasks = RunTasks(self.config)
@@ -138,7 +142,7 @@ class Run(RuleBasedStateMachine):
             served,
             flat=lease.group_id % 4 == 1,
         )
-        accepted = self.buffer.submit(lease.id, result)
+        accepted = self.buffer.submit(lease.id, result, self.now)
         if accepted and lease.evaluation:
             assert served == {self.weights[lease.step]}
         elif accepted:
@@ -162,10 +166,16 @@ class Run(RuleBasedStateMachine):
             self.buffer.dismiss(self.generators[slot].name)
         self.generators[slot] = SimulatedGenerator(next(self.names))
 
-    @rule(checkpoint=st.booleans())
-    def learn(self, checkpoint):
+    @rule(checkpoint=st.booleans(), train_seconds=st.sampled_from([0, 0.7, 30]))
+    def learn(self, checkpoint, train_seconds):
         step = len(self.batches) + 1
-        batch = self.buffer.take_batch(step) if step <= STEPS else None
+        batch = None
+        if step <= STEPS:
+            self.delivered += [result.group_id for result in self.buffer.deliver(self.now)]
+            if self.buffer.has_batch():
+                batch = self.buffer.finish_step(step, train_seconds, self.now)
+                assert sorted(self.delivered) == [result.group_id for result in batch.results]
+                self.delivered = []
         for evaluation in self.buffer.take_evaluations():
             assert evaluation["tasks"] == HELD_OUT
             assert evaluation["step"] not in self.evaluated
@@ -186,7 +196,7 @@ class Run(RuleBasedStateMachine):
             self.heartbeat(slot, 4, True)
             while generator.running:
                 self.finish_group(slot, 0, False)
-        self.learn(False)
+        self.learn(False, self.usual_train_seconds)
 
     @invariant()
     def nothing_is_lost_or_counted_twice(self):

@@ -12,6 +12,7 @@ from rlray.config import (
     EvalSetConfig,
     FunctionTool,
     InterpreterTool,
+    LossConfig,
     McpTool,
     MixConfig,
     ObservationReward,
@@ -134,7 +135,10 @@ def default_text(row):
         return "required"
     if row.name == "sampling":
         return "`{}`"
-    return f"`{json.dumps(row.field.default)}`"
+    default = row.field.default
+    if row.key.startswith("loss."):  # The default preset fills some in.
+        default = getattr(LossConfig(), row.key.removeprefix("loss."))
+    return f"`{json.dumps(default)}`"
 
 
 def meaning_text(field):

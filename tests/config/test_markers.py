@@ -108,6 +108,8 @@ def test_exactly_these_keys_may_change_on_resume():
         "env.server_variables",
         "env.type",
         "env.weights",
+        "loss.mask_probability",
+        "loss.weight_cap",
     }
 
 

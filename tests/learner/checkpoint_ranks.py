@@ -134,12 +134,14 @@ def run_job(job, ranks):
     output = RunFolder(job.output)
     with GatherCounter() as gathered:
         if ranks.rank == 0:
-            output.checkpoints.write(1, False, lambda draft: learner.save(ranks.broadcast(draft)))
+            output.checkpoints.write(
+                1, False, lambda draft: learner.stage_checkpoint().add_to_checkpoint(ranks.broadcast(draft))
+            )
         else:
-            learner.save(ranks.broadcast())
+            learner.stage_checkpoint().add_to_checkpoint(ranks.broadcast())
     outcome.bytes_gathered = gathered.bytes
     if job.save_model:
-        learner.save_model(output.model)
+        learner.stage_model().write(output.model)
 
     train(learner, job.steps_after_saving)
     outcome.last_weights = weights_of(learner)

@@ -8,12 +8,10 @@ import torch
 
 from rlray.learner import sharding
 from rlray.learner.learner import Learner
-from rlray.learner.publisher import send_weights
 from rlray.learner.ranks import Ranks
 from rlray.learner.shares import LocalTokens
 from rlray.store.run_folder import RunFolder
-from rlray.weights.update import PolicyVersion
-from tests.groups import flat_gradient
+from tests.groups import flat_gradient, streamed_gradient
 
 
 class WatchedTokens(LocalTokens):
@@ -25,14 +23,6 @@ class WatchedTokens(LocalTokens):
     def segments(self, episodes):
         self.loaded += [(episode.group.id, episode.index) for episode in episodes]
         return super().segments(episodes)
-
-
-class RestartingSender:
-    """An injected fault: it gives up after one bucket and reads the weights again, as a failed broadcast does."""
-
-    def send(self, version, weights, lasting):
-        next(weights.buckets())
-        return {name: tensor for bucket in weights.buckets() for name, tensor in bucket.tensors()}
 
 
 def run_case(case, ranks):
@@ -50,17 +40,22 @@ def run_case(case, ranks):
         metrics = learner.backward(groups, advantages, tokens)
         results["gradients"].append((metrics, flat_gradient(learner)))
         results["loaded"].append(ranks.all_gather(tokens.loaded))
+    if "streamed" in case:
+        results["streamed"] = [streamed_gradient(learner, case["config"], parts) for parts in case["streamed"]]
     if "penalised" in case:
-        groups, metrics = learner.with_kl_in_rewards(case["penalised"])
+        groups = learner.with_kl_in_rewards(case["penalised"])
+        metrics = learner.backward([], [])
         results["penalised"] = ([reward for group in groups for reward in group.rewards], metrics)
     for groups, advantages in case.get("steps", []):
         results["steps"].append(learner.step(groups, advantages, 1))
-    results["weights"] = send_weights(learner, RestartingSender(), PolicyVersion(1, 1), lasting=False)
+    staged = learner.stage_weights()
+    if staged:
+        results["weights"] = {name: tensor for bucket in staged.buckets() for name, tensor in bucket.tensors()}
     results["probe"] = learner.score([5, 6, 7, 8])
     if "save" in case:
-        learner.save(RunFolder(case["save"]).root)
+        learner.stage_checkpoint().add_to_checkpoint(RunFolder(case["save"]).root)
     if "model" in case:
-        learner.save_model(RunFolder(case["model"]).root)
+        learner.stage_model().write(RunFolder(case["model"]).root)
     return results
 
 

@@ -90,7 +90,7 @@ def test_a_restored_learner_continues_bit_for_bit(configure, tiny, tmp_path):
     learner = Learner(config, t.spec_of(tiny))
     learner.step([group], ADVANTAGES, 1)
     torch.rand(3)
-    learner.save(RunFolder(tmp_path).root / "saved")
+    learner.stage_checkpoint().add_to_checkpoint(RunFolder(tmp_path).root / "saved")
     expected = torch.rand(3)
     restored = Learner(config, t.spec_of(tiny), tmp_path / "saved")
     assert torch.equal(torch.rand(3), expected)

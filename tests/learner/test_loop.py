@@ -8,20 +8,17 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from rlray import Config, RunError, UserError
+from rlray.errors import WeightsError
+from rlray.learner.learner import Learner
 from rlray.store.run_folder import RunFolder
 from tests import runs
-from tests.runs import Crash, crash_after, episodes, metrics, versions
+from tests.runs import Crash, crash, episodes, metrics, versions
 
 BUCKETS = 20  # The tiny model's tensors, when each travels alone.
 
 
 def kept(config):
     return [checkpoint.step for checkpoint in RunFolder(config.output).checkpoints.all()]
-
-
-async def crash(config, step, kind="train"):
-    with pytest.raises(Crash):
-        await runs.train(config, crash_after(step, kind))
 
 
 async def test_a_tiny_model_learns_and_the_saved_model_is_the_last_version(configure, dataset):
@@ -117,19 +114,30 @@ async def test_flat_steps_still_make_versions(configure, dataset):
     assert all(row["logprob_gap"] is None and row["flat_share"] == 1 for row in metrics(config))
 
 
-async def test_the_probe_comes_as_often_as_asked_and_a_corrupted_transfer_fails_it(configure):
+async def test_a_transfer_that_changes_one_bit_is_caught_at_once_also_without_a_probe(configure):
     class Corrupting(runs.SameProcess):  # An injected fault, from the second version on.
         sent = 0
 
         def put(self, bucket):
             self.sent += 1
             if self.sent > 1:
-                next(bucket.tensors())[1].mul_(1.1)
+                bucket.data[0] ^= 1
             return bucket
 
     config = configure(weights={"probe_every": 3}, train={"max_staleness": 0})
-    with pytest.raises(Exception, match="Weight version 3 does not score"):
+    with pytest.raises(WeightsError, match=r"Weight version 1 .*embed_tokens"):
         await runs.train(config, transport=Corrupting())
+
+
+async def test_the_probe_comes_as_often_as_asked(configure, monkeypatch):
+    plain = Learner.score
+
+    def score(self, token_ids):  # An injected fault: once it has trained, the learner computes something else.
+        return [logprob - self.updates for logprob in plain(self, token_ids)]
+
+    monkeypatch.setattr(Learner, "score", score)
+    with pytest.raises(WeightsError, match="Weight version 3 does not score"):
+        await runs.train(configure(weights={"probe_every": 3}, train={"max_staleness": 0}))
 
 
 async def test_when_a_receiver_dies_during_a_weight_transfer_the_others_go_on(configure):
@@ -178,7 +186,7 @@ async def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(configure,
     assert elapsed == sorted(elapsed)
 
 
-async def test_tasks_in_flight_at_a_checkpoint_are_trained_once_and_finished_ones_not_run_again(configure):
+async def test_tasks_in_flight_at_a_checkpoint_are_trained_once_and_finished_ones_not_run_again(configure, unpaced):
     config = configure(checkpoint={"every": 1, "keep": 9, "snapshot_every": 1})
     await crash(config, 2)
     ledger = json.loads((config.output / "checkpoints/step-000001/ledger.json").read_text())

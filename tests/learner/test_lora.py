@@ -22,15 +22,10 @@ from tests.adapters import plain_base
 from tests.engines.test_architectures import FAMILIES
 from tests.groups import make_group
 from tests.marks import needs_vllm
-from tests.runs import Crash, crash_after, metrics, weight_distance
+from tests.runs import crash, metrics, weight_distance
 
 LORA = {"rank": 2}
 TOKENS = list(range(3, 30))
-
-
-async def crash(config, step, kind="train"):
-    with pytest.raises(Crash):
-        await runs.train(config, crash_after(step, kind))
 
 
 def assert_same_policy(a, b):
@@ -107,7 +102,7 @@ def test_the_kl_reference_is_the_base_and_is_not_loaded_again(configure, monkeyp
     assert learner.step(*batch, 1)["kl"] == pytest.approx(0, abs=1e-7)
     assert len(loads) == 1
 
-    learner.save_model(RunFolder(config.output).root)
+    learner.stage_model().write(RunFolder(config.output).root)
     policy = t.load_plain(config.output)
     log_ratios = []
     for (segment,) in (episode.segments for episode in batch[0][0].trajectories):

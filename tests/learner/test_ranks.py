@@ -15,7 +15,7 @@ from transformers import Gemma2Config, Qwen3MoeConfig
 
 from rlray import Config, UserError
 from rlray.algorithms.aggregation import Episode
-from rlray.buffer.messages import BatchSummary
+from rlray.buffer.messages import BatchPart
 from rlray.config import PRESETS, LoraConfig
 from rlray.data.packed import TokenCounts
 from rlray.data.trajectory import Group
@@ -27,7 +27,7 @@ from rlray.learner.shares import LocalTokens, divide, load_share, split_into_cal
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
-from tests.groups import advantages_of, chain, flat_gradient, make_group
+from tests.groups import advantages_of, chain, flat_gradient, make_group, streamed_gradient
 
 MODELS = ["tied", "recomputed", "experts", "soft-capped"]
 LORAS = {"lora": (torch.float32, None), "nf4": (torch.float32, "nf4"), "bf16 lora": (torch.bfloat16, None)}
@@ -36,8 +36,8 @@ LOSSES = {name: {"type": name} for name in PRESETS} | {
 }
 
 
-def settings(loss=(), optimizer="adamw", **learner):
-    train = {"lr": 1e-3, "max_grad_norm": 0.05, "optimizer": optimizer}
+def settings(loss=(), optimizer="adamw", updates_per_step=1, **learner):
+    train = {"lr": 1e-3, "max_grad_norm": 0.05, "optimizer": optimizer, "updates_per_step": updates_per_step}
     env = {"url": "http://127.0.0.1"}
     learner = {"micro_batch_tokens": 80} | learner
     return Config(
@@ -67,7 +67,7 @@ def lora_cases(folder, model):
         spec = ModelSpec(model, dtype=dtype, lora=LoraConfig(rank=4, quantize=quantize))
         one = Learner(config, spec)
         one.step(*both[0], 1)
-        one.save(RunFolder(folder / name).root)
+        one.stage_checkpoint().add_to_checkpoint(RunFolder(folder / name).root)
         cases[name] = {
             "config": config,
             "spec": spec,
@@ -97,7 +97,7 @@ def two(tmp_path_factory, tiny, untied):
         cases[name]["save"] = folder / f"saved-{name}"
     one = Learner(settings(), ModelSpec(tiny))
     one.step(*cases["tied"]["steps"][0], 1)
-    one.save(RunFolder(folder / "alone").root)
+    one.stage_checkpoint().add_to_checkpoint(RunFolder(folder / "alone").root)
     plain = {key: cases["tied"][key] for key in ("config", "spec", "steps")}
     cases["from one"] = plain | {"checkpoint": folder / "alone"}
     cases["from two"] = plain | {"checkpoint": cases["tied"]["save"]}
@@ -115,9 +115,13 @@ def two(tmp_path_factory, tiny, untied):
             "spec": ModelSpec(tiny),
             "checkpoint": folder / "alone",
             "gradients": gradients,
+            "streamed": [[mixed[2:], mixed[1:2], mixed[:1]]],
         }
     cases["reward"] = plain | {"config": settings({"kl": 0.1, "kl_in": "reward"}, "sgd"), "penalised": mixed}
     cases |= lora_cases(folder, tiny)
+    cases["lora"]["streamed"] = [[mixed[:1], mixed[2:], mixed[1:2]]]
+    two_updates = settings({"type": "tis", "clip": 1e-3}, "sgd", updates_per_step=2)
+    cases["two updates"] = plain | {"config": two_updates, "steps": [(mixed, advantages_of(mixed, two_updates))]}
     (folder / "cases").write_bytes(pickle.dumps(cases))
 
     command = [sys.executable, "-m", "tests.learner.ranks", folder]
@@ -166,6 +170,25 @@ def test_two_ranks_give_the_gradient_of_one_under_each_preset(two, name):
     assert gradient.norm() > 0
 
 
+@pytest.mark.parametrize("name", [*LOSSES, "lora"])
+def test_two_ranks_that_stream_a_step_give_the_gradient_of_one_rank_on_the_entire_batch(two, name):
+    case = two[name]
+    learner = Learner(case["config"], case["spec"], case["checkpoint"])
+    groups = [group for part in case["streamed"][0] for group in part]
+    expected_metrics, expected = streamed_gradient(learner, case["config"], [groups])
+    ((metrics, gradient),) = case["found"]["streamed"]
+    assert (gradient - expected).norm() < 1e-5 * expected.norm()
+    assert metrics["loss"] == pytest.approx(expected_metrics["loss"], abs=1e-5)
+
+
+def test_two_ranks_take_the_same_decoupled_updates_as_one(two):
+    case = two["two updates"]
+    learner = Learner(case["config"], case["spec"])
+    expected = learner.step(*case["steps"][0], 1)
+    assert case["found"]["steps"][0]["loss"] == pytest.approx(expected["loss"], abs=1e-5)
+    assert torch.allclose(flat(named_weights(learner.model.module)), flat(case["found"]["weights"]), atol=1e-7, rtol=0)
+
+
 def test_each_rank_loads_the_tokens_of_its_own_episodes_only(two):
     first, second = two["tied"]["found"]["loaded"][0]
     # The unscored episode and the flat group are loaded by neither.
@@ -176,10 +199,10 @@ def test_each_rank_loads_the_tokens_of_its_own_episodes_only(two):
 def test_two_ranks_take_the_same_kl_from_the_reward_and_the_same_sgd_step(two):
     case = two["reward"]
     learner = Learner(case["config"], case["spec"])
-    groups, expected_metrics = learner.with_kl_in_rewards(case["penalised"])
+    groups = learner.with_kl_in_rewards(case["penalised"])
     rewards, metrics = case["found"]["penalised"]
     assert rewards == pytest.approx([reward for group in groups for reward in group.rewards], abs=1e-5)
-    assert metrics == pytest.approx(expected_metrics, abs=1e-5)
+    assert metrics["kl"] == pytest.approx(learner.backward([], [])["kl"], abs=1e-5)
     learner.step(*case["steps"][0], 1)
     assert torch.allclose(flat(named_weights(learner.model.module)), flat(case["found"]["weights"]), atol=1e-7, rtol=0)
 
@@ -270,7 +293,7 @@ def test_one_group_is_spread_over_more_ranks_than_there_are_groups(size, expecte
 
 @pytest.mark.parametrize(("length", "expected"), [(2000, [80]), (2**13, [32, 32, 16]), (2**21, [1] * 80)])
 def test_a_call_for_tokens_is_bounded_by_its_tokens_and_not_by_its_episodes(length, expected):
-    batch = BatchSummary(1, [], {7: TokenCounts(0, [length] * 80, [length] * 80)})
+    batch = BatchPart(1, [], {7: TokenCounts(0, [length] * 80, [length] * 80)}, is_last=True)
     keys = [(7, index) for index in range(80)]
     calls = list(split_into_calls(batch, keys))
     assert [len(call) for call in calls] == expected

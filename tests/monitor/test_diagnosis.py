@@ -2,18 +2,21 @@
 
 import asyncio
 import json
+import re
 import time
 from types import SimpleNamespace
 
 import pytest
 
 from rlray.buffer.metrics import wait_metrics
+from rlray.buffer.writer import RunWriter
 from rlray.cli import main
 from rlray.data.trajectory import Group
 from rlray.engines.transformers import TransformersEngine
 from rlray.generator.group_runner import Stopwatch
 from rlray.learner.learner import Learner
 from rlray.monitor.diagnosis import Symptoms, find_bottleneck
+from rlray.weights.object_store import StoreSender
 from tests import runs
 
 # Seconds of injected delay: many times what a whole step of the tiny model takes.
@@ -34,10 +37,12 @@ def slow_down(monkeypatch, kind, method, seconds):
     ("slow", "staleness", "setting"),
     [
         ("environment", 1, "train.max_staleness"),
-        ("generation", 1, "generators.count"),
-        ("learner", 1, "learner.workers"),
+        ("generation", 1, "generators.batching.max_size"),
+        ("learner", 1, "learner.compile"),
         ("reward", 0, "env.reward_workers"),
-        ("weight transfer", 0, "weights.transport"),
+        ("weight transfer", 0, "lora.rank"),
+        ("sending", 0, "lora.rank"),
+        ("checkpoints", 1, "faster storage"),
     ],
 )
 async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
@@ -51,10 +56,15 @@ async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
     elif slow == "generation":
         slow_down(monkeypatch, TransformersEngine, "_step", SLOW / 2)
     elif slow == "learner":
-        slow_down(monkeypatch, Learner, "step", 2 * SLOW)
+        slow_down(monkeypatch, Learner, "_update", 2 * SLOW)
     elif slow == "weight transfer":
-        slow_down(monkeypatch, TransformersEngine, "_copy_weights", 2 * SLOW)
-    config = configure(env=env, train={"steps": 5, "max_staleness": staleness})
+        slow_down(monkeypatch, TransformersEngine, "_load", 2 * SLOW)
+    elif slow == "sending":
+        slow_down(monkeypatch, StoreSender, "send", SLOW)
+        slow = "weight transfer"
+    elif slow == "checkpoints":  # A slow disk, which holds up the records.
+        slow_down(monkeypatch, RunWriter, "record_step", SLOW)
+    config = configure(env=env, train={"steps": 7 if slow == "checkpoints" else 5, "max_staleness": staleness})
     await runs.train(config)
 
     capsys.readouterr()
@@ -63,16 +73,20 @@ async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
     assert lines[1].startswith(f"Bottleneck: {slow}. ")
     assert setting in lines[1]
     first, *later = runs.metrics(config)
-    mean_step_seconds = (later[-1]["elapsed"] - first["elapsed"]) / len(later)
-    assert sum(json.loads(data)["bottleneck"]["seconds"].values()) == pytest.approx(mean_step_seconds, rel=0.05)
+    mean_step_seconds = (later[-1]["finished"] - first["finished"]) / len(later)
+    # A step's wait to publish comes after it has `finished`.
+    last_wait = (later[-1]["publish_seconds"] + later[-1]["save_seconds"]) / len(later)
+    seconds = sum(json.loads(data)["bottleneck"]["seconds"].values())
+    assert seconds == pytest.approx(mean_step_seconds + last_wait, rel=0.05)
 
 
-def steps(train=0.0, publish=0.0, other=0.0, count=5, **waits):
+def steps(train=0.0, publish=0.0, other=0.0, count=5, device="cuda", staleness=0, **waits):
     """Metrics rows whose steps spend these seconds, after a first that waited long for the generators to start."""
     row = {f"wait_seconds/{name}": waits.get(name, 0.0) for name in ("generation", "environment", "reward", "weights")}
     row |= {"kind": "train", "train_seconds": train, "publish_seconds": publish}
+    row |= {"device": device, "staleness_max": staleness, "weight_transport": "full"}
     step_seconds = train + publish + other + sum(waits.values())
-    rows = [{"kind": "train", "elapsed": 500}]
+    rows = [{"kind": "train", "elapsed": 500, "staleness_max": 0}]
     for index in range(1, count):
         rows.append(row | {"elapsed": 500 + step_seconds * index})
     return rows
@@ -95,15 +109,30 @@ def test_the_slower_side_sets_the_pace(rows, staleness, name):
 
 
 def test_a_synchronous_run_is_told_of_overlap_and_a_short_one_gets_no_verdict():
-    assert "max_staleness=1" in find_bottleneck(steps(train=5, generation=4), 0).remedy
+    assert "max_staleness" in find_bottleneck(steps(train=5, generation=4), 0).remedy
     assert "max_staleness" not in find_bottleneck(steps(train=5, generation=0.1), 0).remedy
     assert find_bottleneck(steps(train=5, count=3), 0) is None
+
+
+@pytest.mark.parametrize("slow", ["train", "generation", "publish"])
+def test_on_a_cpu_the_advice_adds_no_actors_and_no_overlap(slow):
+    seconds = {"train": 2, "generation": 2} | {slow: 9}
+    needs_gpus = re.compile("learner.workers|generators.count|collective")
+    assert needs_gpus.search(find_bottleneck(steps(**seconds), 0).remedy)
+    on_cpu = find_bottleneck(steps(device="cpu", **seconds), 0).remedy
+    assert not needs_gpus.search(on_cpu)
+    assert "max_staleness" not in on_cpu
+
+
+def test_more_staleness_is_advised_only_once_the_bound_is_in_use():
+    assert "max_staleness" in find_bottleneck(steps(train=1, environment=5, staleness=2), 2).remedy
+    assert "max_staleness" not in find_bottleneck(steps(train=1, environment=5, staleness=1), 2).remedy
 
 
 def test_a_wait_is_attributed_to_the_group_that_ended_it():
     quick = [Group("t", id, [], finished=10, seconds={"generation": 10}) for id in range(31)]
     slow = Group("t", 31, [], finished=100, seconds={"generation": 10, "environment": 90})
-    assert wait_metrics(100, [slow, *quick])["wait_seconds/environment"] == 90
+    assert wait_metrics(100, [slow, *quick], send_seconds=0)["wait_seconds/environment"] == 90
 
 
 async def test_the_time_of_overlapping_engine_calls_is_counted_once(monkeypatch):
@@ -128,7 +157,8 @@ async def test_the_time_of_overlapping_engine_calls_is_counted_once(monkeypatch)
     assert watch.seconds == {"generation": 4, "environment": 3}
 
 
-HEALTHY = {"flat_share": 0.5, "truncated_share": 0.1, "entropy": 1.0, "logprob_gap": 0.01}
+HEALTHY = {"flat_share": 0.5, "truncated_share": 0.1, "entropy": 1.0}
+HEALTHY |= {"logprob_gap": 0.01, "fresh_logprob_gap": 0.01, "staleness_mean": 1}
 
 
 def rows_of(*phases):
@@ -146,11 +176,13 @@ def rows_of(*phases):
         ({"flat_share": 1, "entropy": None, "logprob_gap": None}, "flat"),
         ({"truncated_share": 0.8}, "truncated"),
         ({"entropy": 0.02}, "entropy"),
-        ({"logprob_gap": 0.2}, "gap"),
+        ({"logprob_gap": 0.2, "fresh_logprob_gap": 0.2}, "gap"),
+        ({"logprob_gap": 0.8}, "drift"),
+        ({"logprob_gap": 0.8, "fresh_logprob_gap": None}, "drift"),
     ],
 )
 def test_a_lasting_symptom_is_warned_of_once_and_a_passing_one_never(caplog, changes, symptom):
-    symptoms = Symptoms([], 1)
+    symptoms = Symptoms([])
     for row in rows_of((8, {}), (2, changes), (8, {}), (20, changes)):
         symptoms.show(row)
         assert row["step"] > 20 or not caplog.records
@@ -161,6 +193,6 @@ def test_a_lasting_symptom_is_warned_of_once_and_a_passing_one_never(caplog, cha
 
 
 def test_a_gap_from_staleness_a_tiny_gap_and_an_always_low_entropy_are_no_symptoms():
-    assert Symptoms(rows_of((4, {"logprob_gap": 1e-6}), (20, {"logprob_gap": 0.06})), 4).present() == {}
-    assert Symptoms(rows_of((8, {"logprob_gap": 1e-6}), (20, {"logprob_gap": 1e-4})), 0).present() == {}
-    assert Symptoms(rows_of((20, {"entropy": 0.01})), 0).present() == {}
+    assert Symptoms(rows_of((8, {}), (20, {"logprob_gap": 0.2}))).present() == {}
+    assert Symptoms(rows_of((8, {"fresh_logprob_gap": 1e-6}), (20, {"fresh_logprob_gap": 1e-4}))).present() == {}
+    assert Symptoms(rows_of((20, {"entropy": 0.01}))).present() == {}

@@ -29,13 +29,13 @@ def read_groups(project):
 
 def compute(project, case, ranks=None):
     """Returns the advantages, the metrics and the gradient of one case."""
-    config = Config(model=str(project / "base"), output="unused", **case["settings"])
+    settings = case["settings"] | {"loss": {"type": "grpo"} | case["settings"]["loss"]}  # The release's default.
+    config = Config(model=str(project / "base"), output="unused", **settings)
     spec = ModelSpec(project / "base", lora=config.lora)
     learner = Learner(config, spec, checkpoint_of(project, case["run"]), ranks)
     groups = read_groups(project)
-    rewarded, kl_metrics = learner.with_kl_in_rewards(groups)
-    advantages = advantages_of(rewarded, config)
-    metrics = learner.backward(groups, advantages) | kl_metrics
+    advantages = advantages_of(learner.with_kl_in_rewards(groups), config)
+    metrics = learner.backward(groups, advantages)
     return advantages, metrics, learner.take_gradients()
 
 

@@ -44,9 +44,12 @@ def test_conversations_and_configs_work_as_the_manual_says():
 @pytest.mark.parametrize("example", RELEASE["settings"].values(), ids=RELEASE["settings"])
 def test_every_released_setting_keeps_its_default(example):
     settings = rlray.Config(**example["given"]).model_dump(mode="json")
-    # The one exception: `auto` is the released default, the object store, unless every actor has whole GPUs.
+    # Two defaults are now `auto`. The transport is still the object store, unless every actor has whole GPUs.
     assert settings["weights"]["transport"] == "auto"
     settings["weights"]["transport"] = "object_store"
+    # The loss is another for new runs. A stored run keeps its own, as test_stored_runs.py shows.
+    assert settings["loss"]["type"] == "auto"
+    settings["loss"] |= {"type": "grpo", "objective": "clipped"}
     assert_contains(settings, example["resolved"])
 
 

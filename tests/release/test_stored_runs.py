@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlray
 from rlray import cli
+from rlray.config import LossConfig
+from rlray.store.run_folder import RunFolder
 from tests import runs
 from tests.release.stored import LAST_STEP, RUNS, STOPPED_AT, checkpoint_of, read_json, task_order
 
@@ -98,6 +100,29 @@ async def test_a_resumed_run_trains_its_stored_groups_and_makes_the_update_that_
     assert_resumed(project, run, config, earlier_metrics, waiting)
     # The folder now holds files of both versions.
     assert cli.main(["report", str(config.output)]) == 0
+
+
+async def test_a_run_whose_file_named_no_loss_resumes_from_that_file_under_the_loss_that_it_recorded(project, tmp_path):
+    settings = config_of(project, "full").to_dict()
+    recorded_loss = settings["loss"]
+    assert recorded_loss["type"] == "grpo"
+    grpo = LossConfig(type="grpo").model_dump(mode="json")
+    settings["loss"] = {key: value for key, value in recorded_loss.items() if value != grpo[key]}
+    config = rlray.Config(**settings)
+    assert config.loss.type == "auto"
+    earlier_metrics = runs.metrics(config)
+    waiting = waiting_episodes(project, "full")
+    assert await runs.train(config)
+    assert_resumed(project, "full", config, earlier_metrics, waiting)
+    assert config_of(project, "full").to_dict()["loss"] == recorded_loss
+
+    assert RunFolder(tmp_path / "new").continued(config).loss.type == "auto"
+    with pytest.raises(rlray.UserError, match=r"loss\.type: 'grpo' -> 'tis'"):
+        await runs.train(rlray.Config(**settings | {"loss": {"type": "tis"}}))
+
+
+def test_a_stored_config_still_takes_another_preset_from_the_command_line(project):
+    assert config_of(project, "full", "loss.type=gspo").loss.clip == 3e-4
 
 
 @pytest.mark.slow

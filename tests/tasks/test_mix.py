@@ -19,7 +19,7 @@ from rlray.envs.tasks import RunTasks
 from rlray.tasks.mix import MixedTasks
 from rlray.tasks.seeds import SeededTasks
 from tests.generator.scripted import own
-from tests.runs import GAMES, Crash, assert_accounted, crash_after, episodes, metrics, train
+from tests.runs import GAMES, assert_accounted, crash, episodes, metrics, train
 
 MIX = """
 model: a/b
@@ -73,8 +73,7 @@ async def test_a_mix_trains_resumes_and_has_metrics_for_each_environment(configu
         eval={"tasks": 2},
         checkpoint={"every": 1},
     )
-    with pytest.raises(Crash):
-        await train(config, crash_after(2))
+    await crash(config, 2)
     await train(config)
     assert_accounted(config)
     recorded = episodes(config)

@@ -34,13 +34,16 @@ _SHARED_CHARTS = {
     "wait_seconds": ("seconds per step", "waiting"),
     "train_seconds": ("seconds per step", "training"),
     "publish_seconds": ("seconds per step", "publishing"),
+    "save_seconds": ("seconds per step", "saving"),
+    "logprob_gap": ("logprob_gap", "with drift"),
+    "fresh_logprob_gap": ("logprob_gap", "same weights"),
     **{f"wait_seconds/{name}": ("seconds of waiting", name) for name in WAITS},
     "completion_tokens": ("completion_tokens", "mean"),
     "completion_tokens_max": ("completion_tokens", "max"),
     "staleness_mean": ("staleness", "mean"),
     "staleness_max": ("staleness", "max"),
 }
-_UNPLOTTED = {"step", "started", "elapsed"}
+_UNPLOTTED = {"step", "started", "finished", "elapsed"}
 
 # A trend needs this many steps.
 MIN_TREND_STEPS = 10

@@ -6,7 +6,8 @@ from typing import Any
 from rlray.monitor.report.sample import Rollout
 
 MAX_GROUPS = 5000
-# What the learner does in a step, in order, and the metric that says for how long.
+# What the learner does in a step, and the metric that says for how long. A streamed step waits and trains in turns,
+# which are drawn as one block of each.
 ACTIVITIES = {"waiting": "wait_seconds", "training": "train_seconds", "publishing": "publish_seconds"}
 
 
@@ -20,9 +21,11 @@ def timeline(metrics: Sequence[dict[str, Any]], rollouts: Mapping[int, Sequence[
         if step not in rollouts or len(groups) > MAX_GROUPS:
             break
         seconds = {activity: row.get(key) or 0.0 for activity, key in ACTIVITIES.items()}
-        clock = row["elapsed"] - sum(seconds.values())
-        # The Unix time at which the run's clock would have shown 0. `started` is the end of the wait.
-        unix_origin = row["started"] - seconds["waiting"] - clock
+        # A row is written once its version has been sent, in the background.
+        clock = row["elapsed"] - (row.get("send_seconds") or 0.0) - sum(seconds.values())
+        # The Unix time at which the run's clock would have shown 0. Rows without `finished` were not streamed.
+        finished = row.get("finished") or row["started"] + seconds["training"]
+        unix_origin = finished - seconds["training"] - seconds["waiting"] - clock
         for activity, duration in seconds.items():
             learner.append({"activity": activity, "step": step, "span": _span(clock, clock + duration)})
             clock += duration
