@@ -147,6 +147,7 @@ def make_config(setup: Setup, folder: Path, dtype: str, **sections: dict[str, An
         "env": {"path": "unread.jsonl", "reward": "benchmarks.gpu.reward:rewarded_share"},
         "precision": {"dtype": dtype},
         "sampling": {"temperature": TEMPERATURE},
+        "loss": {"type": "grpo"},  # That of the references.
         # On a CPU, a set number of `cpus` keeps the parts from borrowing idle cores.
         "learner": {"cpus": 1},
         "generators": {"cpus": 1, "engine": "transformers"},

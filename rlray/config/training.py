@@ -95,7 +95,7 @@ class TrainConfig(Section):
     group_size: int = Field(8, ge=2)
     """Episodes for each task, which make one group."""
     max_staleness: int = Field(2, ge=0)
-    """How many policy versions a trained token may lag behind the learner. 0 is synchronous, on-policy training."""
+    """The most versions that a trained token may lag. A run uses only what keeps the learner busy. 0 is on-policy."""
     max_uses: Count = 1
     """How many steps may train on one group. Capped at `max_staleness` + 1."""
     replay: Literal["oldest", "sampled"] = "oldest"

@@ -93,7 +93,7 @@ class Learner:
             model.compile()
         cores = idle_cores(spec.device, settings.cpus)
         if cores:
-            cores.follow(filter(None, [*layers(model.module), model.module.get_output_embeddings()]))
+            cores.follow(layers(model.module))
         return model
 
     @property

@@ -148,10 +148,12 @@ def _use_sparse_lookup_gradient(module: PreTrainedModel) -> None:
 
     On a CPU, filling and adding a second dense gradient is a large part of a small pass.
     """
-    embedding = module.get_input_embeddings()
-    is_tied = isinstance(embedding, nn.Embedding) and embedding.weight is module.get_output_embeddings().weight
-    if is_tied and module.device.type == "cpu":
-        embedding.sparse = True
+    head = module.get_output_embeddings()
+    if head is None or module.device.type != "cpu":
+        return
+    for part in module.modules():
+        if isinstance(part, nn.Embedding) and part.weight is head.weight:
+            part.sparse = True
 
 
 def _fully_trained(token_ids: list[int]) -> Sample:

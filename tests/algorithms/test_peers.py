@@ -66,7 +66,9 @@ def batch(tiny):
 def test_loss_and_gradient_match_trl(configure, tiny, tmp_path, batch, name):
     (ours, theirs) = MATCHING[name]
     (weights, groups, inputs) = batch
-    config = configure(loss={"kl": 0.1} | ours, sampling={"max_tokens": 40}, learner={"micro_batch_tokens": 64})
+    config = configure(
+        loss={"type": "grpo", "kl": 0.1} | ours, sampling={"max_tokens": 40}, learner={"micro_batch_tokens": 64}
+    )
     learner = Learner(config, ModelSpec(tiny))
     advantages = advantages_of(groups, config)
     learner.model.module.load_state_dict(weights)

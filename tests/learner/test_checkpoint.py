@@ -274,5 +274,5 @@ def test_a_disk_that_fills_while_the_moments_are_written_is_reported(tiny, tmp_p
     train(learner, steps=1)
     monkeypatch.setattr(dcp.HuggingFaceStorageWriter, "write_data", no_space)
     with pytest.raises(RunError, match="The disk is full"):
-        RunFolder(tmp_path).checkpoints.write(1, False, learner.save)
+        RunFolder(tmp_path).checkpoints.write(1, False, learner.stage_checkpoint().add_to_checkpoint)
     assert RunFolder(tmp_path).checkpoints.steps() == []

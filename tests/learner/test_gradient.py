@@ -25,6 +25,12 @@ pytestmark = pytest.mark.gpu
 REWARDS = [[1, 0, 0.5, 0.2, 1, 0], [0.3, 0.3, 0.3], [0, None, 1, 0.25, 0.5, 0.1], [2, 0]]
 
 
+@pytest.fixture
+def configure(configure):
+    """The loss of `padded_gradient`, unless a test names another."""
+    return lambda **changes: configure(**{"loss": {"type": "grpo"}} | changes)
+
+
 def padded_gradient(model, groups):
     rows = []
     for group in groups:

@@ -56,12 +56,12 @@ def test_a_second_backward_pass_is_refused_because_the_first_overwrites_the_logp
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("folder", ["tiny", "untied"])
-def test_a_second_pass_doubles_the_gradient_and_leaves_it_dense(request, configure, folder, dtype):
+def test_a_second_pass_adds_to_the_gradient_and_leaves_it_dense(request, configure, folder, dtype):
     learner = Learner(configure(), t.spec_of(request.getfixturevalue(folder), dtype=dtype))
     batch = ([make_group(0, [1, 0, 2])], [[1.0, -1.0, 0.5]])
     learner.backward(*batch)
     once = flat_gradient(learner)
-    learner.backward(*batch)
+    learner.accumulate(*batch, 1)
     learner.backward(*batch)
     assert not any(parameter.grad.is_sparse for parameter in learner.model.module.parameters())
-    torch.testing.assert_close(flat_gradient(learner), 2 * once)
+    torch.testing.assert_close(flat_gradient(learner), once)  # Twice the sum, over twice the tokens.

@@ -29,7 +29,8 @@ def test_the_rate_warms_up_and_decays(schedule, rates):
 
 def test_sgd_takes_a_plain_step_for_each_part_of_the_batch_at_the_steps_rate(configure, tiny):
     train = {"optimizer": "sgd", "lr": 0.04, "warmup_steps": 4}
-    split, plain = (Learner(configure(train=train | {"updates_per_step": n}), t.spec_of(tiny)) for n in (2, 1))
+    configs = [configure(train=train | {"updates_per_step": n}, loss={"type": "grpo"}) for n in (2, 1)]
+    split, plain = (Learner(config, t.spec_of(tiny)) for config in configs)
     groups = [make_group(id, [1, 0], t.load_plain(tiny)) for id in range(2)]
     for group in groups:
         plain.backward([group], ADVANTAGES)

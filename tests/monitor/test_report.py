@@ -322,7 +322,7 @@ def test_a_trend_has_to_stand_out_from_the_noise(steps, slope, trend):
 
 async def test_the_bottleneck_and_the_warnings_stand_at_the_top(write, show):
     waits = {f"wait_seconds/{name}": 0.0 for name in WAITS} | {"wait_seconds/environment": 0.6}
-    page = await show(write(metrics=[train_row(step, flat_share=1, **waits) for step in range(1, 7)]))
+    page = await show(write(metrics=[train_row(step, flat_share=1, staleness_max=2, **waits) for step in range(1, 7)]))
     await expect(page.locator("#speed")).to_contain_text(re.compile(r"Environment.*environment 60%.*max_staleness"))
     await expect(page.locator(".warning")).to_have_text([re.compile("the same reward")])
 
