@@ -91,7 +91,7 @@ def check_resume(setup: Setup, lora: bool = False) -> Findings:
     for step in (1, 2, 3):
         if step == 3:
             checkpoints = RunFolder(inputs.new_folder(setup)).checkpoints
-            checkpoints.write(2, False, learner.save)
+            checkpoints.write(2, False, learner.stage_checkpoint().add_to_checkpoint)
             (checkpoint,) = checkpoints.all()
             learner = inputs.make_learner(config, checkpoint.location)
         batch = inputs.random_episodes(inputs.workload_of(setup, "check"), plain.config.vocab_size, seed=step)

@@ -116,7 +116,7 @@ class Buffer:
         if self.has_batch():
             return True
         # Which groups make a mini-batch is known only once the batch is. By arrival, short episodes would come first.
-        if train.updates_per_step > 1:
+        if train.updates_per_step > 1 or not self._config.learner.stream:
             return False
         # A pass takes as long if some ranks have no episode.
         return self._restored_ledger().undelivered() * train.group_size >= self._config.learner.workers

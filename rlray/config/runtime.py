@@ -103,6 +103,8 @@ class LearnerConfig(Resources):
     """The number of ranks. With more than one, the model and the optimizer are sharded over them with FSDP2."""
     micro_batch_tokens: Count = 2048
     """Tokens per forward pass on each rank, shared prefixes counted once. A longer segment runs alone."""
+    stream: bool = True
+    """Train a step's groups as they finish. Without it a step waits for all, so timing cannot change its rounding."""
     activation_checkpointing: bool = False
     """Keep only each layer's input and compute the layer again in the backward pass."""
     compile: bool = False

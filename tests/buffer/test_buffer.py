@@ -13,9 +13,9 @@ from tests.groups import make_group
 pytestmark = pytest.mark.usefixtures("unpaced")
 
 
-def start(state=None, restart_id=1, evaluate=False, loss=(), workers=1, **train):
+def start(state=None, restart_id=1, evaluate=False, loss=(), learner=(), **train):
     train = {"steps": 100, "groups_per_step": 2, "group_size": 4, "max_staleness": 2} | train
-    sections = {"train": train, "loss": dict(loss), "eval": {"tasks": 2}, "learner": {"workers": workers}}
+    sections = {"train": train, "loss": dict(loss), "eval": {"tasks": 2}, "learner": dict(learner)}
     config = Config(model="m", output="o", env={"url": "http://127.0.0.1:1"}, **sections)
     tasks = SeededTasks(0)
     buffer = Buffer(config, tasks, {"": tasks.held_out(config.eval.tasks)}, restart_id)

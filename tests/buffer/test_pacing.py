@@ -122,7 +122,10 @@ def test_groups_that_finish_close_together_share_a_pass_and_the_last_one_does_no
     assert delivered(buffer, 19.1) == [5, 7]
 
 
-@pytest.mark.parametrize(("settings", "first_part"), [({"updates_per_step": 2}, 4), ({"workers": 7}, 2)])
+@pytest.mark.parametrize(
+    ("settings", "first_part"),
+    [({}, 1), ({"learner": {"workers": 7}}, 2), ({"updates_per_step": 2}, 4), ({"learner": {"stream": False}}, 4)],
+)
 def test_a_part_has_an_episode_for_each_rank_and_mini_batches_wait_for_the_entire_batch(settings, first_part):
     buffer = start(groups_per_step=4, **settings)
     sizes = []

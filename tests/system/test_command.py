@@ -48,7 +48,9 @@ def test_a_complete_run_attempts_no_connection_beyond_loopback_and_writes_nothin
     run.finish()
 
     runs.assert_accounted(config)
-    assert re.search(r"^step 4/4  reward [\d.]+  log-prob gap \S+  time left", run.output, re.MULTILINE)
+    assert re.search(
+        r"^step 4/4  reward [\d.]+  length \d+  entropy \S+  staleness \S+  time left", run.output, re.MULTILINE
+    )
     assert re.search(r"^Bottleneck: ", run.output, re.MULTILINE)
     assert any("vllm" in log.read_text().lower() for log in config.output.glob("logs/ray/generator-0-*"))
     assert len(run.output.splitlines()) == 11 and "\x1b" not in run.output, run.output
@@ -98,7 +100,7 @@ def test_after_signals_the_same_command_ends_with_the_weights_of_an_unbroken_run
     settings = {"env": env, "train": {"steps": 16, "max_staleness": 0}, "checkpoint": {"every": 3}}
     # Rounding depends on what shares a pass and on the thread count, and could change which token is sampled.
     settings["generators"] = {"cpus": 0.5, "max_episodes": 4, "batching": {"max_size": 1}}
-    settings["learner"] = {"cpus": 0.5}
+    settings["learner"] = {"cpus": 0.5, "stream": False}
     config = configure(**settings)
 
     for number in signals:
