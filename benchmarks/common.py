@@ -76,12 +76,14 @@ class Child:
 
 
 @contextlib.contextmanager
-def running(command: Sequence[str], log: Path, variables: Mapping[str, str] | None = None) -> Iterator[Child]:
+def running(
+    command: Sequence[str], log: Path, variables: Mapping[str, str] | None = None, folder: Path | None = None
+) -> Iterator[Child]:
     """Starts a command. On leaving, ends what is left of its process tree, so that the next one has the machine."""
     with log.open("w") as file:
         began = time.time()
         environment = os.environ | dict(variables or {})
-        process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment)
+        process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment, cwd=folder)
     try:
         yield Child(process, log, began)
     finally:

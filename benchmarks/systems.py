@@ -111,8 +111,8 @@ def run_rlray(
     path = output.with_name("config.yaml")
     metrics = output / "metrics.jsonl"
     path.write_text(yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True)))  # Each has its own defaults.
-    command = [sys.executable, "-P", "-m", "rlray", "train", str(path)]
-    with running(command, output.with_name("log"), variables) as child:
+    command = [sys.executable, "-m", "rlray", "train", str(path)]
+    with running(command, output.with_name("log"), variables, output.parent) as child:
         child.watch(lambda: enough(read_lines(metrics)))
     rows = read_lines(metrics)
     # `elapsed` counts from a moment that the run does not record. The last row was written when the file last changed.
