@@ -23,12 +23,15 @@ def train(config: Config) -> Path | str:
     config = with_lasting_paths(config)
     check_trainable(config)
     folder = RunFolder(config.output)
+    given_loss = config.loss.type
     config = folder.continued(config)
     afterwards = contextlib.ExitStack()
     with Progress(config.train.steps, sys.stdout) as progress, afterwards, folder.driving(config) as status:
         # The summary is written only if the folder could be locked, and after its status says how the run ended.
         afterwards.callback(sum_up, folder)
         logger.info("Run folder: %s", folder)
+        if config.loss.type != given_loss:
+            logger.info("This run began with loss.type=%s, and keeps it.", config.loss.type)
         with (
             watching(config, folder, progress) as show,
             launch(config, folder, "train", show) as supervisor,

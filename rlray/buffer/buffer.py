@@ -34,6 +34,16 @@ def other_tasks(config: Config, step: int) -> UserError:
     )
 
 
+def _smallest_part(config: Config) -> int:
+    """The fewest groups that the learner takes at a time, unless they complete the batch."""
+    train = config.train
+    # Which groups make a mini-batch is known only once the batch is. By arrival, short episodes would come first.
+    if train.updates_per_step > 1 or not config.learner.stream:
+        return train.groups_per_step
+    # A pass takes as long if some ranks have no episode.
+    return min(train.groups_per_step, math.ceil(config.learner.workers / train.group_size))
+
+
 @dataclass
 class _Generator:
     heartbeat: Heartbeat
@@ -53,7 +63,8 @@ class Buffer:
         self.held_out = [(name, task) for name, members in held_out.items() for task in members]
         self._eval_group_sizes = {name: eval_set.samples for name, eval_set in config.eval_sets.items()}
         self._ledger: Ledger | None = None
-        self._pacer = Pacer(config.train.max_staleness)
+        self._smallest_part = _smallest_part(config)
+        self._pacer = Pacer(config.train.max_staleness, self._smallest_part / config.train.groups_per_step)
         self._wave_opened: dict[LeaseId, float] = {}
         """For each training lease, the time from which its lead time counts."""
         self.gather_until = -math.inf
@@ -112,14 +123,7 @@ class Buffer:
 
     def has_part(self) -> bool:
         """Whether the next step has enough finished groups for the learner to go on."""
-        train = self._config.train
-        if self.has_batch():
-            return True
-        # Which groups make a mini-batch is known only once the batch is. By arrival, short episodes would come first.
-        if train.updates_per_step > 1 or not self._config.learner.stream:
-            return False
-        # A pass takes as long if some ranks have no episode.
-        return self._restored_ledger().undelivered() * train.group_size >= self._config.learner.workers
+        return self.has_batch() or self._restored_ledger().undelivered() >= self._smallest_part
 
     def deliver(self, now: float) -> list[Result]:
         """Returns the groups that the learner should train next. It may be none, while they wait for more."""

@@ -175,7 +175,8 @@ class LossConfig(Section):
     def _with_preset(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        name = data.get("type", "grpo" if data.keys() & _KEYS_OF_GRPO else "auto")
+        is_decoupled = data.get("objective") == "decoupled" or data.get("weight_cap") is not None
+        name = data.get("type", "grpo" if data.keys() & _KEYS_OF_GRPO and not is_decoupled else "auto")
         return {"type": name} | PRESETS.get(str(name), {}) | data
 
     @field_validator(*BUILT_IN)
@@ -199,6 +200,8 @@ class LossConfig(Section):
     def _suits_the_objective(self) -> Self:
         if self.objective == "decoupled" and self.ratio == "sequence":
             raise ValueError("the decoupled objective has no form for ratio: sequence. Set type=gspo or type=grpo")
+        if self.objective != "decoupled" and self.weight_cap not in (None, PRESETS[self.type].get("weight_cap")):
+            raise ValueError("weight_cap has no effect unless the objective is `decoupled`")
         return self
 
     @field_validator("mask_ratio")

@@ -67,6 +67,8 @@ class VllmEngine:
             raise UserError("This build of vLLM needs a GPU, and there is none. Set generators.engine=transformers.")
         engine_args, vllm_config = _validated_config(engine_arguments(spec, config, gpus, spare_bytes))
         self._worker_count: int = vllm_config.parallel_config.world_size
+        self._slots = asyncio.Semaphore(vllm_config.scheduler_config.max_num_seqs - 1)
+        """Requests queue here and not in vLLM. So `score` finds a free slot, and each gets the salt of its start."""
 
         self._lora_base: list[Bucket] = []
         self._lora_arguments = self._share_lora_base() if spec.lora.rank else None
@@ -76,17 +78,18 @@ class VllmEngine:
         )
 
     async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
-        result = await self._request(
-            prompt,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            max_tokens=min(sampling.max_tokens, self._spec.context - len(prompt)),
-            seed=seed,
-            logprobs=0,
-            ignore_eos=True,  # Leaves our stop ids as the only ones.
-            stop_token_ids=list(self._stop_ids),
-        )
+        async with self._slots:
+            result = await self._request(
+                prompt,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k,
+                max_tokens=min(sampling.max_tokens, self._spec.context - len(prompt)),
+                seed=seed,
+                logprobs=0,
+                ignore_eos=True,  # Leaves our stop ids as the only ones.
+                stop_token_ids=list(self._stop_ids),
+            )
         output = result.outputs[0]
         if output.finish_reason not in ("stop", "length"):
             raise TaskError(f"vLLM ended a request with {output.finish_reason!r}")
@@ -268,6 +271,8 @@ def engine_arguments(spec: ModelSpec, config: GeneratorsConfig, gpus: float, spa
             "max_num_batched_tokens": max(spec.context, 2048),
         }
     arguments |= config.vllm
+    if isinstance(arguments["max_num_seqs"], int):  # Anything else is for vLLM to refuse.
+        arguments["max_num_seqs"] += 1  # For `score`. vLLM admits nothing to a full batch, whatever its priority.
     if spec.head_dtype != spec.dtype:
         arguments["hf_overrides"] = {"head_dtype": "float32"} | arguments.get("hf_overrides", {})
 

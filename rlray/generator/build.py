@@ -26,6 +26,7 @@ from rlray.weights.update import Receiver
 
 # The largest share of a generator's GPU memory in which a broadcast may wait. A larger one waits in host memory.
 GPU_STAGING_SHARE = 0.25
+VLLM_MEMORY_ARGUMENTS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
 
 
 class _NeverStoppingSpec(ModelSpec):
@@ -46,7 +47,7 @@ def make_receiver(name: str, config: Config, store: ObjectStore, host: str) -> R
 def gpu_staging_limit(config: Config) -> int:
     """The size in bytes of the largest weight version that may wait on this generator's GPUs."""
     # A user who has sized vLLM's memory has left no room for one.
-    if config.weights.transport != "collective" or "gpu_memory_utilization" in config.generators.vllm:
+    if config.weights.transport != "collective" or config.generators.vllm.keys() & VLLM_MEMORY_ARGUMENTS:
         return 0
     memory = sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count()))
     return int(GPU_STAGING_SHARE * memory)

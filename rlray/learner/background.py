@@ -1,7 +1,7 @@
 """A thread that works beside the learner's step."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 
 class Background:
@@ -28,6 +28,7 @@ class Background:
         if self.job.done():
             self.wait()
 
-    def close(self) -> None:
-        """Lets the latest job end, however it does."""
-        self._thread.shutdown()
+    def close(self, timeout: float) -> None:
+        """Lets the latest job end, however it does. After a failure it may be waiting for a rank that never comes."""
+        wait([self.job], timeout)
+        self._thread.shutdown(wait=False)

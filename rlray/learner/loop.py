@@ -5,7 +5,6 @@ all ranks take the same branches. Publishing, recording and saving go on beside 
 """
 
 import asyncio
-import contextlib
 import gc
 import logging
 import time
@@ -94,14 +93,16 @@ class LearnerLoop:
             thread.shutdown(wait=False)
 
     def _run(self) -> bool:
-        # Also after a failure, the steps that were trained get their records and their checkpoint if they can.
-        with contextlib.closing(self._publisher), contextlib.closing(self._saver):
-            last_step = self._config.train.steps
+        try:
             self.step = self._restore()
-            while self.step < last_step and self._train(self.step + 1):
+            while self.step < self._config.train.steps and self._train(self.step + 1):
                 self.step += 1
                 self._save_if_due(self.step)
             return self._finish(self.step)
+        finally:
+            # Also after a failure, the steps that were trained get their records and their checkpoint if they can.
+            self._publisher.close(self._config.recovery.stop_timeout)
+            self._saver.close(self._config.recovery.stop_timeout)
 
     def _finish(self, step: int) -> bool:
         self._save(step, checkpoint=True)

@@ -49,7 +49,7 @@ class Publisher:
     def stage(self, learner: Learner, version: PolicyVersion, probed: bool) -> None:
         """Copies the learner's weights. It first waits until the version before has been sent."""
         self._background.wait()
-        self._staged = None  # Frees that version's memory for this one.
+        self._staged = None  # Frees that version's memory for this one, unless the sender keeps it for deltas.
         weights = learner.stage_weights()
         probe = make_probe(learner, version.number, self._config) if probed else None
         if weights is not None:
@@ -66,8 +66,8 @@ class Publisher:
         if self._staged is not None and self.sending.done() and self._sender.missed_someone():
             self._background.start(self._resend)
 
-    def close(self) -> None:
-        self._background.close()
+    def close(self, timeout: float) -> None:
+        self._background.close(timeout)
 
     def _resend(self) -> None:
         self._send(lasting=True, evaluate=False)

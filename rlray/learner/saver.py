@@ -57,8 +57,8 @@ class Saver:
     def wait(self) -> None:
         self._background.wait()
 
-    def close(self) -> None:
-        self._background.close()
+    def close(self, timeout: float) -> None:
+        self._background.close(timeout)
 
     def _write_checkpoint(self, files: StagedFiles, step: int, evaluated: bool, reported: Future[None]) -> None:
         if self._ranks.rank > 0:

@@ -33,7 +33,7 @@ GAP_FACTOR = 3
 GAP_CEILING = 0.05
 # The policy has drifted far from the sampler when staleness adds this many nats to the log-prob gap.
 DRIFT_CEILING = 0.5
-WATCHED_METRICS = ("flat_share", "truncated_share", "entropy", "logprob_gap", "fresh_logprob_gap", "staleness_mean")
+WATCHED_METRICS = ("flat_share", "truncated_share", "entropy", "logprob_gap", "fresh_logprob_gap")
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _remedy(cause: str, row: dict[str, Any], more_staleness: bool) -> str:
         remedies["generation"] = "Raise generators.batching.max_size, or give generators.count more GPUs."
         remedies["learner"] = "Raise learner.micro_batch_tokens, or give learner.workers more GPUs."
         if row["weight_transport"] != "broadcast":
-            remedies["weight transfer"] = "Try weights.transport=collective, which needs whole GPUs, or lora.rank."
+            remedies["weight transfer"] = "Try lora.rank, or whole GPUs and a weights.transport that broadcasts."
     # Overlap hides a wait only if what is awaited does not need the learner's own cores.
     if more_staleness and (on_gpu or cause in ("environment", "reward")):
         return f"{remedies[cause]} A higher train.max_staleness would let the learner wait less."
@@ -192,24 +192,34 @@ class Symptoms:
                 f"The entropy has fallen from {start['entropy']:.2g} to {now['entropy']:.2g}, so the model hardly "
                 "explores. Lower train.lr, or raise loss.entropy."
             )
-        fresh_gap = now.get("fresh_logprob_gap", 0)
-        if fresh_gap > max(GAP_CEILING, GAP_FACTOR * start.get("fresh_logprob_gap", math.inf)):
-            found["gap"] = (
-                f"On the same weights, the engine's and the learner's log-probs now differ by {fresh_gap:.2g}, up from "
-                f"{start['fresh_logprob_gap']:.2g}. Staleness is not the cause: look at the settings under precision."
-            )
-        if now.get("logprob_gap", 0) - fresh_gap > DRIFT_CEILING and now.get("staleness_mean"):
-            found["drift"] = (
-                f"The policy moves far between sampling and training: by {now['logprob_gap']:.2g} in log-prob over "
-                f"{now['staleness_mean']:.2g} versions. That is drift, and no fault of the weight updates. "
-                "Lower train.lr or train.max_staleness."
-            )
+        found |= _gap_symptoms(start, now)
         return found
 
     def _add(self, row: dict[str, Any]) -> None:
         while self._steps and self._steps[-1]["step"] >= row["step"]:  # The run was rolled back.
             self._steps.pop()
         self._steps.append({key: row[key] for key in ("step", *WATCHED_METRICS) if row.get(key) is not None})
+
+
+def _gap_symptoms(start: dict[str, float], now: dict[str, float]) -> dict[str, str]:
+    """Tells a mismatch between the engine and the learner from drift, as far as fresh episodes allow."""
+    gap = now.get("logprob_gap", 0)
+    fresh_gap = now.get("fresh_logprob_gap")
+    found = {}
+    if fresh_gap and fresh_gap > max(GAP_CEILING, GAP_FACTOR * start.get("fresh_logprob_gap", math.inf)):
+        found["gap"] = (
+            f"On the same weights, the engine's and the learner's log-probs now differ by {fresh_gap:.2g}, up from "
+            f"{start['fresh_logprob_gap']:.2g}. Staleness is not the cause: look at the settings under precision."
+        )
+    if gap - (fresh_gap or 0) > DRIFT_CEILING:
+        if fresh_gap is None:
+            cause = "No episode is fresh enough to tell drift from a mismatch between the engine and the learner."
+        else:
+            cause = "That is the policy's drift since sampling, and no fault of the weight updates."
+        found["drift"] = (
+            f"Log-probs differ from the sampler's by {gap:.2g}. {cause} Lower train.lr or train.max_staleness."
+        )
+    return found
 
 
 def _medians(steps: list[dict[str, float]]) -> dict[str, float]:

@@ -26,6 +26,9 @@ logger = logging.getLogger(__name__)
 BROADCAST = "broadcast"
 # A bucket is sent in pieces of this size. That is all the GPU memory that an end needs for weights in host memory.
 PIECE_BYTES = 2**26
+# After this many failed broadcasts in a row, this many versions skip theirs. Each failure can cost the whole timeout.
+MAX_FAILURES = 3
+VERSIONS_TO_SKIP = 50
 
 
 @dataclass(frozen=True)
@@ -135,20 +138,19 @@ class BroadcastSender:
         self._last_info: BroadcastInfo | None = None
         self._only_holders: set[str] | None = None
         """The only generators that can load the last version. None if it is in the object store, where all can."""
+        self._failures = 0
+        self._skip_until = -1
 
     def send(self, version: PolicyVersion, weights: StagedWeights, lasting: bool) -> Sent:
         reached: set[str] = set()
         is_resend = self._last_info is not None and self._last_info.version == version
-        if not is_resend:
+        if not is_resend and version.number > self._skip_until:
             try:
                 with contextlib.nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
                     reached = self._broadcast(version, weights)
+                self._failures = 0
             except RuntimeError as error:
-                cause = str(error).strip().partition("\n")[0]
-                logger.warning(
-                    "Version %d goes through the object store. Its broadcast failed: %s", version.number, cause
-                )
-                self._close_group()
+                self._give_up(version, error)
         self._only_holders = reached
         if reached and not lasting and not self.missed_someone():
             return Sent(BROADCAST, "broadcast", weights.size)
@@ -161,16 +163,28 @@ class BroadcastSender:
             return False
         return bool(self._receivers.names() - self._only_holders)
 
+    def _give_up(self, version: PolicyVersion, error: RuntimeError) -> None:
+        self._close_group()
+        cause = str(error).strip().partition("\n")[0]
+        logger.warning("Version %d goes through the object store. Its broadcast failed: %s", version.number, cause)
+        self._failures += 1
+        if self._failures >= MAX_FAILURES:
+            self._skip_until = version.number + VERSIONS_TO_SKIP
+            logger.warning(
+                "So do the next %d. Raise weights.broadcast_timeout, or set weights.transport=object_store.",
+                VERSIONS_TO_SKIP,
+            )
+
     def _broadcast(self, version: PolicyVersion, weights: StagedWeights) -> set[str]:
         """Returns the generators that received the version. Any failure is a RuntimeError."""
+        members = tuple(sorted(self._receivers.ready(self._timeout / 2)))
+        if not members:
+            return set()
         deadline = time.monotonic() + self._timeout
 
         def seconds_left() -> float:
             return max(deadline - time.monotonic(), 0.01)
 
-        members = tuple(sorted(self._receivers.ready(self._timeout / 2)))
-        if not members:
-            return set()
         same_members = self._last_info is not None and self._last_info.members == members
         if self._group is None or not same_members:
             self._close_group()
@@ -218,7 +232,7 @@ class BroadcastReceiver:
         self._membership: _Membership | None = None
         self._staged_version: PolicyVersion | None = None
         self._staged_buckets: list[Bucket] = []
-        """Each broadcast overwrites the one before, because new host memory is slow to fill."""
+        """In host memory each broadcast overwrites the one before, because new host memory is slow to fill."""
         # Held while a version is received or loaded, so that none is overwritten while an engine reads it.
         self._lock = asyncio.Lock()
 
@@ -233,7 +247,7 @@ class BroadcastReceiver:
             self._staged_version = None
             try:
                 await asyncio.to_thread(self._receive_buckets, info)
-            except RuntimeError as error:
+            except (RuntimeError, OSError) as error:
                 logger.debug("The broadcast of version %d failed: %s", info.version.number, error)
                 self._leave_group()
                 return False
@@ -255,10 +269,13 @@ class BroadcastReceiver:
 
     def _receive_buckets(self, info: BroadcastInfo) -> None:
         deadline = time.monotonic() + info.timeout
-        group = self._join_group(info)
-        if info.layouts != [Layout(bucket.entries, bucket.data.nbytes) for bucket in self._staged_buckets]:
+        # On a GPU they are never reused, because torch keeps a record of each IPC handle until its memory is freed.
+        on_host = [bucket for bucket in self._staged_buckets if not bucket.flat.is_cuda]
+        if info.layouts != [Layout(bucket.entries, bucket.data.nbytes) for bucket in on_host]:
             self._staged_buckets = []  # Frees them before the new ones are allocated.
             self._staged_buckets = self._allocate(info.layouts)
+        # Joining comes second: the learner's wait for it has a deadline, which NCCL's handshake after it has not.
+        group = self._join_group(info)
         for bucket in self._staged_buckets:
             group.broadcast(bucket.flat, deadline)
 

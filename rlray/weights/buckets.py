@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 _ALIGNMENT = 64
+# torch rounds pinned memory up to a power of two, which could nearly double a bucket. So they share slabs of this size.
+SLAB_BYTES = 2**32
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
@@ -86,11 +88,8 @@ class Weights:
 
     def stage(self) -> "StagedWeights":
         """Copies all weights to host memory, from where they can be sent while training goes on."""
-        from_gpu = torch.cuda.is_available()
         buckets = []
-        for layout in self.layouts:
-            # A GPU fills pinned memory several times as fast, and torch keeps it for the next version.
-            data = torch.empty(layout.size, dtype=torch.uint8, pin_memory=from_gpu)
+        for layout, data in zip(self.layouts, _host_memory([layout.size for layout in self.layouts]), strict=True):
             ends = [*(entry.offset for entry in layout.entries[1:]), layout.size]
             bucket = Bucket(layout.entries, data.numpy())
             for (name, view), entry, end in zip(bucket.tensors(), layout.entries, ends, strict=True):
@@ -111,6 +110,18 @@ class StagedWeights:
 
     def buckets(self) -> Iterator[Bucket]:
         return iter(self._buckets)
+
+
+def _host_memory(sizes: list[int]) -> Iterator[torch.Tensor]:
+    """Yields uninitialised bytes of each size."""
+    free = torch.empty(0, dtype=torch.uint8)
+    for index, size in enumerate(sizes):
+        if size > len(free):
+            slab_bytes = max(size, min(SLAB_BYTES, sum(sizes[index:])))
+            # A GPU fills pinned memory several times as fast, and torch keeps it for the next version.
+            free = torch.empty(slab_bytes, dtype=torch.uint8, pin_memory=torch.cuda.is_available())
+        yield free[:size]
+        free = free[size:]
 
 
 def _plan_layouts(tensors: Mapping[str, torch.Tensor], float_dtype: torch.dtype, max_bytes: int) -> list[Layout]:

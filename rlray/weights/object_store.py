@@ -102,7 +102,6 @@ class StoreSender:
         kept_buckets = []
         size = 0
         for bucket in weights.buckets():
-            # Each old bucket is freed as the new one is kept, so that memory holds about one version.
             delta = difference(base_buckets.pop(0), bucket) if base_buckets else None
             handle = self._store.put(bucket)
             bucket_handles.append(handle)

@@ -61,6 +61,7 @@ def test_a_preset_only_fills_in_defaults_and_its_saved_form_means_the_same(confi
         ("loss", {"advantage": "own.py:"}),
         ("loss", {"mask_ratio": [2, 0.5]}),
         ("loss", {"ratio": "sequence", "type": "tis"}),
+        ("loss", {"weight_cap": 5, "type": "grpo"}),
         ("train", {"updates_per_step": 3}),
     ],
 )
@@ -74,6 +75,8 @@ def test_senseless_settings_are_refused(configure, section, settings):
     [
         ({}, "auto"),
         ({"kl": 0.1, "advantage": "centered"}, "auto"),
+        ({"objective": "decoupled"}, "auto"),
+        ({"weight_cap": 5, "clip_high": 0.28}, "auto"),
         ({"clip": 0.2}, "grpo"),
         ({"clip_high": 0.28}, "grpo"),
         ({"ratio": "sequence"}, "grpo"),

@@ -12,16 +12,16 @@ from rlray.weights.update import PolicyVersion, WeightUpdate
 from tests.buffer.test_buffer import ask, start
 
 GROUPS = 8
-STEPS = 40
+STEPS = 50
 TICK = 0.01
 
 
-def simulate(episode_seconds, max_staleness=4):
+def simulate(episode_seconds, max_staleness=4, **settings):
     """A step takes the learner 1 s, and weights need 0.1 s. Returns each step's mean staleness and the learner's wait.
 
     `episode_seconds` gives the time of a lease.
     """
-    buffer = start(groups_per_step=GROUPS, max_staleness=max_staleness, steps=10 * STEPS)
+    buffer = start(groups_per_step=GROUPS, max_staleness=max_staleness, steps=10 * STEPS, **settings)
     running = []
     serving = 0
     step = 1
@@ -60,7 +60,17 @@ def simulate(episode_seconds, max_staleness=4):
 def test_generators_run_ahead_by_the_time_that_groups_need_and_the_learner_does_not_wait(seconds, expected):
     staleness, waits = simulate(lambda lease: seconds)
     assert staleness[:2] == [0, 0]
-    assert staleness[10:] == [expected] * 30
+    assert staleness[10:] == [expected] * 40
+    assert statistics.fmean(waits[10:]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({"updates_per_step": 2}, 1), ({"learner": {"stream": False}}, 1), ({"learner": {"workers": 16}}, 0.5)],
+)
+def test_a_learner_that_needs_larger_parts_is_given_enough_to_start_on(settings, expected):
+    staleness, waits = simulate(lambda lease: 0.1, **settings)
+    assert staleness[10:] == [expected] * 40
     assert statistics.fmean(waits[10:]) < 0.02
 
 

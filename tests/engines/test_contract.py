@@ -271,6 +271,19 @@ async def test_requests_that_keep_their_cache_report_the_logprobs_that_they_were
     assert max(map(served.gap, prompts, completions)) > 0.05
 
 
+async def test_an_update_that_keeps_the_cache_is_verified_while_a_full_batch_goes_on(served):
+    await served.load_bigram(ALWAYS_5)
+    model = t.bigram(served.folder, ALWAYS_5)
+    sampling = SamplingConfig(temperature=0, max_tokens=500)
+    requests = [asyncio.create_task(served.engine.generate([7], sampling, seed)) for seed in range(9)]
+    await served.engine.score(PROBE_TOKENS)
+    verified = VerifiedEngine(served.engine, served.spec.shapes(), keep_cache=True)
+    await verified.update(t.buckets_of(model), served.add_version(model), probe_of(model, PROBE_TOKENS))
+    assert not any(request.done() for request in requests)
+    for request in requests:
+        request.cancel()
+
+
 async def test_new_requests_use_no_kept_cache_even_if_the_version_number_repeats(served):
     version = await served.load_bigram(ALWAYS_5)
     ended_prompt, running_prompt, ending_prompt = ([first, *PROMPT[:99]] for first in (10, 11, 12))

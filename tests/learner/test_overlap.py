@@ -124,6 +124,18 @@ async def test_a_failure_in_any_background_job_ends_the_run_and_a_resume_loses_a
     assert sorted(row["step"] for row in metrics(config, "eval")) == [0, 2, 4, 6]
 
 
+async def test_a_save_that_never_ends_does_not_hide_the_failure_that_ends_the_run(configure, monkeypatch):
+    config = configure(checkpoint={"every": 1}, recovery={"stop_timeout": 0.2})
+    released = threading.Event()
+    before_call(monkeypatch, checkpoint, "add_files", 1, lambda: (released.wait(600), crash()))
+    before_call(monkeypatch, Learner, "_update", 2, crash)
+    try:
+        with pytest.raises(Crash):
+            await asyncio.wait_for(runs.train(config), 120)
+    finally:
+        released.set()
+
+
 async def test_a_step_is_trained_before_its_slowest_group_ends_and_a_stop_gives_it_up(
     configure, dataset, monkeypatch, tmp_path
 ):

@@ -117,7 +117,7 @@ def test_a_synchronous_run_is_told_of_overlap_and_a_short_one_gets_no_verdict():
 @pytest.mark.parametrize("slow", ["train", "generation", "publish"])
 def test_on_a_cpu_the_advice_adds_no_actors_and_no_overlap(slow):
     seconds = {"train": 2, "generation": 2} | {slow: 9}
-    needs_gpus = re.compile("learner.workers|generators.count|collective")
+    needs_gpus = re.compile("learner.workers|generators.count|weights.transport")
     assert needs_gpus.search(find_bottleneck(steps(**seconds), 0).remedy)
     on_cpu = find_bottleneck(steps(device="cpu", **seconds), 0).remedy
     assert not needs_gpus.search(on_cpu)
@@ -158,7 +158,7 @@ async def test_the_time_of_overlapping_engine_calls_is_counted_once(monkeypatch)
 
 
 HEALTHY = {"flat_share": 0.5, "truncated_share": 0.1, "entropy": 1.0}
-HEALTHY |= {"logprob_gap": 0.01, "fresh_logprob_gap": 0.01, "staleness_mean": 1}
+HEALTHY |= {"logprob_gap": 0.01, "fresh_logprob_gap": 0.01}
 
 
 def rows_of(*phases):
@@ -178,7 +178,6 @@ def rows_of(*phases):
         ({"entropy": 0.02}, "entropy"),
         ({"logprob_gap": 0.2, "fresh_logprob_gap": 0.2}, "gap"),
         ({"logprob_gap": 0.8}, "drift"),
-        ({"logprob_gap": 0.8, "fresh_logprob_gap": None}, "drift"),
     ],
 )
 def test_a_lasting_symptom_is_warned_of_once_and_a_passing_one_never(caplog, changes, symptom):
@@ -190,6 +189,12 @@ def test_a_lasting_symptom_is_warned_of_once_and_a_passing_one_never(caplog, cha
     assert caplog.messages == [symptoms.present()[symptom]]
     symptoms.show({"kind": "train", "step": 18} | HEALTHY)  # Rolled back.
     assert symptoms.present() == {}
+
+
+def test_a_large_gap_is_called_drift_only_where_fresh_episodes_show_that():
+    for fresh_gap, expected in ((0.01, "no fault of the weight updates"), (None, "tell drift from a mismatch")):
+        rows = rows_of((8, {"logprob_gap": 0.8, "fresh_logprob_gap": fresh_gap}))
+        assert expected in Symptoms(rows).present()["drift"]
 
 
 def test_a_gap_from_staleness_a_tiny_gap_and_an_always_low_entropy_are_no_symptoms():

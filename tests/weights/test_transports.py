@@ -135,7 +135,12 @@ async def test_a_broadcast_arrives_in_pieces_and_overwrites_the_one_before(monke
 
 @pytest.mark.parametrize(
     ("transport", "vllm", "limit"),
-    [("collective", {}, 40), ("collective", {"gpu_memory_utilization": 0.9}, 0), ("auto", {}, 0)],
+    [
+        ("collective", {}, 40),
+        ("collective", {"gpu_memory_utilization": 0.9}, 0),
+        ("collective", {"kv_cache_memory_bytes": 9}, 0),
+        ("auto", {}, 0),
+    ],
 )
 def test_a_broadcast_may_take_a_quarter_of_the_gpus_unless_the_user_has_sized_vllm(
     configure, monkeypatch, transport, vllm, limit
@@ -179,6 +184,36 @@ async def test_when_a_receiver_fails_that_version_goes_through_the_store_and_the
     await survivor.ready()
     assert await model.arrives(survivor, await model.step_and_send(receivers.sender))
     assert model.sent.transport == "broadcast"
+
+
+async def test_a_broadcast_that_keeps_failing_is_left_alone_for_a_while(monkeypatch, caplog):
+    def out_of_memory(self, layouts):  # An injected fault.
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr("rlray.weights.broadcast.VERSIONS_TO_SKIP", 2)
+    model = Model()
+    receivers = LocalReceivers(timeout=0.5)
+    receiver = receivers.add("a")
+    transports = []
+    with monkeypatch.context() as patch:
+        patch.setattr(type(receiver), "_allocate", out_of_memory)
+        for _ in range(3):
+            assert await model.arrives(receiver, await model.step_and_send(receivers.sender))
+    receivers.sender._timeout = 30
+    for _ in range(3):
+        assert await model.arrives(receiver, await model.step_and_send(receivers.sender))
+        transports.append(model.sent.transport)
+    assert transports == ["full", "full", "broadcast"]
+    assert "So do the next 2" in caplog.text
+
+
+@pytest.mark.parametrize(("slab_bytes", "slabs"), [(1, 3), (450_000, 2), (2**32, 1)])
+def test_staged_buckets_share_slabs_and_equal_unstaged_ones(monkeypatch, slab_bytes, slabs):
+    monkeypatch.setattr("rlray.weights.buckets.SLAB_BYTES", slab_bytes)
+    weights = Weights(Model().tensors, torch.bfloat16, 250_000)
+    staged = list(weights.stage().buckets())
+    assert len({bucket.data.base.untyped_storage().data_ptr() for bucket in staged}) == slabs
+    assert all(torch.equal(a.flat, b.flat) for a, b in zip(staged, weights.buckets(), strict=True))
 
 
 def test_the_probe_tolerates_one_ill_conditioned_token_but_not_a_small_shift_of_all():
