@@ -28,16 +28,17 @@ MAX_STALENESS = 4
 # The first batches all start at once, which later ones never do.
 FIRST_TIMED = MAX_STALENESS + 2
 # Large enough that a step outweighs the cost of opening its 32 sessions.
-MODEL = SIZES | {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 3, "num_attention_heads": 4}
+WIDTH = 256
 TRIAL_MEDIAN = 0.2
 TRIAL_STEPS = range(3, 11)
 
 
-def prepare(scratch: Path) -> None:
+def prepare(scratch: Path, width: int = WIDTH) -> None:
     """Makes the model, and installs the server now, so that no run's start-up includes that."""
     use_device("cpu")
     server_python(SERVER)
-    make_model(scratch / "model", LlamaConfig(**MODEL | {"initializer_range": 0.02}))
+    shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
+    make_model(scratch / "model", LlamaConfig(**SIZES | shape | {"num_hidden_layers": 3, "initializer_range": 0.02}))
 
 
 def configure(folder: Path, median: float, max_staleness: int, overrides: Sequence[str], group_size: int = 8) -> Config:
@@ -79,7 +80,7 @@ def main() -> None:
             rows.append(
                 measure_and_print(labels, functools.partial(measure, config, arguments.steps, checkouts[version]))
             )
-    publish("latency", with_speedups(rows), vars(arguments) | {"sigma": SIGMA, "model": MODEL})
+    publish("latency", with_speedups(rows), vars(arguments) | {"sigma": SIGMA, "width": WIDTH})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """How much of its time the learner trains, beside the first release: real Ray, a tiny model and an OpenEnv server.
 
-    python -m benchmarks.overlap [--cases streaming pacing background] [--steps 20]
+    python -m benchmarks.overlap [--cases streaming pacing background] [--steps 20] [--width 256]
 
 A step has 16 groups of 4, and episodes take a lognormal time. A short run without any delay first measures the
 learner's step, which sets the delays:
@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import REPOSITORY, make_parser, publish, release_checkout
-from benchmarks.latency import SIGMA, configure, prepare
+from benchmarks.latency import SIGMA, WIDTH, configure, prepare
 from benchmarks.systems import Row, measure_and_print, run_rlray
 from rlray import Config
 
@@ -93,10 +93,11 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--steps", type=int, default=20, help="timed steps of each run")
+    parser.add_argument("--width", type=int, default=WIDTH, help="the model's hidden size, a multiple of 64")
     arguments = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as scratch, release_checkout() as release:
-        prepare(Path(scratch))
+        prepare(Path(scratch), arguments.width)
         for name in arguments.cases:
             rows += compare(name, arguments.steps, Path(scratch), release)
     publish("overlap", rows, vars(arguments))

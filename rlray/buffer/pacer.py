@@ -23,7 +23,7 @@ WINDOW = 8
 SLOWEST_WINDOW = 16
 SLOWEST_QUANTILE = 0.9
 # A finished group waits for others for this share of a step's time. Groups that share a pass share its fixed costs.
-GATHER_SHARE = 0.1
+GATHER_SHARE = 0.02
 
 
 class _Wave(NamedTuple):

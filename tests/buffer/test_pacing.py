@@ -125,8 +125,8 @@ def test_groups_that_finish_close_together_share_a_pass_and_the_last_one_does_no
     leases = ask(buffer, version=1, now=15).leases
     assert [lease.step for lease in leases] == [2, 2, 2, 2, 3, 3]
     finish(buffer, leases[2], 16)
-    finish(buffer, leases[0], 16.5)
-    assert (delivered(buffer, 16.9), delivered(buffer, 17), delivered(buffer, 18)) == ([], [4, 6], [])
+    finish(buffer, leases[0], 16.1)
+    assert (delivered(buffer, 16.19), delivered(buffer, 16.21), delivered(buffer, 18)) == ([], [4, 6], [])
     finish(buffer, leases[1], 19)
     finish(buffer, leases[3], 19.1)
     assert delivered(buffer, 19.1) == [5, 7]
