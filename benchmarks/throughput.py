@@ -6,7 +6,8 @@ gsm8k:   the questions as they are, and 64 new tokens
 shared:  prompts of 256 tokens, 192 of them a common system prompt, and 16 new tokens
 long:    prompts of 32 tokens that ask for a story, and 256 new tokens
 
-The first step is not timed. After it, both systems train on the same prompts in the same order.
+rlray's first two steps are not timed, since it reaches its pace in them, and nor is a short first step of TRL's. After
+those, both systems train on the same prompts in the same order.
 """
 
 import argparse
@@ -42,6 +43,7 @@ SYSTEM_TOKENS = 192
 PEER_MICRO_BATCH = 8
 # The lowest staleness that lets generation and learning overlap. It also reaches a steady state soonest.
 MAX_STALENESS = 1
+FIRST_TIMED = 3
 
 
 @dataclass(frozen=True)
@@ -92,13 +94,13 @@ def make_prompts(name: str, problems: list[Row], tokenizer: PreTrainedTokenizerB
 def measure(system: str, config: Config, arguments: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> Row:
     work = WORKS[arguments.work]
     default_steps = work.peer_steps if system == PEER else work.steps
-    window = range(2, 2 + (arguments.steps or default_steps))
+    window = range(FIRST_TIMED, FIRST_TIMED + (arguments.steps or default_steps))
     rows = trained_rows(config, window)
     mean_length = statistics.fmean(prompt_length(tokenizer, row["prompt"]) for row in rows)
     prompts = {"prompt_tokens": round(mean_length, 1)}
     if system == PEER:
         record = run_peer(config, rows, PEER_MICRO_BATCH, arguments.trl, warm_up=True)
-        return rate(config, record, window, pipelined=False) | prompts
+        return rate(config, record, range(2, 2 + len(window)), pipelined=False) | prompts
     record = run_past(config, window[-1])
     return rate(config, record, window) | prompts | {"learner_s": learner_seconds(record, window)}
 
