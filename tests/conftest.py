@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import requests
-import torch
 
 from rlray import Config
 from rlray.buffer.pacer import Pacer
@@ -24,12 +23,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # For child processes: they are t
 def pytest_collection_modifyitems(items):
     """Files are dealt to the workers in this order, so the longest go first."""
     items.sort(key=lambda item: {"system": 0, "gpu": 0, "engines": 1}.get(item.path.parent.name, 2))
-
-
-@pytest.fixture(autouse=True)
-def true_fp32():
-    """On CUDA, an fp32 head under bf16 turns TF32 on for the whole process."""
-    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Made-up groups, shaped as real ones are."""
 
 import random
+import statistics
 
 import torch
 
@@ -61,6 +62,31 @@ def advantages_of(groups, config):
 def flat_gradient(learner):
     """Takes the gradient out of the learner, as one vector."""
     return torch.cat([gradient.flatten().cpu() for gradient in learner.take_gradients().values()])
+
+
+def padded_gradient(model, groups):
+    """GRPO's loss and gradient at temperature 0.7, from a plain implementation that shares no code with rlray."""
+    rows = []
+    for group in groups:
+        mean = statistics.mean(group.rewards)
+        std = statistics.stdev(group.rewards)
+        for episode in (episode for episode in group.trajectories if episode.reward is not None):
+            rows += [(segment, (episode.reward - mean) / (std + 1e-6)) for segment in episode.segments]
+
+    def pad(values):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(value) for value in values], batch_first=True)
+
+    ids = pad([s.token_ids for s, _ in rows]).long()
+    present = pad([[1] * len(s.token_ids) for s, _ in rows])
+    mask = pad([s.loss_mask for s, _ in rows])[:, 1:]
+    old = pad([s.logprobs for s, _ in rows])[:, 1:]
+    advantages = torch.tensor([float(advantage) for _, advantage in rows])[:, None]
+    logits = model(input_ids=ids, attention_mask=present).logits[:, :-1] / 0.7
+    ratio = (logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0] - old).exp()
+    loss = -(torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages) * mask).sum() / mask.sum()
+    loss.backward()
+    gradients = [parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None]
+    return loss.item(), torch.cat(gradients)
 
 
 def streamed_gradient(learner, config, parts):

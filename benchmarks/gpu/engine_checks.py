@@ -55,9 +55,9 @@ class PlainPolicy:
         return cls(reference.load(folder), reference.load(folder, torch.bfloat16))
 
 
-def check_logprobs(setup: Setup, dtype: str) -> Findings:
+def check_logprobs(setup: Setup, dtype: str, model: str = "tiny") -> Findings:
     """Sampled tokens have the log-probs of a plain pass, in a batch that shares prefixes and over a second turn."""
-    folder = inputs.model_folder(setup)
+    folder = inputs.model_folder(setup, model)
     config = inputs.make_config(setup, folder, dtype, generators={"batching": {"max_size": 6}})
 
     async def two_turns() -> list[Reply]:

@@ -18,6 +18,7 @@ from rlray.data.trajectory import Group, Segment, Trajectory, Turn
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 from rlray.store.location import Location
+from tests.families import FAMILIES, make_family
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
@@ -71,6 +72,8 @@ class Workload:
 WORKLOADS = {
     # Two micro-batches, the first of which is a tree of more than one attention block.
     "check": Workload(3, 4, prompt=21, longest_reply=23, shortest_reply=6, micro_batch_tokens=170),
+    # A prompt long enough that recurrent layers share its state.
+    "check-state": Workload(2, 4, prompt=70, longest_reply=40, shortest_reply=6, micro_batch_tokens=400),
     # With a real vocabulary, each micro-batch has several chunks of logits.
     "check-wide": Workload(2, 8, prompt=200, longest_reply=250, shortest_reply=50, micro_batch_tokens=2048),
     # Positions that neither bf16 nor TF32 can hold exactly.
@@ -83,6 +86,7 @@ WORKLOADS = {
 }
 SMALL_WORKLOADS = {
     "check": WORKLOADS["check"],
+    "check-state": WORKLOADS["check-state"],
     "check-wide": Workload(2, 4, prompt=20, longest_reply=25, shortest_reply=5, micro_batch_tokens=128),
     "check-16k": Workload(1, 2, prompt=200, longest_reply=56, shortest_reply=40, micro_batch_tokens=512),
     "short": Workload(2, 2, prompt=16, longest_reply=12, shortest_reply=4, micro_batch_tokens=64),
@@ -108,6 +112,8 @@ def model_folder(setup: Setup, model: str = "tiny") -> Path:
     folder = setup.scratch / f"model-{model}"
     if folder.exists():
         return folder
+    if model in FAMILIES:
+        return make_family(new_folder(setup), model).rename(folder)
     shape = shape_of(setup, model)
     architecture = Qwen2Config(
         num_hidden_layers=shape.layers,

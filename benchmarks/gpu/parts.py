@@ -85,6 +85,11 @@ def _checks() -> list[Part]:
     exact = "benchmarks.gpu.engine_checks:check_exact_verification"
     fp32 = {"dtype": "float32"}
     bf16 = {"dtype": "bfloat16"}
+    # A window with sinks, soft caps, and linear attention.
+    of_families = []
+    for family in ("gpt_oss", "gemma2", "qwen3_5"):
+        of_families.append(Part(f"gradient-{family}", gradient, bf16 | {"model": family, "workload": "check-state"}))
+        of_families.append(Part(f"engine-{family}", logprobs, bf16 | {"model": family}))
     return [
         Part("gradient-fp32", gradient, fp32),
         Part("gradient-bf16", gradient, bf16),
@@ -92,6 +97,7 @@ def _checks() -> list[Part]:
         Part("gradient-0.5b", gradient, bf16 | {"model": "0.5b", "workload": "check-wide"}, LARGE_SECONDS),
         Part("engine-fp32", logprobs, fp32),
         Part("engine-bf16", logprobs, bf16),
+        *of_families,
         Part("update-fp32", update, fp32),
         Part("update-bf16", update, bf16),
         Part("keep-cache", "benchmarks.gpu.engine_checks:check_kept_cache"),

@@ -1,8 +1,7 @@
 """What rlray is compared with: log-probs, GRPO's loss and LoRA in bare torch and Transformers. It imports no rlray."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,19 +22,11 @@ class Episode:
     advantage: float
 
 
-@contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    """On a GPU, rlray's fp32 head turns TF32 on for the whole process. A reference must not inherit that."""
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(precision)
-
-
 def load(folder: Path, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
+    if model.config.to_dict().get("attn_logit_softcapping"):  # SDPA leaves it out.
+        model.set_attn_implementation("eager")
+    return model
 
 
 def autocast(dtype: torch.dtype) -> torch.autocast:
@@ -43,7 +34,6 @@ def autocast(dtype: torch.dtype) -> torch.autocast:
 
 
 @torch.no_grad()
-@without_tf32()
 def reply_logprobs(model: PreTrainedModel, prompt: list[int], reply: list[int], temperature: float) -> Tensor:
     """The log-prob of each token of the reply, from one forward pass without a cache. The result is on the CPU."""
     token_ids = torch.tensor([prompt + reply], device=DEVICE)
@@ -81,7 +71,6 @@ def with_sampler_logprobs(
     return [list(map(resampled, episodes)) for episodes in batch]
 
 
-@without_tf32()
 def backward(
     model: PreTrainedModel, batch: list[list[Episode]], temperature: float, dtype: torch.dtype, rows: int = 1
 ) -> float:

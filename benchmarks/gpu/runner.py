@@ -131,19 +131,21 @@ def run_part(part: Part, setup: Setup) -> Result:
 
 @contextlib.contextmanager
 def _refusing_fallbacks() -> Iterator[None]:
-    """Turns a warning of `rlray.models` into an error.
+    """Turns a warning of `rlray.models`, or of the learner's attention, into an error.
 
-    Where its own attention fails, rlray warns and falls back on the model's. Every number would still be right, and
+    Where its own attention fails, rlray warns and falls back on a slower one. Every number would still be right, and
     the path that is being checked would not have run.
     """
     handler = logging.handlers.BufferingHandler(capacity=1000)
     handler.setLevel(logging.WARNING)
-    logger = logging.getLogger("rlray.models")
-    logger.addHandler(handler)
+    loggers = [logging.getLogger(name) for name in ("rlray.models", "rlray.learner.attention")]
+    for logger in loggers:
+        logger.addHandler(handler)
     try:
         yield
     finally:
-        logger.removeHandler(handler)
+        for logger in loggers:
+            logger.removeHandler(handler)
     if handler.buffer:
         raise RuntimeError(f"rlray warned: {handler.buffer[0].getMessage()}")
 

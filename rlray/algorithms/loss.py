@@ -133,8 +133,10 @@ def _sequence_ratios(log_ratios: Tensor, tokens: TensorDict) -> Tensor:
 
     The episode's other tokens may therefore be in other micro-batches.
     """
-    _, episodes, counts = tokens["owners"].unique(return_inverse=True, return_counts=True)
-    means = log_ratios.new_zeros(len(counts)).index_add(0, episodes, log_ratios.detach()) / counts
+    # An episode is numbered by its first place among the sorted owners. `unique` would wait for the device.
+    episodes = torch.searchsorted(tokens["owners"].sort().values, tokens["owners"])
+    zeros = torch.zeros_like(log_ratios)
+    means = zeros.index_add(0, episodes, log_ratios.detach()) / zeros.index_add(0, episodes, zeros + 1)
     precomputed = tokens["episode_log_ratios"]
     episode_means = torch.where(precomputed.isnan(), means[episodes], precomputed)
     return _exp(episode_means + (log_ratios - log_ratios.detach()))

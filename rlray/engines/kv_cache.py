@@ -1,70 +1,35 @@
-"""Forward passes for the Transformers engine: many sequences at once over one KV cache, or one at a time."""
+"""The Transformers engine's cache of keys, values and recurrent states, and the passes that read and fill it.
+
+Each sequence has a row, and rows are kept adjacent so that decoding attends to them without a copy. A new sequence
+copies its longest known prefix: from a row, even one filled in the same pass, or from a sequence that has ended, such
+as the previous turn of its episode.
+
+A recurrent state cannot be cut back to an earlier token. So a model with such layers can share a prefix only where a
+state was kept: before the last token of a prompt, and at the end of a sequence.
+"""
 
 import math
 from collections import deque
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import PreTrainedModel
+from torch import Tensor, nn
 
 from rlray.data.packed import common_prefix
-from rlray.models.forward import grouped_attention, hidden_states
+from rlray.models.attention import AttentionRules, attention
+from rlray.models.recurrent import Mixer, State
 
-Sequences = Mapping[Hashable, np.ndarray]
-"""All token ids of each running sequence, by a key that identifies it from one pass to the next."""
-
-# The batched cache grows in steps of this many rows and tokens.
+# The cache grows in steps of this many rows and tokens.
 ROW_STEP = 8
 TOKEN_STEP = 64
+# A prompt attends in blocks of this many tokens, so that no mask or matrix of scores is quadratic in its length.
+PREFILL_BLOCK = 512
 
-
-class Decoder(Protocol):
-    """Runs the model on growing sequences, and keeps their KV cache between passes."""
-
-    def next_logits(self, sequences: Sequences) -> Tensor:
-        """Returns the logits of each sequence's next token, as [sequences, vocabulary].
-
-        A sequence that was in the previous call must be exactly one token longer now. If it is absent, it has ended.
-        The decoder may keep the arrays, so the caller must not overwrite their tokens.
-        """
-
-    def clear(self) -> None:
-        """Drops the KV cache. The next pass recomputes each sequence from its first token."""
-
-    def stop_sharing(self) -> None:
-        """Leaves each running sequence its KV cache, but lets no new sequence copy anything that is cached so far."""
-
-
-class PlainDecoder:
-    """Runs one forward pass per sequence, on the model's own cache. It is correct for any architecture."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
-        self._caches: dict[Hashable, Any] = {}
-
-    def next_logits(self, sequences: Sequences) -> Tensor:
-        caches = {}
-        logits = []
-        for key, tokens in sequences.items():
-            cache = self._caches.get(key)
-            uncached_tokens = tokens if cache is None else tokens[-1:]
-            input_ids = torch.tensor(uncached_tokens[None], dtype=torch.long, device=self._model.device)
-            output = self._model(input_ids=input_ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            caches[key] = output.get("past_key_values")
-            logits.append(output.logits[0, -1])
-        self._caches = caches
-        return torch.stack(logits)
-
-    def clear(self) -> None:
-        self._caches = {}
-
-    def stop_sharing(self) -> None:
-        """Does nothing, because this decoder never shares."""
+States = dict[Mixer, State]
+"""The state of every recurrent layer, after the same tokens."""
 
 
 @dataclass
@@ -74,15 +39,21 @@ class _Row:
     key: Hashable
     tokens: np.ndarray
     """The tokens whose keys and values are in the row."""
+    kept_states: dict[int, States]
+    """States that a new sequence may start from, by the number of tokens before them."""
+    states: States = field(default_factory=dict)
+    """After all its tokens."""
     shareable: bool = True
     """False if older weights computed some of them."""
 
 
 class _Prefix(NamedTuple):
-    """Tokens with their keys and values, which a new sequence that starts the same way can copy."""
+    """Tokens whose cache a new sequence that starts the same way can copy."""
 
     tokens: np.ndarray
-    cache: Tensor  # [layers, 2, kv heads, at least len(tokens), head size]
+    keys_and_values: int | dict[nn.Module, Tensor]
+    """The number of their row, or for each layer [2, kv heads, tokens, head size]."""
+    kept_states: dict[int, States]
 
 
 class _Prefill(NamedTuple):
@@ -91,171 +62,203 @@ class _Prefill(NamedTuple):
     row: int
     start: int
     end: int
-    source: Tensor | None
+    source: _Prefix | None
 
 
-class BatchedDecoder:
-    """Runs one flat, unpadded forward pass: one token for each running sequence, then a chunk for each new one.
-
-    Each sequence has a row of the cache, and rows are kept adjacent so that decoding attends to them without a copy.
-    A new sequence copies its longest known prefix: from a row, even one filled in the same pass, or from a
-    sequence that has ended, such as the previous turn of its episode.
-    """
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
-        self.clear()
-
-    def clear(self) -> None:
-        self._cache = torch.empty(0)  # Once in use: [layers, 2 (keys, values), rows, kv heads, tokens, head size]
-        self._rows: list[_Row] = []
+class Cache:
+    def __init__(self, device: torch.device, is_recurrent: bool, row_step: int = ROW_STEP) -> None:
+        self.device = device
+        self.rows: list[_Row] = []
+        self._is_recurrent = is_recurrent
+        self._row_step = row_step
+        self._row_capacity = 0
+        self._token_capacity = 0
+        self._layers: dict[nn.Module, Tensor] = {}
         self._ended: deque[_Prefix] = deque()
 
     def stop_sharing(self) -> None:
         self._ended.clear()
-        for row in self._rows:
+        for row in self.rows:
             row.shareable = False
 
-    def next_logits(self, sequences: Sequences) -> Tensor:
-        device = self._model.device
-        self._grow_cache(rows=len(sequences), tokens=max(map(len, sequences.values())))
+    def next_pass(self, sequences: Mapping[Hashable, np.ndarray]) -> "CachedPass":
+        """Plans the pass that gives the next token of each sequence."""
+        longest = max(map(len, sequences.values()))
+        self._row_capacity = max(self._row_capacity, math.ceil(len(sequences) / self._row_step) * self._row_step)
+        self._token_capacity = max(self._token_capacity, math.ceil(longest / TOKEN_STEP) * TOKEN_STEP)
         self._free_ended_rows(sequences)
-
-        # The pass starts with the newest token of each sequence that already has a row.
-        cached_lengths = [len(row.tokens) for row in self._rows]
-        for row in self._rows:
+        for row in self.rows:
             row.tokens = sequences[row.key]
-        token_chunks = [row.tokens[-1:] for row in self._rows]
-        position_chunks = [np.array(cached_lengths, np.int64)]
-        last_token_index = {row.key: index for index, row in enumerate(self._rows)}
+        running = {row.key for row in self.rows}
+        return CachedPass(self, self._add_rows({key: sequences[key] for key in sequences if key not in running}))
 
-        # The uncached tokens of each new sequence follow.
-        new_sequences = {key: tokens for key, tokens in sequences.items() if key not in last_token_index}
-        pass_length = len(self._rows)
-        prefills = self._add_rows(new_sequences)
-        for prefill in prefills:
-            row = self._rows[prefill.row]
-            token_chunks.append(row.tokens[prefill.start :])
-            position_chunks.append(np.arange(prefill.start, prefill.end))
-            pass_length += prefill.end - prefill.start
-            last_token_index[row.key] = pass_length - 1
+    def of_layer(self, layer: nn.Module, key: Tensor) -> Tensor:
+        """Returns [2 (keys, values), rows, kv heads, tokens, head size]. Layers may differ in heads and head size."""
+        _, kv_heads, _, head_size = key.shape
+        shape = (2, self._row_capacity, kv_heads, self._token_capacity, head_size)
+        old = self._layers.get(layer)
+        if old is None or old.shape != shape:
+            # Zeros, because masked positions still enter the products and must be finite.
+            self._layers[layer] = key.new_zeros(shape)
+            if old is not None:
+                self._layers[layer][:, : old.shape[1], :, : old.shape[3]] = old
+        return self._layers[layer]
 
-        inputs = np.stack([np.concatenate(token_chunks), np.concatenate(position_chunks)])
-        token_ids, positions = torch.as_tensor(inputs, device=device)
-        attend = _CachedAttention(self._cache, torch.tensor(cached_lengths, dtype=torch.long, device=device), prefills)
-        hidden = hidden_states(self._model, token_ids, positions, attend)
-        last_hidden = hidden[[last_token_index[key] for key in sequences]]
-        return self._model.get_output_embeddings()(last_hidden)
-
-    def _empty_cache(self) -> Tensor:
-        config = self._model.config.get_text_config()
-        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        shape = (config.num_hidden_layers, 2, 0, kv_heads, 0, head_size)
-        return torch.zeros(shape, dtype=self._model.dtype, device=self._model.device)
-
-    def _grow_cache(self, rows: int, tokens: int) -> None:
-        """Makes the cache large enough for `rows` sequences of `tokens` tokens."""
-        old = self._cache if self._cache.numel() else self._empty_cache()
-        layers, _, old_rows, kv_heads, old_tokens, head_size = old.shape
-        if rows <= old_rows and tokens <= old_tokens:
-            return
-        rows = max(old_rows, math.ceil(rows / ROW_STEP) * ROW_STEP)
-        tokens = max(old_tokens, math.ceil(tokens / TOKEN_STEP) * TOKEN_STEP)
-        # Zeros, because masked positions still enter the products and must be finite.
-        self._cache = old.new_zeros(layers, 2, rows, kv_heads, tokens, head_size)
-        self._cache[:, :, :old_rows, :, :old_tokens] = old
-
-    def _free_ended_rows(self, running: Sequences) -> None:
+    def _free_ended_rows(self, running: Mapping[Hashable, np.ndarray]) -> None:
         """Saves each sequence that has ended as a prefix, and moves the last row into the gap that it leaves."""
-        cache = self._cache
-        for index in reversed(range(len(self._rows))):
-            row = self._rows[index]
+        for index in reversed(range(len(self.rows))):
+            row = self.rows[index]
             if row.key in running:
                 continue
             if row.shareable:
-                self._ended.append(_Prefix(row.tokens.copy(), cache[:, :, index, :, : len(row.tokens)].clone()))
-            last_row = self._rows.pop()
+                self._ended.append(self._saved(index))
+            last_row = self.rows.pop()
             if last_row is not row:
-                last_index = len(self._rows)
                 length = len(last_row.tokens)
-                cache[:, :, index, :, :length] = cache[:, :, last_index, :, :length]
-                self._rows[index] = last_row
+                for cache in self._layers.values():
+                    cache[:, index, :, :length] = cache[:, len(self.rows), :, :length]
+                self.rows[index] = last_row
 
         # Ended sequences may take as much memory as the cache itself. The oldest are dropped first.
-        capacity = cache.shape[2] * cache.shape[4]
         saved_tokens = sum(len(prefix.tokens) for prefix in self._ended)
-        while saved_tokens > capacity:
+        while saved_tokens > self._row_capacity * self._token_capacity:
             saved_tokens -= len(self._ended.popleft().tokens)
+        while self._is_recurrent and len(self._ended) > self._row_capacity:  # A state is large, however short.
+            self._ended.popleft()
 
-    def _add_rows(self, sequences: Sequences) -> list[_Prefill]:
+    def _saved(self, index: int) -> _Prefix:
+        row = self.rows[index]
+        length = len(row.tokens)
+        keys_and_values = {layer: cache[:, index, :, :length].clone() for layer, cache in self._layers.items()}
+        # A row's states are views of the entire batch's.
+        states = {mixer: {name: part.clone() for name, part in state.items()} for mixer, state in row.states.items()}
+        return _Prefix(row.tokens.copy(), keys_and_values, row.kept_states | {length: states})
+
+    def _add_rows(self, sequences: Mapping[Hashable, np.ndarray]) -> list[_Prefill]:
         """Gives each new sequence a row, and finds the longest prefix that it can copy."""
         if not sequences:
             return []
         prefixes = list(self._ended)
-        for index, row in enumerate(self._rows):
+        for index, row in enumerate(self.rows):
             if row.shareable:
-                prefixes.append(_Prefix(row.tokens, self._cache[:, :, index]))
+                prefixes.append(_Prefix(row.tokens, index, row.kept_states))
 
         prefills = []
         for key, tokens in sequences.items():
-            # The last token is always computed, because its logits are what is asked for.
-            shared_lengths = [common_prefix(tokens[:-1], prefix.tokens) for prefix in prefixes]
+            shared_lengths = [self._shared_length(tokens, prefix) for prefix in prefixes]
             start = max(shared_lengths, default=0)
-            source = prefixes[shared_lengths.index(start)].cache if start else None
-            index = len(self._rows)
+            source = prefixes[shared_lengths.index(start)] if start else None
+            # The pass fills an empty entry, layer by layer, before a later row of the same pass reads it.
+            is_known = source is not None and start == len(tokens) - 1 and self._is_recurrent
+            kept_states = {len(tokens) - 1: source.kept_states[start] if source and is_known else {}}
+            index = len(self.rows)
             prefills.append(_Prefill(index, start, len(tokens), source))
-            self._rows.append(_Row(key, tokens))
-            prefixes.append(_Prefix(tokens, self._cache[:, :, index]))
+            self.rows.append(_Row(key, tokens, kept_states))
+            prefixes.append(_Prefix(tokens, index, kept_states))
         return prefills
 
+    def _shared_length(self, tokens: np.ndarray, prefix: _Prefix) -> int:
+        # The last token is always computed, because its logits are what is asked for.
+        common = common_prefix(tokens[:-1], prefix.tokens)
+        if not self._is_recurrent:
+            return common
+        return max((length for length in prefix.kept_states if length <= common), default=0)
 
-class _CachedAttention:
-    """The `Attend` function of one pass of BatchedDecoder. It also writes the new keys and values to the cache.
 
-    The first `len(cached_lengths)` tokens of the pass decode, one for each row. The prefills follow in order.
+class CachedPass:
+    """The `Mixing` of one pass, which also writes to the cache.
+
+    Its row has the newest token of each sequence that was already running. The prefills follow in order.
     """
 
-    def __init__(self, cache: Tensor, cached_lengths: Tensor, prefills: list[_Prefill]) -> None:
+    def __init__(self, cache: Cache, prefills: list[_Prefill]) -> None:
         self._cache = cache
-        self._cached_lengths = cached_lengths
         self._prefills = prefills
-        self._decode_rows = torch.arange(len(cached_lengths), device=cache.device)
-
-        positions = torch.arange(cache.shape[4], device=cache.device)
-        longest = int(cached_lengths.max()) + 1 if len(cached_lengths) else 0
-        visible = positions[:longest] <= cached_lengths[:, None]
-        self._decode_mask = visible[:, None, None]  # [rows, 1, 1, longest]
-        self._prefill_masks = []  # Each is [end - start, end].
+        decoding = cache.rows[: len(cache.rows) - len(prefills)]
+        cached_lengths = [len(row.tokens) - 1 for row in decoding]
+        token_chunks = [row.tokens[-1:] for row in decoding]
+        position_chunks = [np.array(cached_lengths, np.int64)]
+        self.last_tokens = {row.key: index for index, row in enumerate(decoding)}
+        """Where each sequence's last token is in the pass, in the order of the cache's rows."""
+        self._chunks = []
+        """Where each prefill is in the pass."""
+        size = len(decoding)
         for prefill in prefills:
-            query_positions = positions[prefill.start : prefill.end, None]
-            self._prefill_masks.append(positions[: prefill.end] <= query_positions)
+            row = cache.rows[prefill.row]
+            token_chunks.append(row.tokens[prefill.start :])
+            position_chunks.append(np.arange(prefill.start, prefill.end))
+            self._chunks.append(slice(size, size + prefill.end - prefill.start))
+            size = self._chunks[-1].stop
+            self.last_tokens[row.key] = size - 1
+        self.token_ids = np.concatenate(token_chunks)
+        self.positions = np.concatenate(position_chunks)
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        cache = self._cache[layer]  # [2, rows, kv heads, tokens, head size]
+        self._decode_rows = torch.arange(len(decoding), device=cache.device)
+        self._cached_lengths = torch.tensor(cached_lengths, dtype=torch.long, device=cache.device)
+        self._shortest = min(cached_lengths, default=0)
+        self._longest = max(cached_lengths, default=0)
+        self._decode_masks: dict[int | None, tuple[slice, Tensor]] = {}
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rules: AttentionRules) -> Tensor:
+        cache = self._cache.of_layer(layer, key)  # [2, rows, kv heads, tokens, head size]
         new_kv = torch.cat([key, value])  # [2, kv heads, tokens of the pass, head size]
         outputs = []
         if len(self._decode_rows):
-            outputs.append(self._decode(cache, query, new_kv, scale))
+            outputs.append(self._decode(cache, query, new_kv, rules))
 
-        offset = len(self._decode_rows)
-        for (row, start, end, source), mask in zip(self._prefills, self._prefill_masks, strict=True):
+        for (row, start, end, source), chunk in zip(self._prefills, self._chunks, strict=True):
             if source is not None:
-                cache[:, row, :, :start] = source[layer, :, :, :start]
-            chunk = slice(offset, offset + end - start)
+                place = source.keys_and_values
+                known = cache[:, place] if isinstance(place, int) else place[layer]
+                cache[:, row, :, :start] = known[:, :, :start]
             cache[:, row, :, start:end] = new_kv[:, :, chunk]
-            keys, values = cache[:, row : row + 1, :, :end]
-            outputs.append(grouped_attention(query[:, :, chunk], keys, values, mask, scale))
-            offset = chunk.stop
+            for number, block in enumerate(query[:, :, chunk].split(PREFILL_BLOCK, 2)):
+                first = start + number * PREFILL_BLOCK
+                last = first + block.shape[2] - 1
+                positions = torch.arange(first, last + 1, device=cache.device)
+                span, mask = _visible(positions, first, last, rules.window)
+                keys, values = cache[:, row : row + 1, :, span]
+                outputs.append(attention(block, keys, values, mask, rules))
         return torch.cat(outputs, dim=2)
 
-    def _decode(self, cache: Tensor, query: Tensor, new_kv: Tensor, scale: float | None) -> Tensor:
+    def _decode(self, cache: Tensor, query: Tensor, new_kv: Tensor, rules: AttentionRules) -> Tensor:
         """Attends from the newest token of each row to that row. Returns [1, heads, rows, head size]."""
         rows = len(self._decode_rows)
         cache[:, self._decode_rows, :, self._cached_lengths] = new_kv[:, :, :rows].permute(2, 0, 1, 3)
-        keys, values = cache[:, :rows, :, : self._decode_mask.shape[-1]]
+        if rules.window not in self._decode_masks:
+            span, mask = _visible(self._cached_lengths, self._shortest, self._longest, rules.window)
+            self._decode_masks[rules.window] = span, mask[:, None, None]  # [rows, 1, 1, keys]
+        span, mask = self._decode_masks[rules.window]
+        keys, values = cache[:, :rows, :, span]
         # The query heads that share a KV head act as that head's queries, so no key is repeated.
         kv_heads = keys.shape[1]
         queries = query[0, :, :rows].transpose(0, 1).unflatten(1, (kv_heads, -1))  # [rows, kv heads, group, head size]
-        output = scaled_dot_product_attention(queries, keys, values, self._decode_mask, scale=scale)
-        return output.flatten(1, 2).transpose(0, 1)[None]
+        if rules.sinks is not None:
+            rules = replace(rules, sinks=rules.sinks.view(kv_heads, -1))
+        return attention(queries, keys, values, mask, rules).flatten(1, 2).transpose(0, 1)[None]
+
+    def recur(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """Runs each prompt up to its last token, and then the last tokens of all rows as one batch."""
+        rows = self._cache.rows
+        output = torch.empty_like(hidden)
+        for (index, start, end, source), chunk in zip(self._prefills, self._chunks, strict=True):
+            state = source.kept_states[start][mixer] if source else {}
+            if start < end - 1:
+                before_last = slice(chunk.start, chunk.stop - 1)
+                output[:, before_last], (state,) = mixer(hidden[:, before_last], [state])
+                rows[index].kept_states[end - 1][mixer] = state
+            rows[index].states[mixer] = state
+
+        last_tokens = list(self.last_tokens.values())
+        last_outputs, states = mixer(hidden[0, last_tokens, None], [row.states[mixer] for row in rows])
+        output[0, last_tokens] = last_outputs[:, 0]
+        for row, state in zip(rows, states, strict=True):
+            row.states[mixer] = state
+        return output
+
+
+def _visible(positions: Tensor, lowest: int, highest: int, window: int | None) -> tuple[slice, Tensor]:
+    """Returns the span of keys that queries at these positions can see, and their mask over it."""
+    span = slice(max(0, lowest - window + 1) if window else 0, highest + 1)
+    distances = positions[:, None] - torch.arange(span.start, span.stop, device=positions.device)
+    return span, (distances >= 0) & (distances < (window or span.stop))

@@ -15,10 +15,11 @@ from torch import Tensor
 from rlray.config import BatchingConfig, SamplingConfig
 from rlray.data.trajectory import FinishReason
 from rlray.engines.base import Completion, TokenIds, validated_prompt
-from rlray.engines.kv_cache import BatchedDecoder, Decoder, PlainDecoder
+from rlray.engines.decoders import BatchedDecoder, Decoder, PlainDecoder
 from rlray.errors import TaskError, WeightsError
 from rlray.models.device import IdleCores
-from rlray.models.forward import adopt_custom_attention, causal_attention, set_head_precision, token_logprobs
+from rlray.models.forward import adopt_mixing
+from rlray.models.head import find_head, token_logprobs
 from rlray.models.lora import merge, merge_settings
 from rlray.models.small_batches import speed_up_small_batches
 from rlray.models.spec import ModelSpec, layers, named_weights
@@ -95,7 +96,6 @@ class TransformersEngine:
         self._adapter_checksums: dict[str, int] = {}
         self._merged_checksums: dict[str, int] = {}
         """With LoRA, the checksums of the latest adapter, and of the weights that merging it gave."""
-        set_head_precision(self._model, spec)
         self._decoder = self._choose_decoder()
         speed_up_small_batches(self._model)
         if cores:
@@ -236,21 +236,20 @@ class TransformersEngine:
 
     @torch.inference_mode()
     def _score(self, token_ids: np.ndarray) -> list[float]:
-        ids = torch.tensor(token_ids, dtype=torch.long, device=self._model.device)
-        options = {"attend": causal_attention} if isinstance(self._decoder, BatchedDecoder) else {}
-        logits = self._model(input_ids=ids[None, :-1], use_cache=False, **options).logits[0]
-        logprobs = token_logprobs(logits, 1.0)  # [tokens - 1, vocabulary]
-        return logprobs.gather(1, ids[1:, None])[:, 0].tolist()
+        logprobs = token_logprobs(self._decoder.all_logits(token_ids[:-1]), 1.0)  # [tokens - 1, vocabulary]
+        targets = torch.tensor(token_ids[1:, None], dtype=torch.long, device=logprobs.device)
+        return logprobs.gather(1, targets)[:, 0].tolist()
 
     @torch.no_grad()
     def _choose_decoder(self) -> Decoder:
         """Returns the batched decoder if it gives this model's own log-probs, and otherwise the plain one."""
-        plain = PlainDecoder(self._model)
-        batched = BatchedDecoder(self._model)
-        expected = _self_check_logprobs(plain)
-        if adopt_custom_attention(self._model, self._spec, lambda: _self_check_logprobs(batched), expected):
-            return batched
-        return plain
+        head = find_head(self._model, self._spec.fp32_head)
+        plain = PlainDecoder(self._model, head)
+        batched = BatchedDecoder(self._model, head)
+        is_exact = adopt_mixing(
+            self._model, self._spec, head, lambda: _self_check_logprobs(plain), lambda: _self_check_logprobs(batched)
+        )
+        return batched if is_exact else plain
 
 
 def _tensors_of(buckets: Sequence[Bucket]) -> dict[str, Tensor]:
@@ -259,7 +258,7 @@ def _tensors_of(buckets: Sequence[Bucket]) -> dict[str, Tensor]:
 
 def _self_check_logprobs(decoder: Decoder) -> Tensor:
     """Runs two passes that cover a shared prefix, a decoding step, and the reuse of a sequence that has ended."""
-    first = decoder.next_logits({"a": np.array([5, 6, 7]), "b": np.array([5, 6, 8, 9])})
+    first = decoder.next_logits({"a": np.array([5, 6, 7]), "b": np.array([5, 6, 8, 9]), "twin": np.array([5, 6, 7])})
     second = decoder.next_logits({"b": np.array([5, 6, 8, 9, 4]), "c": np.array([5, 6, 7, 3])})
     decoder.clear()
     return token_logprobs(torch.cat([first, second]), 1.0)

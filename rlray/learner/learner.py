@@ -225,20 +225,23 @@ class Learner:
         if self._config.loss.ratio == "sequence":
             samples = self._with_episode_ratios(samples)
 
-        own_sums: Counter[str] = Counter()
+        own_sums: defaultdict[str, Tensor | float] = defaultdict(int)
         for index, (tree, is_padding) in enumerate(self._trees(samples)):
             if share.proximal_logprobs:
                 tree.trained["proximal_logprobs"] = share.proximal_logprobs[index]
-            own_sums.update(self._backward_tree(tree, is_padding))
+            for name, value in self._backward_tree(tree, is_padding).items():
+                own_sums[name] += value
 
-        rank_sums = self.ranks.all_gather(own_sums)
+        # Only now does the host wait for the device, so it could prepare each pass while the one before it ran.
+        numbers = {name: value.item() if isinstance(value, Tensor) else value for name, value in own_sums.items()}
+        rank_sums = self.ranks.all_gather(Counter(numbers))
         for of_rank in rank_sums:
             self._sums.update(of_rank)
         self._sums["busiest_rank_tokens"] += max(of_rank["computed_tokens"] for of_rank in rank_sums)
         self._sums["denominator"] += share.denominator
         self._sums["sampled_tokens"] += share.sampled_tokens
 
-    def _backward_tree(self, tree: Tree, is_padding: bool) -> dict[str, float]:
+    def _backward_tree(self, tree: Tree, is_padding: bool) -> dict[str, Tensor | float]:
         """The forward and backward pass of one micro-batch. Returns the sums of its tokens' metrics."""
         tokens = tree.trained.copy()
         if self._reference and self._loss.needs_reference:
@@ -254,8 +257,9 @@ class Learner:
         loss.backward()
         metrics["fresh_tokens"] = tokens["fresh"]
         metrics["fresh_logprob_gap"] = metrics["logprob_gap"] * tokens["fresh"]
-        sums = {name: values.sum().item() for name, values in metrics.items()}
-        return sums | {"loss": loss.item(), "trained_tokens": len(losses), "computed_tokens": len(tree.token_ids)}
+        sums: dict[str, Tensor | float] = {name: values.sum().double() for name, values in metrics.items()}
+        sums["loss"] = loss.detach().double()
+        return sums | {"trained_tokens": len(losses), "computed_tokens": len(tree.token_ids)}
 
     def _take_sums(self) -> Counter[str]:
         """Returns the sums since the last update, with the loss as a mean, and starts new ones."""

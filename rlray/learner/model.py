@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import random
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +12,17 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from rlray.data.trajectory import Segment
 from rlray.learner import sharding
-from rlray.learner.attention import tree_attention
-from rlray.learner.head import Entropy, score_tokens
-from rlray.learner.packing import Sample, Tree, build_tree, micro_batches, pack
+from rlray.learner.attention import TreeAttention
+from rlray.learner.head import Entropy, Scoring, score_tokens
+from rlray.learner.packing import Sample, Tree, build_rows, build_tree, fully_trained, micro_batches, padded_batches
+from rlray.learner.recurrence import MIN_SHARED_TOKENS, TreeRecurrence
 from rlray.models import adapter
-from rlray.models.forward import adopt_custom_attention, head_operand, hidden_states, set_head_precision
+from rlray.models.attention import AttentionRules
+from rlray.models.device import on_device
+from rlray.models.forward import adopt_mixing, is_recurrent, mixed_states, self_check
+from rlray.models.head import Head, find_head
+from rlray.models.recurrent import Mixer, recurrent_modules
 from rlray.models.spec import ModelSpec, layers
 from rlray.store.location import Location
 
@@ -29,8 +34,27 @@ class _Root(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+    def forward(self, compute: Callable[[], Any]) -> Any:
         return compute()
+
+
+class _TreeMixing:
+    """The `Mixing` in which each token sees only its ancestors."""
+
+    def __init__(self, tree: Tree, device: torch.device, dtype: torch.dtype) -> None:
+        self._tree = tree
+        self._dtype = dtype
+        self._attention = TreeAttention(tree, device)
+        self._recurrence: TreeRecurrence | None = None
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rules: AttentionRules) -> Tensor:
+        # Under autocast, the rotary embedding leaves queries and keys in fp32.
+        return self._attention(query.to(self._dtype), key.to(self._dtype), value.to(self._dtype), rules)
+
+    def recur(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        if self._recurrence is None:
+            self._recurrence = TreeRecurrence(self._tree, hidden.device)
+        return self._recurrence(mixer, hidden)
 
 
 class PolicyModel:
@@ -53,33 +77,40 @@ class PolicyModel:
             self.module = _trainable(dataclasses.replace(spec, folder=folder)).to(spec.device)
             self._root = _Root(self.module)
             _use_sparse_lookup_gradient(self.module)
+        with self._autocast(), torch.no_grad():
+            self._head: Head = self._root(functools.partial(find_head, self.module, spec.fp32_head))
+        samples = self._self_check_samples()
+        self.shares_prefixes = self._adopt_trees(samples)
+        """Whether a tree gives this model's exact log-probs. If not, each sample has a row of its own."""
+        self._pads = not self.shares_prefixes and self._can_pad(samples)
+        """Whether a pass may then have several rows."""
         if recompute:
             # Transformers' own switch works only in training mode, which would turn dropout on.
             for layer in layers(self.module):
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-        set_head_precision(self.module, spec)
-        self.shares_prefixes = self._self_check()
-        """Whether a tree gives this model's exact log-probs. If not, each sample runs alone."""
 
     def compile(self) -> None:
-        """Compiles each layer's norms and feed-forward block. Attention is left out: its shapes differ by tree."""
+        """Compiles each layer's norms and feed-forward block. What mixes tokens is left out: it differs by tree."""
         for layer in layers(self.module):
             for name, part in layer.named_children():
                 is_attention = ("attn" in name or "attention" in name) and "norm" not in name
-                if not is_attention:
+                if not is_attention and part not in recurrent_modules(layer):
                     part.compile(dynamic=True)
 
     def micro_batches(self, samples: Iterable[Sample], budget: int) -> list[list[Sample]]:
-        return micro_batches(samples, budget if self.shares_prefixes else 0)
+        if self.shares_prefixes:
+            return micro_batches(samples, budget)
+        return padded_batches(samples, budget if self._pads else 0)
 
     def tree(self, samples: Sequence[Sample]) -> Tree:
         """The tree of one micro-batch, with its trained tokens on the model's device."""
-        tree = build_tree(samples)
-        return dataclasses.replace(tree, trained=tree.trained.to(self.module.device))
+        tree = build_tree(samples) if self.shares_prefixes else build_rows(samples)
+        trained = tree.trained.apply(lambda column: on_device(column, self.module.device))
+        return dataclasses.replace(tree, trained=trained)
 
     def padding_tree(self) -> Tree:
         """The smallest tree, for a rank that has run out of work and has to take part in the others' passes."""
-        return self.tree([_fully_trained([0, 0])])
+        return self.tree([fully_trained([0, 0])])
 
     def logprobs(self, tree: Tree, temperature: float) -> Tensor:
         """The log-prob of each row of `tree.trained`."""
@@ -94,46 +125,69 @@ class PolicyModel:
     @torch.no_grad()
     def score(self, token_ids: list[int]) -> list[float]:
         """The log-prob of each token after the first, at temperature 1."""
-        return self.logprobs(self.tree([_fully_trained(token_ids)]), 1.0).tolist()
+        return self.logprobs(self.tree([fully_trained(token_ids)]), 1.0).tolist()
 
     def _pass(self, tree: Tree, temperature: float, as_tree: bool, entropy: Entropy = "skip") -> Tensor:
         """Returns [2, trained tokens]: the log-probs, and the entropies or zeros."""
-        scores: Tensor = self._root(functools.partial(self._forward, tree, temperature, as_tree, entropy))
+        scoring = Scoring(self._head, self.spec.dtype, temperature, entropy)
+        scores: Tensor = self._root(functools.partial(self._forward, tree, as_tree, scoring))
         return scores
 
-    def _forward(self, tree: Tree, temperature: float, as_tree: bool, entropy: Entropy) -> Tensor:
+    def _forward(self, tree: Tree, as_tree: bool, scoring: Scoring) -> Tensor:
         device = self.module.device
-        token_ids = tree.token_ids.to(device)
+        token_ids = on_device(tree.token_ids, device)
         # Siblings' first tokens are predicted by the same node, whose logits are computed once.
-        nodes, rows = tree.trained["nodes"].to(device).unique(return_inverse=True)
-        targets = tree.trained["token_ids"].to(device)
-        autocast = torch.autocast(device.type, self.spec.dtype, enabled=self.spec.dtype != torch.float32)
-        if not as_tree:  # The model's own forward pass, with whatever it does to attention and logits.
-            with autocast:
-                logits = self.module(input_ids=token_ids[None], use_cache=False, logits_to_keep=nodes).logits[0]
-            logits = logits if len(logits) == len(nodes) else logits[nodes]
-            return score_tokens(logits, None, None, rows, targets, temperature, entropy)
+        nodes, rows = tree.nodes.unique(return_inverse=True)
+        nodes = on_device(nodes, device)
+        with self._autocast():
+            if as_tree:
+                mixing = _TreeMixing(tree, device, self.spec.dtype)
+                positions = on_device(tree.positions, device)
+                states = mixed_states(self.module, self._head, token_ids, positions, mixing, nodes)
+            else:
+                states = self._head.states(self.module, nodes, input_ids=token_ids.view(tree.rows, -1))
+        return score_tokens(states, rows, on_device(tree.trained["token_ids"], device), scoring)
 
-        with autocast:
-            hidden = hidden_states(self.module, token_ids, tree.positions.to(device), tree_attention(tree, device))
-        head = self.module.get_output_embeddings()
-        states = head_operand(hidden[nodes], self.spec)
-        weight = head_operand(head.weight, self.spec)
-        bias = None if head.bias is None else head_operand(head.bias, self.spec)
-        return score_tokens(states, weight, bias, rows, targets, temperature, entropy)
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.spec.device, self.spec.dtype, enabled=self.spec.dtype != torch.float32)
+
+    def _self_check_samples(self) -> list[Sample]:
+        """Two branches of one stem, and another root, in a tree's order. Only tokens after the stem are scored."""
+        generator = random.Random(0)
+        lengths = (MIN_SHARED_TOKENS if is_recurrent(self.module) else 5, 6, 6, 6)
+        stem, left, right, other = (generator.choices(range(self.spec.vocab_size), k=length) for length in lengths)
+        samples = [fully_trained(stem + left, len(stem)), fully_trained(stem + right, len(stem)), fully_trained(other)]
+        (in_order,) = micro_batches(samples, sum(lengths))
+        return in_order
 
     @torch.no_grad()
-    def _self_check(self) -> bool:
-        """Compares a small tree with the model's own forward pass, and keeps tree attention if they agree."""
-        generator = random.Random(0)
-        stem, left, right, other = (generator.choices(range(self.spec.vocab_size), k=5) for _ in range(4))
-        samples = [_fully_trained(token_ids) for token_ids in (stem + left, stem + right, other)]
-        plain = torch.cat([self._pass(chain, 1.0, as_tree=False)[0] for chain in pack(samples, 0)])
-        (tree,) = pack(samples, 64)
-        exact = adopt_custom_attention(self.module, self.spec, lambda: self._pass(tree, 1.0, as_tree=True)[0], plain)
+    def _each_alone(self, samples: list[Sample]) -> Tensor:
+        return torch.cat([self._pass(build_rows([sample]), 1.0, as_tree=False)[0] for sample in samples])
+
+    def _adopt_trees(self, samples: list[Sample]) -> bool:
+        """Compares a small tree with the model's own forward pass, and keeps trees if they agree."""
+        is_exact = adopt_mixing(
+            self.module,
+            self.spec,
+            self._head,
+            plain=lambda: self._each_alone(samples),
+            mixed=lambda: self._pass(build_tree(samples), 1.0, as_tree=True)[0],
+        )
+        self._end_trial()
+        return is_exact
+
+    def _can_pad(self, samples: list[Sample]) -> bool:
+        """Whether padded rows in one pass give what each gives alone."""
+        if self._head.layer is None:  # The pass would hold the logits of every row.
+            return False
+        expected = self._each_alone(samples)
+        problem = self_check(lambda: self._pass(build_rows(samples), 1.0, as_tree=False)[0], expected, self.spec)
+        self._end_trial()
+        return problem is None
+
+    def _end_trial(self) -> None:
         if isinstance(self._root, FSDPModule):
             self._root.reset_iter_state()  # The trial may have broken off in the middle of a pass.
-        return exact
 
 
 def _trainable(spec: ModelSpec, empty: bool = False) -> PreTrainedModel:
@@ -154,12 +208,3 @@ def _use_sparse_lookup_gradient(module: PreTrainedModel) -> None:
     for part in module.modules():
         if isinstance(part, nn.Embedding) and part.weight is head.weight:
             part.sparse = True
-
-
-def _fully_trained(token_ids: list[int]) -> Sample:
-    """A sample in which every token after the first is trained."""
-    segment = Segment()
-    segment.add_context(token_ids[:1])
-    zeros = [0] * (len(token_ids) - 1)
-    segment.add_sampled(token_ids[1:], logprobs=zeros, versions=zeros)
-    return Sample(segment, 0.0)

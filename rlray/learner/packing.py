@@ -1,5 +1,9 @@
-"""Packs segments into micro-batches. Each is a prefix tree: one unpadded row in which a shared prefix appears once."""
+"""Packs segments into micro-batches. Each is a prefix tree: one unpadded row in which a shared prefix appears once.
 
+For a model that cannot run a tree, a micro-batch is a few rows that are padded on the right.
+"""
+
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +16,9 @@ from torch import Tensor
 from rlray.algorithms.aggregation import Episode
 from rlray.data.packed import common_prefix
 from rlray.data.trajectory import Segment, Turn
+
+# Sequences are padded together only if the shortest is this share of the longest.
+SIMILAR_LENGTH = 0.75
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,24 @@ class Tree:
     trained: TensorDict
     """A row for each trained token: the `nodes` entry that predicts it, its `token_ids` and `sampler_logprobs`, and
     its sample's `advantages`, `weights`, `owners`, `episode_log_ratios` and `fresh`."""
+    nodes: Tensor
+    """That column of `trained`. It stays in host memory with the other fields when `trained` moves to a device."""
+    rows: int = 1
+    """With more than one, the forest is so many chains of equal length, which end in padding."""
+
+    def branches(self) -> list[slice]:
+        """Divides the row where a node's parent is not the node before it. Each part ends in a leaf."""
+        starts = np.flatnonzero(np.diff(self.positions.numpy()) != 1) + 1
+        bounds = [0, *starts.tolist(), len(self.positions)]
+        return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+    def visible(self, span: slice, window: int | None = None) -> np.ndarray:
+        """The nodes that a span of nodes can see, in order: the ancestors of its first node, and the span itself."""
+        nodes = np.flatnonzero(self.ends.numpy()[: span.stop] > span.start)
+        if window is None:
+            return nodes
+        positions = self.positions.numpy()
+        return nodes[positions[nodes] > positions[span].min() - window]
 
 
 def episode_samples(episode: Episode, segments: Sequence[Segment], number: int, version: int | None) -> list[Sample]:
@@ -68,6 +93,15 @@ def episode_samples(episode: Episode, segments: Sequence[Segment], number: int, 
     return samples
 
 
+def fully_trained(token_ids: list[int], context: int = 1) -> Sample:
+    """A sample in which every token after the first `context` is trained."""
+    segment = Segment()
+    segment.add_context(token_ids[:context])
+    zeros = [0] * (len(token_ids) - context)
+    segment.add_sampled(token_ids[context:], logprobs=zeros, versions=zeros)
+    return Sample(segment, 0.0)
+
+
 def per_token(
     segments: Sequence[Segment], turns: Sequence[Turn], values: Sequence[float], dtype: type
 ) -> list[np.ndarray]:
@@ -80,6 +114,12 @@ def per_token(
 
 def pack(samples: Iterable[Sample], budget: int) -> Iterator[Tree]:
     return map(build_tree, micro_batches(samples, budget))
+
+
+def tree_of(sequences: Sequence[list[int]]) -> Tree:
+    """The one tree of some sequences, whose tokens are all trained."""
+    (tree,) = pack(map(fully_trained, sequences), sum(map(len, sequences)))
+    return tree
 
 
 def micro_batches(samples: Iterable[Sample], budget: int) -> list[list[Sample]]:
@@ -126,9 +166,44 @@ def build_tree(samples: Sequence[Sample]) -> Tree:
     ends = np.full(size, size)
     for nodes, end in finished_branches:
         ends[nodes] = end
-    columns = {name: _concatenate([part[name] for part in trained]) for name in trained[0]}
-    table = TensorDict(columns, batch_size=[len(columns["nodes"])])
-    return Tree(_concatenate(token_ids).long(), _concatenate(positions), torch.from_numpy(ends), table)
+    table = _table(trained)
+    return Tree(_concatenate(token_ids).long(), _concatenate(positions), torch.from_numpy(ends), table, table["nodes"])
+
+
+def similar_lengths(lengths: Sequence[int], budget: float = math.inf) -> list[list[int]]:
+    """Sorts the indices of sequences into batches of similar lengths. With padding, each is within `budget`."""
+    batches: list[list[int]] = []
+    width = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if not batches or lengths[index] < SIMILAR_LENGTH * width or width * (len(batches[-1]) + 1) > budget:
+            batches.append([])
+            width = lengths[index]
+        batches[-1].append(index)
+    return batches
+
+
+def padded_batches(samples: Iterable[Sample], budget: int) -> list[list[Sample]]:
+    """`micro_batches` for a model that cannot run a tree."""
+    listed = list(samples)
+    batches = similar_lengths([len(sample.inputs) for sample in listed], budget)
+    return [[listed[index] for index in indices] for indices in batches]
+
+
+def build_rows(samples: Sequence[Sample]) -> Tree:
+    """Gives each sample a row of its own. A causal model needs no mask to ignore the padding, which is on the right."""
+    width = max(len(sample.inputs) for sample in samples)
+    token_ids = [np.pad(sample.inputs, (0, width - len(sample.inputs)), "edge") for sample in samples]
+    nodes = torch.arange(len(samples) * width)
+    paths = nodes.numpy().reshape(-1, width)
+    table = _table([_trained_columns(sample, path) for sample, path in zip(samples, paths, strict=True)])
+    positions = nodes % width
+    ends = nodes - positions + width
+    return Tree(_concatenate(token_ids).long(), positions, ends, table, table["nodes"], rows=len(samples))
+
+
+def _table(parts: Sequence[dict[str, np.ndarray]]) -> TensorDict:
+    columns = {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
+    return TensorDict(columns, batch_size=[len(columns["nodes"])])
 
 
 def _trained_columns(sample: Sample, path: np.ndarray) -> dict[str, np.ndarray]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
@@ -40,6 +41,11 @@ def compute_dtype(setting: str) -> torch.dtype:
     if setting == "auto" and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float32
+
+
+def on_device(indices: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copies an array from host memory, without waiting for the work that the device has queued."""
+    return torch.as_tensor(indices).to(device, non_blocking=True)
 
 
 def keep_to_share(gpus: float) -> None:

@@ -1,146 +1,173 @@
-"""The forward pass that the learner and the Transformers engine share: custom attention, then the LM head.
+"""The forward pass that the learner and the Transformers engine share: one flat row of tokens from many sequences.
 
-Custom attention lets a caller decide which tokens attend to which, in any model that uses Transformers' attention
-interface. The learner's prefix trees and the engine's KV cache are both such an `Attend` function. A model may have
-attention rules of its own that this would bypass, so each is compared with the model's plain forward pass before use.
+Only attention and recurrent layers mix tokens. Here the model hands both to the caller's `Mixing`, and does all else
+itself. The learner's prefix trees and the engine's cache are each a `Mixing`. A model may mix tokens in a way that this
+would bypass, so each is compared with the model's plain forward pass before use.
 """
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from rlray.models.spec import ModelSpec
+from rlray.models.attention import AttentionRules
+from rlray.models.head import Head
+from rlray.models.recurrent import Mixer, recurrent_modules
+from rlray.models.spec import ModelSpec, layers
 
 logger = logging.getLogger(__name__)
 
 # The name under which custom attention is registered with Transformers.
 _IMPLEMENTATION = "rlray"
+# Other types may have limits that the self-check is too short to reach, such as chunks or a number of selected keys.
+_STATELESS_LAYERS = {"full_attention", "global", "sliding_attention", "mlp", "moe"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid"}
 
 
-class Attend(Protocol):
-    """A custom attention function, called once for each layer."""
+class Mixing(Protocol):
+    """Decides, for one pass, which tokens of the row see which."""
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rules: AttentionRules) -> Tensor:
         """Takes and returns [1, heads, tokens, head size]. Keys and values may have fewer heads."""
+
+    def recur(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """Runs a recurrent module over each sequence. Takes and returns [1, tokens, hidden]."""
+
+
+def mixed_states(
+    model: PreTrainedModel, head: Head, token_ids: Tensor, positions: Tensor, mixing: Mixing, kept: Tensor
+) -> Tensor:
+    """Runs one flat row of tokens, and returns the head's input for the tokens `kept`."""
+    return head.states(model, kept, input_ids=token_ids[None], position_ids=positions[None], mixing=mixing)
 
 
 def _custom_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, mixing: Mixing, **options: Any
 ) -> tuple[Tensor, None]:
-    """Adapts Transformers' attention interface to the `attend` function that was passed to the model."""
-    for rule in ("softcap", "s_aux", "position_bias"):
-        if options.get(rule) is not None:
-            raise NotImplementedError(f"its attention uses {rule}")
-    output = attend(module.layer_idx, query, key, value, options.get("scaling"))
-    return output.transpose(1, 2).contiguous(), None
+    """Adapts Transformers' attention interface to the `Mixing` that was passed to the model."""
+    if mask is not None or options.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a mask or a bias of its own")
+    window = options.get("sliding_window") or None
+    if window != _configured_window(module):
+        raise NotImplementedError("its attention and its config disagree about the window")
+    head_size = query.shape[-1]
+    value_size = value.shape[-1]
+    sinks = options.get("s_aux")
+    rules = AttentionRules(
+        scale=options.get("scaling") or head_size**-0.5,
+        window=window,
+        softcap=options.get("softcap"),
+        sinks=None if sinks is None else sinks[:, None],
+    )
+    if value_size < head_size:  # As in DeepSeek's latent attention. Fused kernels take a single size.
+        value = nn.functional.pad(value, (0, head_size - value_size))
+    output = mixing.attend(module, query, key, value, rules)
+    return output[..., :value_size].transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _custom_attention)
 
 
-def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """Computes attention in which several query heads may share a KV head. It is causal if there is no mask."""
-    queries_per_kv_head = query.shape[1] // key.shape[1]
-    # CUDA's memory-efficient kernel takes masks and fp32, unlike flash attention, but no grouped heads.
-    if query.is_cuda and queries_per_kv_head > 1:
-        key = key.repeat_interleave(queries_per_kv_head, 1)
-        value = value.repeat_interleave(queries_per_kv_head, 1)
-    return scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
-    )
+def _configured_window(module: Any) -> int | None:
+    """The window that the model's own masks would give an attention module. Most configs lack these attributes."""
+    layer_types = getattr(module.config, "layer_types", None)
+    if layer_types and layer_types[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(module.config, "sliding_window", None) or None
 
 
-def causal_attention(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """The `Attend` function for a single sequence."""
-    return grouped_attention(query, key, value, None, scale)
+class _RecurrentRoute:
+    """Sends a layer's recurrent module through the `Mixing` of the layer's call.
+
+    Not every layer passes its keyword arguments on, so the `Mixing` is taken from the call of the layer itself. That
+    call is also what activation checkpointing repeats.
+    """
+
+    def __init__(self, layer: nn.Module, module: nn.Module) -> None:
+        self._layer_forward = layer.forward
+        self._module_forward = module.forward
+        self._mixer = Mixer(module)
+        self._mixing: Mixing | None = None
+        layer.forward = self._run_layer
+        module.forward = self._run_module
+
+    def _run_layer(self, *args: Any, **options: Any) -> Any:
+        self._mixing = options.get("mixing")
+        try:
+            return self._layer_forward(*args, **options)
+        finally:
+            self._mixing = None
+
+    def _run_module(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
+        if self._mixing is None:
+            return self._module_forward(hidden_states, *args, **options)
+        return self._mixing.recur(self._mixer, hidden_states)
 
 
-def hidden_states(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """Returns the last hidden states, [tokens, hidden], of one flat row of tokens."""
-    output = model.base_model(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, attend=attend)
-    return output.last_hidden_state[0]
+def is_recurrent(model: PreTrainedModel) -> bool:
+    return any(recurrent_modules(layer) for layer in layers(model))
 
 
-def adopt_custom_attention(model: PreTrainedModel, spec: ModelSpec, run: Callable[[], Tensor], plain: Tensor) -> bool:
-    """Switches the model to custom attention if that passes a self-check, and returns whether it did.
+def sharing_obstacle(model: PreTrainedModel) -> str | None:
+    """Returns why a model cannot share prefixes, as far as its structure shows. It may be on the meta device."""
+    config = model.config.get_text_config().to_dict()
+    layer_types = set(config.get("layer_types") or config.get("attention_layers") or ())
+    unknown = layer_types - _STATELESS_LAYERS - (_RECURRENT_LAYERS if is_recurrent(model) else set())
+    if unknown:
+        return f"it has {', '.join(sorted(unknown))} layers"
+    if not model._can_set_attn_implementation():
+        return "it does not use the attention interface"
+    return None
 
-    `run` computes some log-probs with custom attention. They must match `plain`, from the model's own attention.
+
+def adopt_mixing(
+    model: PreTrainedModel, spec: ModelSpec, head: Head, plain: Callable[[], Tensor], mixed: Callable[[], Tensor]
+) -> bool:
+    """Switches the model to `Mixing` if that passes a self-check, and returns whether it did.
+
+    Both functions compute the same log-probs: `plain` with the model's own forward pass, and `mixed` with a `Mixing`.
     """
     # cuDNN's attention makes a plan for each new shape, and nearly every pass has a new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
-    local_layer_types = _local_layer_types(spec)
-    problem: str | None
-    if local_layer_types:
-        problem = f"it has {', '.join(sorted(local_layer_types))} layers"
-    else:
-        original = model.config._attn_implementation
+    problem = sharing_obstacle(model) if head.layer else "its logits are not those of a linear head"
+    if problem is None:
+        with _attention_implementation(model, "eager"), torch.no_grad():  # SDPA leaves soft-capping out.
+            expected = plain()
+        for layer in layers(model):
+            for module in recurrent_modules(layer):
+                _RecurrentRoute(layer, module)
+        with _attention_implementation(model, _IMPLEMENTATION):
+            problem = self_check(mixed, expected, spec)
+    if problem is None:
         model.set_attn_implementation(_IMPLEMENTATION)
-        problem = _self_check(model, spec, run, plain)
-        if problem is None:
-            return True
-        model.set_attn_implementation(original)
-    logger.warning("This model cannot share prefixes (%s). Each sequence runs alone: exact, but slower.", problem)
+        return True
+    logger.warning("This model cannot share prefixes (%s). It runs its own forward pass: exact, but slower.", problem)
     return False
 
 
-def _self_check(model: PreTrainedModel, spec: ModelSpec, run: Callable[[], Tensor], plain: Tensor) -> str | None:
-    """Returns why custom attention does not reproduce the `plain` log-probs, or None if it does."""
-    if model.config._attn_implementation != _IMPLEMENTATION:
-        return "it does not use the attention interface"
+@contextlib.contextmanager
+def _attention_implementation(model: PreTrainedModel, name: str) -> Iterator[None]:
+    original = model.config._attn_implementation
+    model.set_attn_implementation(name)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(original)
+
+
+def self_check(run: Callable[[], Tensor], expected: Tensor, spec: ModelSpec) -> str | None:
+    """Returns why `run` does not give the `expected` log-probs, or None if it does."""
     try:
         with torch.no_grad():
-            gap = (run() - plain).abs().mean().item()
-    except (NotImplementedError, TypeError, AttributeError, RuntimeError) as error:
+            gap = (run() - expected).abs().mean().item()
+    except (NotImplementedError, TypeError, AttributeError, LookupError, ValueError, RuntimeError) as error:
         return str(error).partition("\n")[0]
     tolerance = 1e-4 if spec.dtype == torch.float32 else 0.2
     if gap < tolerance:
         return None
     return f"its log-probs moved by {gap:.2g} in the self-check"
-
-
-def _local_layer_types(spec: ModelSpec) -> set[str]:
-    """Returns the model's types of windowed or chunked layer. The self-check is too short to reach their limits."""
-    config = spec.architecture.get_text_config().to_dict()
-    window = config.get("sliding_window") or 0
-    layer_types = set(config.get("layer_types") or config.get("attention_layers") or ())
-    if window and not layer_types:
-        layer_types = {"sliding_attention"}
-    if window >= spec.context:
-        layer_types.discard("sliding_attention")
-    return layer_types - {"full_attention", "global"}
-
-
-def head_operand(tensor: Tensor, spec: ModelSpec) -> Tensor:
-    """Converts the LM head's input, weight or bias to the dtype that the head multiplies in."""
-    # Rounding first makes the learner's fp32 master weights give what an engine's bf16 copy gives.
-    return tensor.to(spec.dtype).to(spec.head_dtype)
-
-
-def set_head_precision(model: PreTrainedModel, spec: ModelSpec) -> None:
-    """Makes the model's LM head multiply in `spec.head_dtype`, regardless of its weights' dtype and of autocast."""
-    if spec.head_dtype == spec.dtype:
-        return
-    head = model.get_output_embeddings()
-
-    def forward(hidden: Tensor) -> Tensor:
-        bias = None if head.bias is None else head_operand(head.bias, spec)
-        with torch.autocast(hidden.device.type, enabled=False):
-            return torch.nn.functional.linear(head_operand(hidden, spec), head_operand(head.weight, spec), bias)
-
-    head.forward = forward
-    if spec.device == "cuda":  # TF32 holds bf16 values exactly, and runs on the tensor cores.
-        torch.set_float32_matmul_precision("high")
-
-
-def token_logprobs(logits: Tensor, temperature: float) -> Tensor:
-    """Returns the fp32 log-probs of the distribution that tokens are sampled from and scored under."""
-    logits = logits.float()
-    if temperature != 1:
-        logits = logits / temperature
-    return torch.log_softmax(logits, dim=-1)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,14 +12,16 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlray.config import Config, LoraConfig
 from rlray.errors import UserError
 from rlray.models.device import compute_dtype, own_device
 from rlray.models.hub import model_folder
 from rlray.models.lora import adapter_shapes
-from rlray.models.template import end_of_turn, set_template
+from rlray.models.template import end_of_turn, load_tokenizer, set_template
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 32_768
 
@@ -60,9 +63,7 @@ class ModelSpec:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The model's tokenizer, with the run's chat template."""
         with self._reading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.folder, config=self.architecture, trust_remote_code=self.trust_remote_code
-            )
+            tokenizer = load_tokenizer(self.folder, self.architecture, self.trust_remote_code)
         set_template(tokenizer, self.chat_template)
         return tokenizer
 
@@ -73,9 +74,16 @@ class ModelSpec:
         limit = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
         if limit and self.max_context and self.max_context > limit:
             raise UserError(f"generators.max_context is {self.max_context}, but the model's limit is {limit}")
-        if self.max_context:
-            return self.max_context
-        return min(limit, DEFAULT_CONTEXT) if limit else DEFAULT_CONTEXT
+        wanted: int = self.max_context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+        switch = _rope_switch(self.architecture)
+        if switch and wanted > switch:
+            logger.warning(
+                "The context is capped at %d tokens. Beyond that, this model's longrope changes the position encoding "
+                "of all tokens, so they would not be trained as they were sampled.",
+                switch,
+            )
+            return switch
+        return wanted
 
     @cached_property
     def vocab_size(self) -> int:
@@ -149,6 +157,12 @@ class ModelSpec:
                 ) from None
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"model: cannot load {what} in {self.folder}: {cause}") from None
+
+
+def _rope_switch(architecture: Any) -> int | None:
+    """Returns the length beyond which a model with longrope uses its other frequencies."""
+    rope = architecture.get_text_config().to_dict().get("rope_parameters") or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def _prepare(model: PreTrainedModel) -> PreTrainedModel:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
-from transformers import PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from rlray.errors import TaskError, UserError
 
@@ -16,6 +16,10 @@ PLAIN = (
 PLAIN_WITH_BOS = "{{ bos_token }}" + PLAIN
 SENTINEL = "7305196482"
 """A sentinel to put into a message and find in what a template renders. Digits pass through any filter unchanged."""
+
+
+def load_tokenizer(folder: Path, architecture: Any, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(folder, config=architecture, trust_remote_code=trust_remote_code)
 
 
 def set_template(tokenizer: PreTrainedTokenizerBase, setting: str) -> None:

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from rlray.config import BatchingConfig, SamplingConfig
+from rlray.engines import kv_cache
 from rlray.engines.transformers import TransformersEngine
 from rlray.errors import TaskError
 from tests import tiny as t
-from tests.architectures import ARCHITECTURES
+from tests.architectures import FALLBACKS
 from tests.engines.serving import logprob_gap
+from tests.families import FAMILIES, load_reference, make_family
 
 pytestmark = pytest.mark.gpu
 
@@ -149,13 +151,33 @@ async def test_sequences_that_come_and_go_keep_their_own_caches(start, tiny):
         assert logprob_gap(models, prompt, completion, TEMPERATURE) < 1e-3
 
 
-@pytest.mark.parametrize(("config", "shares_prefixes"), ARCHITECTURES)
-async def test_other_architectures_are_exact_with_or_without_shared_prefixes(
-    start, tmp_path, caplog, config, shares_prefixes
-):
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_each_family_shares_prompts_and_earlier_turns_exactly(start, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(kv_cache, "PREFILL_BLOCK", 20)
+    engine, passes = start(make_family(tmp_path, family), min_size=5, max_wait=60)
+    models = {0: load_reference(tmp_path)}
+
+    async def generate_all(prompts):
+        requests = []
+        for seed, prompt in enumerate(prompts):
+            requests.append(engine.generate(prompt, SamplingConfig(temperature=TEMPERATURE, max_tokens=2 + seed), seed))
+        completions = await asyncio.gather(*requests)
+        for prompt, completion in zip(prompts, completions, strict=True):
+            assert logprob_gap(models, prompt, completion, TEMPERATURE) < 1e-4
+        return [[*prompt, *reply.token_ids.tolist()] for prompt, reply in zip(prompts, completions, strict=True)]
+
+    first_turns = await generate_all([PROMPT, PROMPT, [7], PROMPT, [8, 9]])
+    assert len(passes[0]) == len(PROMPT) + 1 + 1 + 1 + 2
+    passes.clear()
+    await generate_all([[*tokens, 100, 101] for tokens in first_turns])
+    assert len(passes[0]) == 5 * 3
+    assert await engine.score(PROMPT) == pytest.approx(t.plain_logprobs(models[0], PROMPT)[1:], abs=1e-4)
+
+
+@pytest.mark.parametrize("config", FALLBACKS)
+async def test_a_model_that_cannot_share_prefixes_is_exact_and_gets_a_notice(start, tmp_path, caplog, config):
     engine, _ = start(t.make_model(tmp_path, config))
-    warned = "cannot share prefixes" in caplog.text
-    assert warned != shares_prefixes
+    assert "cannot share prefixes" in caplog.text
 
     model = t.perturbed(tmp_path, 1)
     buckets = t.buckets_of(model)

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.gpu import inputs, reference, speed
 from benchmarks.gpu.parts import PARTS, Setup
 from benchmarks.gpu.runner import run_part
-from rlray.engines.kv_cache import BatchedDecoder
+from rlray.engines.decoders import BatchedDecoder
 from rlray.engines.transformers import TransformersEngine
 from rlray.engines.verified import VerifiedEngine
 from rlray.learner.learner import Learner
@@ -32,6 +32,11 @@ def positions_wrap_around(monkeypatch):
         return dataclasses.replace(tree, positions=tree.positions % 16)
 
     monkeypatch.setattr(PolicyModel, "tree", wrapped)
+
+
+def branches_lose_their_state(monkeypatch):
+    monkeypatch.setattr("rlray.models.recurrent._Cache.has_previous_state", lambda *arguments, **options: False)
+    monkeypatch.setattr("rlray.models.forward.self_check", lambda *arguments: None)
 
 
 def engine_ignores_the_temperature(monkeypatch):
@@ -90,6 +95,7 @@ def advantages_have_the_wrong_sign(monkeypatch):
     monkeypatch.setattr(Learner, "step", negated)
 
 
+FAMILIES = ["gpt_oss", "gemma2", "qwen3_5"]
 # A check, the fault that is planted, and the comparison that has to notice it.
 FAULTS = [
     ("gradient-fp32", positions_wrap_around, "gradient's error"),
@@ -98,6 +104,10 @@ FAULTS = [
     ("gradient-0.5b", positions_wrap_around, "worst tensor's error"),
     ("engine-fp32", engine_ignores_the_temperature, "largest log-prob gap"),
     ("engine-bf16", engine_ignores_the_temperature, "mean log-prob gap"),
+    ("gradient-gpt_oss", positions_wrap_around, "gradient's error"),
+    ("gradient-gemma2", positions_wrap_around, "gradient's error"),
+    ("gradient-qwen3_5", branches_lose_their_state, "gradient's error"),
+    *((f"engine-{family}", engine_ignores_the_temperature, "mean log-prob gap") for family in FAMILIES),
     ("update-fp32", engine_misses_an_unverified_update, "largest log-prob gap"),
     ("update-bf16", probe_is_skipped, "stale weights refused"),
     ("lora-gradient-fp32", positions_wrap_around, "gradient's error"),

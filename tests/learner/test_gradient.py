@@ -1,25 +1,24 @@
 """The packed learner against a plain padded implementation that shares none of its code."""
 
-import statistics
+import functools
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import linear
-from transformers import LlamaConfig
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from rlray.config import PRESETS
 from rlray.data.trajectory import Group
 from rlray.learner import attention as tree_attention
 from rlray.learner import head
 from rlray.learner.learner import Learner
-from rlray.learner.packing import Sample
+from rlray.learner.packing import Sample, fully_trained
+from rlray.models.head import Head
 from rlray.models.spec import ModelSpec
 from tests import tiny as t
-from tests.architectures import ARCHITECTURES
-from tests.groups import advantages_of, chain, flat_gradient, make_group
+from tests.architectures import ALIBI, FALLBACKS
+from tests.groups import advantages_of, chain, flat_gradient, make_group, padded_gradient
 
 pytestmark = pytest.mark.gpu
 REWARDS = [[1, 0, 0.5, 0.2, 1, 0], [0.3, 0.3, 0.3], [0, None, 1, 0.25, 0.5, 0.1], [2, 0]]
@@ -29,29 +28,6 @@ REWARDS = [[1, 0, 0.5, 0.2, 1, 0], [0.3, 0.3, 0.3], [0, None, 1, 0.25, 0.5, 0.1]
 def configure(configure):
     """The loss of `padded_gradient`, unless a test names another."""
     return lambda **changes: configure(**{"loss": {"type": "grpo"}} | changes)
-
-
-def padded_gradient(model, groups):
-    rows = []
-    for group in groups:
-        mean = statistics.mean(group.rewards)
-        std = statistics.stdev(group.rewards)
-        for episode in (episode for episode in group.trajectories if episode.reward is not None):
-            rows += [(segment, (episode.reward - mean) / (std + 1e-6)) for segment in episode.segments]
-
-    def pad(values):
-        return torch.nn.utils.rnn.pad_sequence([torch.tensor(value) for value in values], batch_first=True)
-
-    ids = pad([s.token_ids for s, _ in rows]).long()
-    present = pad([[1] * len(s.token_ids) for s, _ in rows])
-    mask = pad([s.loss_mask for s, _ in rows])[:, 1:]
-    old = pad([s.logprobs for s, _ in rows])[:, 1:]
-    advantages = torch.tensor([float(advantage) for _, advantage in rows])[:, None]
-    logits = model(input_ids=ids, attention_mask=present).logits[:, :-1] / 0.7
-    ratio = (logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0] - old).exp()
-    loss = -(torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages) * mask).sum() / mask.sum()
-    loss.backward()
-    return loss.item(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
 def compare(config, folder, prompt=30):
@@ -92,21 +68,20 @@ def test_the_gradient_of_each_preset_does_not_depend_on_the_micro_batch_size(con
 
 @pytest.mark.parametrize("block", [1, 7, 128])
 def test_the_gradient_does_not_depend_on_attention_blocks_or_logit_chunks(configure, tiny, monkeypatch, block):
-    monkeypatch.setattr(tree_attention, "MIN_BLOCK", {"cpu": block, "cuda": block})
-    monkeypatch.setattr(tree_attention, "MAX_BLOCKS", 200)
+    monkeypatch.setattr(tree_attention, "MIN_BLOCK", block)
+    monkeypatch.setattr(tree_attention, "MAX_BLOCK", block)
     monkeypatch.setattr(head, "CHUNK_LOGITS", block * t.VOCAB)
     compare(configure(), tiny, prompt=200)
 
 
 @pytest.mark.parametrize("option", [None, "activation_checkpointing", pytest.param("compile", marks=pytest.mark.slow)])
-def test_the_bf16_gradient_is_close_and_uses_a_fused_attention_kernel(configure, tiny, option):
+def test_the_bf16_gradient_is_close(configure, tiny, option):
     """`compile` generates real kernels here, which on a CPU takes a C++ compiler."""
     plain = t.load_plain(tiny)
     config = configure(learner={option: True} if option else {})
     groups = [make_group(id, rewards, plain) for id, rewards in enumerate(REWARDS)]
     learner = Learner(config, t.spec_of(tiny, dtype=torch.bfloat16))
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        learner.backward(groups, advantages_of(groups, config))
+    learner.backward(groups, advantages_of(groups, config))
     assert learner.model.shares_prefixes
     assert torch.cosine_similarity(flat_gradient(learner), padded_gradient(plain, groups)[1], 0) > 0.95
 
@@ -124,30 +99,57 @@ def test_the_gradient_does_not_depend_on_compilation(configure, tiny):
     assert 2 <= len(graphs) <= 4  # A norm and a feed-forward block, whatever the layer and the tree's size.
 
 
-@pytest.mark.parametrize(("architecture", "shares"), ARCHITECTURES)
-def test_a_model_that_cannot_do_tree_attention_falls_back_with_a_notice(
-    configure, tmp_path, caplog, architecture, shares
+@pytest.mark.parametrize("architecture", FALLBACKS)
+def test_a_model_that_cannot_run_a_tree_falls_back_to_padded_rows_with_a_notice(
+    configure, tmp_path, caplog, architecture
 ):
     learner, _ = compare(configure(), t.make_model(tmp_path / "model", architecture))
-    assert learner.model.shares_prefixes == shares == ("cannot share prefixes" not in caplog.text)
+    assert not learner.model.shares_prefixes
+    assert "cannot share prefixes" in caplog.text
+    samples = [fully_trained(list(range(length))) for length in (40, 33, 31, 10)]
+    assert [len(batch) for batch in learner.model.micro_batches(samples, 4096)] == [3, 1]
+    assert [len(batch) for batch in learner.model.micro_batches(samples, 80)] == [2, 1, 1]
 
 
-def test_logits_are_computed_only_where_a_token_is_trained_and_a_chunk_at_a_time(configure, tiny, monkeypatch):
+def test_a_model_with_a_head_of_its_own_runs_each_sample_alone(configure, tiny, monkeypatch, caplog):
+    forward = LlamaForCausalLM.forward
+
+    @functools.wraps(forward)
+    def with_a_banned_token(self, *args, **options):
+        output = forward(self, *args, **options)
+        output.logits = output.logits - 9 * (torch.arange(t.VOCAB, device=self.device) == 5)
+        return output
+
+    monkeypatch.setattr(LlamaForCausalLM, "forward", with_a_banned_token)
+    learner, _ = compare(configure(), tiny)
+    assert "not those of a linear head" in caplog.text
+    assert len(learner.model.micro_batches([fully_trained([5, 6, 7])] * 2, 4096)) == 2
+
+
+@pytest.mark.parametrize("architecture", [None, ALIBI], ids=["tree", "padded rows"])
+def test_logits_are_computed_only_where_a_token_is_trained_and_a_chunk_at_a_time(
+    configure, tmp_path, monkeypatch, architecture
+):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 10 * t.VOCAB)
-    learner = Learner(configure(), t.spec_of(tiny))
+    learner = Learner(configure(), t.spec_of(t.make_model(tmp_path / "model", architecture)))
     group = make_group(0, [1, 0, 2, 3])
     rows = []
     kept = []
-    monkeypatch.setattr(head, "linear", lambda states, *weights: rows.append(len(states)) or linear(states, *weights))
+    logits_with = Head.logits_with
+
+    def counted(self, states, *weights):
+        rows.append(len(states))
+        return logits_with(self, states, *weights)
+
+    monkeypatch.setattr(Head, "logits_with", counted)
     segments = [segment for episode in group.trajectories for segment in episode.segments]
-    (samples,) = learner.model.micro_batches([Sample(segment, 1.0) for segment in segments], 4096)
-    tree = learner.model.tree(samples)
+    tree = learner.model.tree(sorted((Sample(segment, 1.0) for segment in segments), key=lambda s: list(s.inputs)))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         learner.model.logprobs(tree, 1.0)
     contexts = {tuple(s.token_ids[:i]) for s in segments for i, trained in enumerate(s.loss_mask) if trained}
     assert max(rows) == 10
-    assert sum(rows) == len(contexts) > 30
-    assert sum(len(x) for x in kept if x.ndim == 2 and x.shape[1] == t.VOCAB and len(x) != 128) <= 10
+    assert sum(rows) == (len(tree.trained) if architecture else len(contexts)) > 30
+    assert sum(len(x) for x in kept if x.ndim == 2 and x.shape[1] == t.VOCAB and len(x) not in (64, 128)) <= 10
 
 
 def test_8192_tokens_take_far_less_memory_than_one_copy_of_their_logits(configure, tmp_path, monkeypatch):

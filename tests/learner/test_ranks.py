@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import Gemma2Config, Qwen3MoeConfig
+from transformers import Qwen3MoeConfig
 
 from rlray import Config, UserError
 from rlray.algorithms.aggregation import Episode
@@ -27,9 +27,11 @@ from rlray.learner.shares import LocalTokens, divide, load_share, split_into_cal
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
+from tests.architectures import ALIBI
+from tests.families import make_family
 from tests.groups import advantages_of, chain, flat_gradient, make_group, streamed_gradient
 
-MODELS = ["tied", "recomputed", "experts", "soft-capped"]
+MODELS = ["tied", "recomputed", "experts", "sinks", "hybrid", "padded"]
 LORAS = {"lora": (torch.float32, None), "nf4": (torch.float32, "nf4"), "bf16 lora": (torch.bfloat16, None)}
 LOSSES = {name: {"type": name} for name in PRESETS} | {
     "all terms": {"type": "gspo", "aggregation": "group", "discount": 0.5, "kl": 0.1, "entropy": 0.1, "sampler_kl": 0.1}
@@ -87,7 +89,9 @@ def two(tmp_path_factory, tiny, untied):
         "tied": tiny,
         "recomputed": untied,
         "experts": t.make_model(folder / "experts", experts),
-        "soft-capped": t.make_model(folder / "capped", Gemma2Config(**t.SIZES, sliding_window=t.CONTEXT)),
+        "sinks": make_family(folder / "sinks", "gpt_oss"),
+        "hybrid": make_family(folder / "hybrid", "qwen3_next"),
+        "padded": t.make_model(folder / "padded", ALIBI),
     }
     cases = {}
     for name, model in models.items():
@@ -153,7 +157,7 @@ def test_two_ranks_give_the_gradient_of_one_and_each_holds_half(two, name, index
     assert (metrics["busiest_rank_tokens"] == metrics["computed_tokens"]) == (index == 1)
     assert sum(held) == len(expected)
     assert max(held) < 0.6 * len(expected)
-    assert case["found"]["shares"] == learner.model.shares_prefixes == (name != "soft-capped")
+    assert case["found"]["shares"] == learner.model.shares_prefixes == (name != "padded")
 
 
 @pytest.mark.parametrize("name", LOSSES)
