@@ -10,8 +10,6 @@ import torch
 import transformers
 from transformers import AutoConfig
 
-from rlray.data.history import History
-from rlray.data.trajectory import Group, Segment, Trajectory, Turn
 from tests.groups import advantages_of, padded_gradient
 from tests.tiny import CONTEXT, END, END_OF_TEXT, SIZES, START, VOCAB, make_tokenizer
 
@@ -186,21 +184,6 @@ def load_reference(folder):
     """The model in fp32, under its own class. Its attention is eager, since SDPA leaves soft-capping out."""
     model_class = getattr(transformers, AutoConfig.from_pretrained(folder).architectures[0])
     return model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
-
-
-def shared_prompt_group(prompt=256, replies=8, reply=16):
-    """A group whose replies differ from their first token on."""
-    generator = torch.Generator().manual_seed(0)
-    context = torch.randint(3, 250, (prompt,), generator=generator).tolist()
-    trajectories = []
-    for index in range(replies):
-        segment = Segment()
-        segment.add_context(context)
-        token_ids = [10 + index, *torch.randint(3, 250, (reply - 1,), generator=generator).tolist()]
-        segment.add_sampled(token_ids, [-5.7] * reply, [0] * reply)
-        turn = Turn(0, prompt, prompt + reply, "stop")
-        trajectories.append(Trajectory(index, History(), [segment], [turn], "done", float(index)))
-    return Group("task", 0, trajectories)
 
 
 def gradient_error(learner, folder, groups):

@@ -5,12 +5,13 @@ import dataclasses
 import pytest
 import torch
 
+from benchmarks.families.steps import shared_prompt_group
 from rlray.learner import attention, recurrence
 from rlray.learner.learner import Learner
 from rlray.learner.packing import Sample, fully_trained
 from rlray.models.forward import sharing_obstacle
 from tests import tiny as t
-from tests.families import FAMILIES, ROPE_SWITCH, gradient_error, load_reference, make_family, shared_prompt_group
+from tests.families import FAMILIES, ROPE_SWITCH, gradient_error, load_reference, make_family
 from tests.groups import make_group
 
 pytestmark = pytest.mark.gpu
