@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers import AutoConfig
 
-from tests.groups import advantages_of, padded_gradient
+from tests.groups import advantages_of, make_group, padded_gradient
 from tests.tiny import CONTEXT, END, END_OF_TEXT, SIZES, START, VOCAB, make_tokenizer
 
 WINDOW = 16
@@ -184,6 +184,11 @@ def load_reference(folder):
     """The model in fp32, under its own class. Its attention is eager, since SDPA leaves soft-capping out."""
     model_class = getattr(transformers, AutoConfig.from_pretrained(folder).architectures[0])
     return model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def branching_groups(folder):
+    plain = load_reference(folder)
+    return [make_group(0, [1, 0, 0.5, 0.2, 1, 0], plain, prompt=70), make_group(1, [2, 0, 1], plain, prompt=20)]
 
 
 def gradient_error(learner, folder, groups):

@@ -89,7 +89,7 @@ class BatchedDecoder:
         return self._run(self._cache, sequences, every_token=False)
 
     def all_logits(self, tokens: np.ndarray) -> Tensor:
-        return self._run(Cache(self._model.device, self._is_recurrent, row_step=1), {0: tokens}, every_token=True)
+        return self._run(Cache(self._model.device, self._is_recurrent), {0: tokens}, every_token=True)
 
     def clear(self) -> None:
         self._cache = Cache(self._model.device, self._is_recurrent)

@@ -22,7 +22,7 @@ from rlray.data.packed import common_prefix
 from rlray.models.attention import AttentionRules, attention
 from rlray.models.recurrent import Mixer, State
 
-# The cache grows in steps of this many rows and tokens.
+# The cache grows in steps of this many rows and tokens. Below one step its rows double, since a long row is large.
 ROW_STEP = 8
 TOKEN_STEP = 64
 # A prompt attends in blocks of this many tokens, so that no mask or matrix of scores is quadratic in its length.
@@ -66,11 +66,10 @@ class _Prefill(NamedTuple):
 
 
 class Cache:
-    def __init__(self, device: torch.device, is_recurrent: bool, row_step: int = ROW_STEP) -> None:
+    def __init__(self, device: torch.device, is_recurrent: bool) -> None:
         self.device = device
         self.rows: list[_Row] = []
         self._is_recurrent = is_recurrent
-        self._row_step = row_step
         self._row_capacity = 0
         self._token_capacity = 0
         self._layers: dict[nn.Module, Tensor] = {}
@@ -84,7 +83,8 @@ class Cache:
     def next_pass(self, sequences: Mapping[Hashable, np.ndarray]) -> "CachedPass":
         """Plans the pass that gives the next token of each sequence."""
         longest = max(map(len, sequences.values()))
-        self._row_capacity = max(self._row_capacity, math.ceil(len(sequences) / self._row_step) * self._row_step)
+        row_step = min(ROW_STEP, 2 ** math.ceil(math.log2(len(sequences))))
+        self._row_capacity = max(self._row_capacity, math.ceil(len(sequences) / row_step) * row_step)
         self._token_capacity = max(self._token_capacity, math.ceil(longest / TOKEN_STEP) * TOKEN_STEP)
         self._free_ended_rows(sequences)
         for row in self.rows:

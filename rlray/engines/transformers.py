@@ -259,7 +259,7 @@ def _tensors_of(buckets: Sequence[Bucket]) -> dict[str, Tensor]:
 def _self_check_logprobs(decoder: Decoder) -> Tensor:
     """Runs two passes that cover a shared prefix, a decoding step, and the reuse of a sequence that has ended."""
     first = decoder.next_logits({"a": np.array([5, 6, 7]), "b": np.array([5, 6, 8, 9]), "twin": np.array([5, 6, 7])})
-    second = decoder.next_logits({"b": np.array([5, 6, 8, 9, 4]), "c": np.array([5, 6, 7, 3])})
+    second = decoder.next_logits({"b": np.array([5, 6, 8, 9, 4]), "c": np.array([5, 6, 7, 3, 2, 1, 8])})
     decoder.clear()
     return token_logprobs(torch.cat([first, second]), 1.0)
 

@@ -77,6 +77,8 @@ class PolicyModel:
             self.module = _trainable(dataclasses.replace(spec, folder=folder)).to(spec.device)
             self._root = _Root(self.module)
             _use_sparse_lookup_gradient(self.module)
+            if spec.dtype != torch.float32 and not spec.lora.rank:
+                _autocast_experts(self.module, spec.dtype)
         with self._autocast(), torch.no_grad():
             self._head: Head = self._root(functools.partial(find_head, self.module, spec.fp32_head))
         samples = self._self_check_samples()
@@ -92,8 +94,8 @@ class PolicyModel:
     def compile(self) -> None:
         """Compiles each layer's norms and feed-forward block. What mixes tokens is left out: it differs by tree."""
         for layer in layers(self.module):
-            for name, part in layer.named_children():
-                is_attention = ("attn" in name or "attention" in name) and "norm" not in name
+            for part in layer.children():
+                is_attention = any("Attention" in type(module).__name__ for module in part.modules())
                 if not is_attention and part not in recurrent_modules(layer):
                     part.compile(dynamic=True)
 
@@ -195,6 +197,22 @@ def _trainable(spec: ModelSpec, empty: bool = False) -> PreTrainedModel:
     dtype = spec.dtype if spec.lora.rank else torch.float32
     module = spec.skeleton(dtype) if empty else dataclasses.replace(spec, device="cpu").load(dtype)
     return adapter.attach(module, spec) if spec.lora.rank else module
+
+
+def _autocast_experts(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Makes fused experts compute in `dtype`, as they do under FSDP. Autocast leaves their grouped products in fp32."""
+
+    def forward(experts: nn.Module, own_forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        weights = dict(experts.named_parameters(recurse=False))
+        if all(weight.dtype == dtype for weight in weights.values()):  # This is the call from below.
+            return own_forward(*args, **options)
+        rounded = {name: weight.to(dtype) for name, weight in weights.items()}
+        return torch.func.functional_call(experts, rounded, args, options)
+
+    for module in model.modules():
+        is_stack_of_matrices = any(weight.dim() == 3 for weight in module.parameters(recurse=False))
+        if is_stack_of_matrices and not isinstance(module, nn.Conv1d):
+            module.forward = functools.partial(forward, module, module.forward)
 
 
 def _use_sparse_lookup_gradient(module: PreTrainedModel) -> None:

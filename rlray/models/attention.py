@@ -87,7 +87,7 @@ def masked_backward(
 
     # Through the softmax, a score's gradient is p * (g - E[g]), where g is the gradient of its probability p.
     expectation = (output_grad.float() * output).sum(-1, keepdim=True)
-    scores_grad = (grouped_grad @ value.mT).float().view(scores.shape).sub_(expectation).mul_(probabilities)
+    scores_grad = _fp32_products(grouped_grad, value.mT).view(scores.shape).sub_(expectation).mul_(probabilities)
     if rules.softcap:
         scores_grad *= 1 - scores.div_(rules.softcap).square_()
     scores_grad = _by_kv_head(scores_grad.mul_(rules.scale).to(query.dtype), key)
@@ -96,10 +96,19 @@ def masked_backward(
 
 def _scores(query: Tensor, key: Tensor, rules: AttentionRules) -> Tensor:
     """Returns the unmasked scores, [batch, heads, queries, keys], in fp32."""
-    scores = (_by_kv_head(query, key) @ key.mT).float().view(*query.shape[:3], -1).mul_(rules.scale)
+    scores = _fp32_products(_by_kv_head(query, key), key.mT).view(*query.shape[:3], -1).mul_(rules.scale)
     if rules.softcap:
         scores.div_(rules.softcap).tanh_().mul_(rules.softcap)
     return scores
+
+
+def _fp32_products(left: Tensor, right: Tensor) -> Tensor:
+    """Multiplies [batch, heads] of matrices without rounding the results. Real models have scores too large for bf16."""
+    with torch.autocast("cuda" if left.is_cuda else "cpu", enabled=False):
+        if left.is_cuda and left.dtype != torch.float32:
+            products = torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32)
+            return products.view(*left.shape[:3], -1)
+        return left.float() @ right.float()
 
 
 def _by_kv_head(tensor: Tensor, key: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ would bypass, so each is compared with the model's plain forward pass before use
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -16,11 +17,14 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from rlray.models.attention import AttentionRules
 from rlray.models.head import Head
-from rlray.models.recurrent import Mixer, recurrent_modules
+from rlray.models.recurrent import Mixer, has_unknown_recurrence, recurrent_modules
 from rlray.models.spec import ModelSpec, layers
 
 logger = logging.getLogger(__name__)
 
+# The mean gap of log-probs that a self-check accepts.
+FP32_TOLERANCE = 1e-4
+BF16_TOLERANCE = 0.2
 # The name under which custom attention is registered with Transformers.
 _IMPLEMENTATION = "rlray"
 # Other types may have limits that the self-check is too short to reach, such as chunks or a number of selected keys.
@@ -51,8 +55,8 @@ def _custom_attention(
     """Adapts Transformers' attention interface to the `Mixing` that was passed to the model."""
     if mask is not None or options.get("position_bias") is not None:
         raise NotImplementedError("its attention has a mask or a bias of its own")
-    window = options.get("sliding_window") or None
-    if window != _configured_window(module):
+    window = _effective_window(options.get("sliding_window"), module.config)
+    if window != _effective_window(_configured_window(module), module.config):
         raise NotImplementedError("its attention and its config disagree about the window")
     head_size = query.shape[-1]
     value_size = value.shape[-1]
@@ -77,7 +81,12 @@ def _configured_window(module: Any) -> int | None:
     layer_types = getattr(module.config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] != "sliding_attention":
         return None
-    return getattr(module.config, "sliding_window", None) or None
+    return getattr(module.config, "sliding_window", None)
+
+
+def _effective_window(window: int | None, config: Any) -> int | None:
+    """Returns None for a window that covers the model's entire context."""
+    return window if window and window < getattr(config, "max_position_embeddings", math.inf) else None
 
 
 class _RecurrentRoute:
@@ -92,6 +101,8 @@ class _RecurrentRoute:
         self._module_forward = module.forward
         self._mixer = Mixer(module)
         self._mixing: Mixing | None = None
+        self.is_verified = False
+        """Whether a pass has come this way, and the module has shown that it continues a state."""
         layer.forward = self._run_layer
         module.forward = self._run_module
 
@@ -105,6 +116,10 @@ class _RecurrentRoute:
     def _run_module(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         if self._mixing is None:
             return self._module_forward(hidden_states, *args, **options)
+        if not self.is_verified:  # Checked within a pass, because only then is a sharded layer gathered.
+            if not self._mixer.continues_its_state(hidden_states):
+                raise NotImplementedError("its recurrent layers cannot continue from a state")
+            self.is_verified = True
         return self._mixing.recur(self._mixer, hidden_states)
 
 
@@ -114,8 +129,10 @@ def is_recurrent(model: PreTrainedModel) -> bool:
 
 def sharing_obstacle(model: PreTrainedModel) -> str | None:
     """Returns why a model cannot share prefixes, as far as its structure shows. It may be on the meta device."""
-    config = model.config.get_text_config().to_dict()
-    layer_types = set(config.get("layer_types") or config.get("attention_layers") or ())
+    if any(map(has_unknown_recurrence, layers(model))):
+        return "it has recurrent layers of an unknown kind"
+    config = model.config.get_text_config()
+    layer_types = set(getattr(config, "layer_types", None) or getattr(config, "attention_layers", None) or ())
     unknown = layer_types - _STATELESS_LAYERS - (_RECURRENT_LAYERS if is_recurrent(model) else set())
     if unknown:
         return f"it has {', '.join(sorted(unknown))} layers"
@@ -134,15 +151,19 @@ def adopt_mixing(
     # cuDNN's attention makes a plan for each new shape, and nearly every pass has a new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # Transformers' default, SDPA, leaves soft-capping out.
+
     problem = sharing_obstacle(model) if head.layer else "its logits are not those of a linear head"
     if problem is None:
-        with _attention_implementation(model, "eager"), torch.no_grad():  # SDPA leaves soft-capping out.
+        with torch.no_grad():
             expected = plain()
-        for layer in layers(model):
-            for module in recurrent_modules(layer):
-                _RecurrentRoute(layer, module)
+        routes = [_RecurrentRoute(layer, module) for layer in layers(model) for module in recurrent_modules(layer)]
         with _attention_implementation(model, _IMPLEMENTATION):
             problem = self_check(mixed, expected, spec)
+        # The tolerance in bf16 is too wide to be trusted with this.
+        if problem is None and not all(route.is_verified for route in routes):
+            problem = "its recurrent layers cannot be reached"
     if problem is None:
         model.set_attn_implementation(_IMPLEMENTATION)
         return True
@@ -167,7 +188,7 @@ def self_check(run: Callable[[], Tensor], expected: Tensor, spec: ModelSpec) -> 
             gap = (run() - expected).abs().mean().item()
     except (NotImplementedError, TypeError, AttributeError, LookupError, ValueError, RuntimeError) as error:
         return str(error).partition("\n")[0]
-    tolerance = 1e-4 if spec.dtype == torch.float32 else 0.2
+    tolerance = FP32_TOLERANCE if spec.dtype == torch.float32 else BF16_TOLERANCE
     if gap < tolerance:
         return None
     return f"its log-probs moved by {gap:.2g} in the self-check"

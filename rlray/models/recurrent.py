@@ -41,14 +41,30 @@ class Mixer:
                     state[kind, number] = row
         return output, new_states
 
+    def continues_its_state(self, example: Tensor) -> bool:
+        """Whether several tokens at once start from every part of a state. In Mamba 1 only a single token does.
+
+        `example` is any input of the module. A part that is NaN must show in the output, so no tolerance is needed.
+        """
+        hidden = example[:1, :1].repeat(1, 2, 1)
+        _, (state,) = self(hidden, [{}])
+        poisoned_states = [state | {name: torch.full_like(part, torch.nan)} for name, part in state.items()]
+        return bool(state) and all(self(hidden, [poisoned])[0].isnan().any() for poisoned in poisoned_states)
+
 
 def recurrent_modules(layer: nn.Module) -> list[nn.Module]:
     """Returns the parts of a layer that have a state. Every known kind has a short convolution, and takes a cache."""
     return [
         part
         for part in layer.children()
-        if _cache_argument(part) and any(isinstance(module, nn.Conv1d) for module in part.modules())
+        if _cache_argument(part) and any(isinstance(module, nn.Conv1d) for module in part.children())
     ]
+
+
+def has_unknown_recurrence(layer: nn.Module) -> bool:
+    """Whether the layer has a convolution outside its `recurrent_modules`."""
+    known = {module for part in recurrent_modules(layer) for module in part.children()}
+    return any(isinstance(module, nn.Conv1d) and module not in known for module in layer.modules())
 
 
 def _cache_argument(module: nn.Module) -> str:

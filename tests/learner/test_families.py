@@ -4,14 +4,18 @@ import dataclasses
 
 import pytest
 import torch
+import transformers
+from transformers.integrations import moe
 
 from benchmarks.families.steps import shared_prompt_group
 from rlray.learner import attention, recurrence
 from rlray.learner.learner import Learner
 from rlray.learner.packing import Sample, fully_trained
+from rlray.models import forward
 from rlray.models.forward import sharing_obstacle
 from tests import tiny as t
-from tests.families import FAMILIES, ROPE_SWITCH, gradient_error, load_reference, make_family
+from tests.architectures import MAMBA_1
+from tests.families import FAMILIES, ROPE_SWITCH, branching_groups, gradient_error, load_reference, make_family
 from tests.groups import make_group
 
 pytestmark = pytest.mark.gpu
@@ -20,11 +24,6 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def configure(configure):
     return lambda **changes: configure(**{"loss": {"type": "grpo"}} | changes)
-
-
-def branching_groups(folder):
-    plain = load_reference(folder)
-    return [make_group(0, [1, 0, 0.5, 0.2, 1, 0], plain, prompt=70), make_group(1, [2, 0, 1], plain, prompt=20)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -54,6 +53,65 @@ def test_the_bf16_gradient_is_close(configure, tmp_path, family):
     learner = Learner(configure(), t.spec_of(folder, dtype=torch.bfloat16))
     assert learner.model.shares_prefixes
     assert gradient_error(learner, folder, branching_groups(folder)) < 0.3
+
+
+MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16}
+NEMOTRON = {
+    "layers_block_type": ["linear_attention", "full_attention", "mlp"],
+    "mamba_num_heads": 4,
+    "n_groups": 1,
+    "ssm_state_size": 16,
+    "chunk_size": 16,
+}
+SHARED_BLOCK = {"layers_block_type": ["linear_attention", "hybrid"], "mamba_d_state": 16, "chunk_size": 16}
+WITHOUT_HEAD_SIZE = {key: value for key, value in t.SIZES.items() if key != "head_dim"}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.NemotronHConfig(**t.SIZES | NEMOTRON | {"num_hidden_layers": 3}),
+        transformers.FalconH1Config(**t.SIZES | MAMBA_2, mamba_d_ssm=256),
+        transformers.BambaConfig(**t.SIZES | MAMBA_2, attn_layer_indices=[1]),
+        transformers.LlamaConfig(**t.SIZES, sliding_window=t.CONTEXT),
+    ],
+    ids=["nemotron_h", "falcon_h1", "bamba", "a-window-as-long-as-the-context"],
+)
+def test_models_beyond_the_table_share_prefixes_too(configure, tmp_path, config):
+    folder = t.make_model(tmp_path / "model", config)
+    learner = Learner(configure(), t.spec_of(folder))
+    assert learner.model.shares_prefixes
+    assert gradient_error(learner, folder, branching_groups(folder)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        MAMBA_1,
+        transformers.MambaConfig(vocab_size=t.VOCAB, hidden_size=64, num_hidden_layers=2),
+        transformers.RecurrentGemmaConfig(**t.SIZES, block_types=["recurrent", "attention"]),
+        transformers.Zamba2Config(**WITHOUT_HEAD_SIZE | SHARED_BLOCK),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_a_recurrent_layer_that_a_tree_would_break_is_found_whatever_the_tolerance(
+    configure, tmp_path, monkeypatch, config
+):
+    monkeypatch.setattr(forward, "FP32_TOLERANCE", torch.inf)
+    learner = Learner(configure(), t.spec_of(t.make_model(tmp_path / "model", config)))
+    assert not learner.model.shares_prefixes
+
+
+def test_a_lone_rank_computes_experts_in_bf16(configure, tmp_path, monkeypatch):
+    dtypes = set()
+    grouped_mm = moe._grouped_mm
+    monkeypatch.setattr(moe, "_grouped_mm", lambda *args, **kw: dtypes.add(args[1].dtype) or grouped_mm(*args, **kw))
+    spec = t.spec_of(make_family(tmp_path / "model", "mixtral"), dtype=torch.bfloat16)
+    learner = Learner(configure(learner={"activation_checkpointing": True}), spec)
+    assert gradient_error(learner, spec.folder, branching_groups(spec.folder)) < 0.3
+    dtypes.clear()
+    learner.backward([shared_prompt_group()], [[1.0] * 8])
+    assert dtypes == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma2", "olmo3", "gpt_oss"])

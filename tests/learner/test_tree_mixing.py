@@ -154,6 +154,18 @@ def test_what_attention_keeps_for_the_backward_pass_is_linear_in_the_row(softcap
     assert sum(tensor.numel() for tensor in kept) < 4.2 * query.numel()
 
 
+def test_scores_are_not_rounded_to_bf16():
+    """Scores near 256, as biases of queries and keys give real models, are 2 apart in bf16."""
+    torch.manual_seed(0)
+    tree = tree_of([[0] * 41])
+    query, key, value = (torch.randn(1, 2, 40, 8).bfloat16() for _ in range(3))
+    query[..., 0] = key[..., 0] = 16
+    with torch.autocast("cpu", torch.bfloat16):
+        found = TreeAttention(tree, CPU)(query, key, value, AttentionRules(1.0, softcap=1e4))[0]
+    expected, _ = dense_attention(query[0].float(), key[0].float(), value[0].float(), ancestry(tree), 1.0, 1e4)
+    torch.testing.assert_close(found.float(), expected, atol=0.03, rtol=0)
+
+
 def running_sum(calls):
     """A stand-in for a recurrent module, whose state is the sum of its inputs."""
 
