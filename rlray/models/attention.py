@@ -103,7 +103,7 @@ def _scores(query: Tensor, key: Tensor, rules: AttentionRules) -> Tensor:
 
 
 def _fp32_products(left: Tensor, right: Tensor) -> Tensor:
-    """Multiplies [batch, heads] of matrices without rounding the results. Real models have scores too large for bf16."""
+    """Multiplies [batch, heads] of matrices without rounding the results. Real scores are too large for bf16."""
     with torch.autocast("cuda" if left.is_cuda else "cpu", enabled=False):
         if left.is_cuda and left.dtype != torch.float32:
             products = torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32)
