@@ -35,11 +35,15 @@ def shared_prompt_group(prompt: int = 256, replies: int = 8, reply: int = 16) ->
     return Group("task", 0, trajectories)
 
 
-def measure(folder: Path) -> dict[str, float | None]:
+def make_learner(folder: Path) -> Learner:
     env = {"path": "unread.jsonl", "reward": "gsm8k"}
     # A set number of `cpus` keeps the learner from borrowing idle cores.
     config = Config(model=str(folder), output="unused", env=env, loss={"type": "grpo"}, learner={"cpus": 1})
-    learner = Learner(config, ModelSpec(folder))
+    return Learner(config, ModelSpec(folder))
+
+
+def measure(folder: Path) -> dict[str, float | None]:
+    learner = make_learner(folder)
     group = shared_prompt_group()
     advantages = [[1.0, -1.0] * 4]
     seconds = []
