@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlray.config import Config, LoraConfig
 from rlray.errors import UserError
@@ -20,6 +20,7 @@ from rlray.models.device import compute_dtype, own_device
 from rlray.models.hub import model_folder
 from rlray.models.lora import adapter_shapes
 from rlray.models.template import end_of_turn, load_tokenizer, set_template
+from rlray.models.wrappers import auto_class, remove_towers
 
 logger = logging.getLogger(__name__)
 
@@ -111,13 +112,14 @@ class ModelSpec:
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         """Loads the model onto its device, with dropout off."""
         with self._reading("the weights"):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = auto_class(self.architecture).from_pretrained(
                 self.folder, dtype=dtype, trust_remote_code=self.trust_remote_code, output_loading_info=True
             )
-        missing = sorted(report["missing_keys"])
+        _prepare(model)
+        missing = sorted(model.state_dict().keys() & report["missing_keys"])
         if missing:  # Transformers would fill these with random numbers.
             raise UserError(f"model: {self.folder} lacks {len(missing)} tensors, such as {missing[0]}")
-        return _prepare(model.to(self.device))
+        return model.to(self.device)
 
     def base(self, dtype: torch.dtype) -> PreTrainedModel:
         """Loads the frozen base model that a LoRA adapter is merged into, in host memory."""
@@ -131,7 +133,7 @@ class ModelSpec:
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """Builds the model on the meta device, where it takes no memory."""
         with self._reading("the model"), torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
+            model = auto_class(self.architecture).from_config(
                 copy.deepcopy(self.architecture), dtype=dtype, trust_remote_code=self.trust_remote_code
             )
             return _prepare(model)
@@ -166,7 +168,8 @@ def _rope_switch(architecture: Any) -> int | None:
 
 
 def _prepare(model: PreTrainedModel) -> PreTrainedModel:
-    """Turns dropout off, and makes sure that the model accepts `logits_to_keep`."""
+    """Removes a wrapper's towers, turns dropout off, and makes sure that the model accepts `logits_to_keep`."""
+    remove_towers(model)
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:
         # Code that comes with a model may not know this option. Callers also accept the logits of every token.
         model.register_forward_pre_hook(_without_logits_to_keep, with_kwargs=True)
