@@ -36,10 +36,11 @@ def _destination(target: Path) -> contextlib.AbstractContextManager[Disk]:
 
 
 def _write_merged(target: Path, adapter: Path, settings: dict[str, Any], lora: LoraConfig) -> None:
-    from rlray.models.adapter import write_merged  # These bring in torch.
+    from rlray.learner.model_writer import write_merged  # These bring in torch.
     from rlray.models.hub import model_folder
     from rlray.models.spec import ModelSpec
 
     trusted = settings["trust_remote_code"]
-    base = ModelSpec(model_folder(settings["model"], trusted), trust_remote_code=trusted, lora=lora)
+    folder = model_folder(settings["model"], trusted)
+    base = ModelSpec(folder, trust_remote_code=trusted, chat_template=settings["chat"]["template"], lora=lora)
     write_merged(target, adapter, base)

@@ -6,7 +6,7 @@ from typing import Any
 from rlray.config.paths import map_paths
 from rlray.config.schema import Config
 from rlray.config.section import OnResume
-from rlray.config.training import LossConfig
+from rlray.config.training import LoraConfig, LossConfig
 from rlray.config.walk import OMIT, Setting, map_settings
 
 KEPT_SETTINGS = ".settings.json"
@@ -16,15 +16,31 @@ _COMPARED = frozenset(OnResume) - {OnResume.MAY_CHANGE}
 
 
 def with_recorded_defaults(before: dict[str, Any], config: Config) -> Config:
-    """Returns `config` with the default loss that a run was started with, whose saved settings are `before`.
+    """Returns `config` with the defaults that a run was started with, whose saved settings are `before`.
 
     A file that names no loss meant `grpo` to the release that had no `auto`. Its run goes on under that.
     """
+    config = with_recorded_lora(before, config)
     if config.loss.type != "auto" or before["loss"]["type"] != "grpo":
         return config
     default = LossConfig()
     own_keys = {key: value for key, value in config.loss if value != getattr(default, key)}
     return config.model_copy(update={"loss": LossConfig(type="grpo", **own_keys)})
+
+
+def with_recorded_lora(before: dict[str, Any], config: Config) -> Config:
+    """Returns `config` with `lora.experts: auto` turned off, if it goes on from an adapter without experts."""
+    if not config.lora.rank or config.lora.experts != "auto" or recorded_lora(before).experts:
+        return config
+    return config.model_copy(update={"lora": config.lora.model_copy(update={"experts": False})})
+
+
+def recorded_lora(before: dict[str, Any]) -> LoraConfig:
+    """Returns the `lora` section of saved settings. A run from before `lora.experts` adapted none."""
+    section = before["lora"]
+    if section["rank"]:
+        section = {"experts": False} | section
+    return LoraConfig(**section)
 
 
 def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:

@@ -220,7 +220,9 @@ class LoraConfig(Section):
     alpha: Count = 32
     """A layer computes with `W + alpha / rank * B @ A`."""
     targets: list[str] | None = Field(None, min_length=1)
-    """The linear layers to adapt, by the end of their names, such as `q_proj`. By default all but the head."""
+    """The layers to adapt, by the end of their names, such as `q_proj` or `experts`. By default all but the head."""
+    experts: bool | Literal["auto"] = "auto"
+    """Whether a mixture's fused experts can be adapted. `auto` is true, unless the run's adapter began without them."""
     quantize: Literal["nf4"] | None = None
     """`nf4` rounds the frozen linear layers to 4 bits, which saves the learner memory. Needs bitsandbytes."""
 

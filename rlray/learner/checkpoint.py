@@ -6,6 +6,9 @@
     learner.json          The counts of updates.
 
 Format 1 differs only in the moments, which it has as full tensors in `optimizer*.safetensors`.
+
+Earlier runs may name a multimodal wrapper's tensors as its text-only class does, so names are matched in that form.
+Their adapters may have factors for a vision tower, which no gradient ever reached, and which are left out.
 """
 
 import fnmatch
@@ -24,12 +27,14 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rlray.config import Config
+from rlray.errors import UserError
 from rlray.learner import sharding
 from rlray.learner.model_writer import Write, stage_adapter, stage_full_model, stage_merged
 from rlray.learner.ranks import Ranks
 from rlray.learner.tensor_files import TensorFiles
 from rlray.models import adapter
 from rlray.models.spec import ModelSpec
+from rlray.models.wrappers import text_name
 from rlray.store.checkpoints import Checkpoint, Checkpoints, Checksums, add_files
 from rlray.store.location import Location
 
@@ -131,8 +136,11 @@ def restore(checkpoint: Location, state: TrainingState) -> None:
     """
     if state.spec.lora.rank:
         with TensorFiles([checkpoint / "adapter" / adapter.WEIGHTS_FILE]) as files:
+            stored_names = {text_name(name): name for name in files.names()}
             for name, factor in state.parameters.items():
-                sharding.read_shard(factor, files.read, name)
+                if text_name(name) not in stored_names:
+                    raise UserError(f"The adapter in {checkpoint} lacks {name}. Resume with the run's lora settings.")
+                sharding.read_shard(factor, files.read, stored_names[text_name(name)])
     if state.config.train.optimizer != "sgd":
         _read_moments(checkpoint, state)
     _read_counts_and_random_state(checkpoint, state)
@@ -177,17 +185,19 @@ def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 def _read_moments(checkpoint: Location, state: TrainingState) -> None:
-    indices = {name: index for index, name in enumerate(state.parameters)}
+    indices = {text_name(name): index for index, name in enumerate(state.parameters)}
+    parameters = list(state.parameters.values())
     moments: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
     with TensorFiles(_moment_files(checkpoint)) as files:
         for key in files.names():
             name, _, moment = key.rpartition(":")
+            index = indices[text_name(name)]
             if moment == "step":
                 tensor = files.read(key)
             else:
-                tensor = torch.empty_like(state.parameters[name])
+                tensor = torch.empty_like(parameters[index])
                 sharding.read_shard(tensor, files.read, key)
-            moments[indices[name]][moment] = tensor
+            moments[index][moment] = tensor
     # The learning rate and the weight decay stay those of the config, which a branch may change.
     state.optimizer.load_state_dict(state.optimizer.state_dict() | {"state": dict(moments)})
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import random
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,8 +74,8 @@ class PolicyModel:
             self._root = _Root(self.module)
             sharding.shard(self._root, self.module, spec, lambda: _trainable(spec), saved_model)
         else:
-            folder = saved_model.fetch(owner=saved_model) if saved_model else spec.folder
-            self.module = _trainable(dataclasses.replace(spec, folder=folder)).to(spec.device)
+            trained = saved_model.fetch(owner=saved_model) if saved_model else None
+            self.module = _trainable(spec, trained=trained).to(spec.device)
             self._root = _Root(self.module)
             _use_sparse_lookup_gradient(self.module)
         with self._autocast(), torch.no_grad():
@@ -190,10 +191,10 @@ class PolicyModel:
             self._root.reset_iter_state()  # The trial may have broken off in the middle of a pass.
 
 
-def _trainable(spec: ModelSpec, empty: bool = False) -> PreTrainedModel:
+def _trainable(spec: ModelSpec, empty: bool = False, trained: Path | None = None) -> PreTrainedModel:
     """The model in host memory or, if `empty`, on the meta device. A frozen base needs no fp32 master weights."""
     dtype = spec.dtype if spec.lora.rank else torch.float32
-    module = spec.skeleton(dtype) if empty else dataclasses.replace(spec, device="cpu").load(dtype)
+    module = spec.skeleton(dtype) if empty else dataclasses.replace(spec, device="cpu").load(dtype, trained)
     return adapter.attach(module, spec) if spec.lora.rank else module
 
 

@@ -9,7 +9,7 @@ import json
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -25,12 +25,14 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 from rlray.errors import UserError
 from rlray.learner.ranks import Ranks
 from rlray.learner.tensor_files import TensorFiles
-from rlray.models.spec import ModelSpec
+from rlray.models.quantized import Dequantized, Quantization
+from rlray.models.wrappers import renamings_from_text_names
 from rlray.store.location import Location
 from rlray.store.run_folder import locate
 
@@ -69,11 +71,6 @@ def _fingerprint(folder: Path) -> int:
     return checksum
 
 
-def is_quantized(spec: ModelSpec) -> bool:
-    """Whether the model's files or the base under its adapter are quantized. `ModelFiles` can do neither."""
-    return bool(spec.lora.quantize or spec.architecture.to_dict().get("quantization_config"))
-
-
 @dataclass
 class _Conversion:
     """Makes one or more of the module's tensors from stored ones, such as a layer's experts from one tensor each."""
@@ -105,21 +102,26 @@ class ModelFiles:
     """A model folder's tensors, under the names and in the layouts that `skeleton` has. It is a context manager.
 
     `skeleton` is on the meta device and has no adapter. A tensor that the files lack, or hold in another shape, is a
-    UserError at once, so that all ranks fail alike.
+    UserError at once, so that all ranks fail alike. Files with a `quantization` are dequantized as they are read.
     """
 
-    def __init__(self, folder: Location, skeleton: PreTrainedModel) -> None:
+    def __init__(self, folder: Location, skeleton: PreTrainedModel, quantization: Quantization | None = None) -> None:
         self._folder = folder
         self._skeleton = skeleton
-        self._files = TensorFiles(folder / name for name in _weight_file_names(folder))
+        self._open_files = TensorFiles(folder / name for name in _weight_file_names(folder))
+        self.stored = Dequantized(self._open_files, quantization)
+        """The tensors by their names in the files."""
+        self.unused: list[str] = []
+        """The stored names of the tensors that the module has no use for, such as a vision tower's."""
         self._sources: dict[str, str | _Conversion] = {}
         """For each of the module's tensors, its stored name or the conversion that makes it."""
+        self._stored_names: defaultdict[int, list[str]] = defaultdict(list)
+        """By the id of a tensor that needs no conversion, its stored names. A tied one may have several."""
         self._expected: dict[str, Tensor] = skeleton.state_dict(keep_vars=True)
 
-        rules = get_model_conversion_mapping(skeleton)
+        rules = get_model_conversion_mapping(skeleton, renamings_from_text_names(skeleton))
         conversions = self._match_names(rules)
-        self.used_rules = [rule for rule in rules if rule.was_used()]
-        """The rules that applied to these files. Saving reverses them, to get the files' own names back."""
+        self._used_rules = [rule for rule in rules if rule.was_used()]
         for conversion in conversions:
             self._add_conversion(conversion)
         self._add_tied_names()
@@ -129,7 +131,7 @@ class ModelFiles:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._files.__exit__(*error)
+        self._open_files.__exit__(*error)
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources
@@ -138,11 +140,27 @@ class ModelFiles:
         """Returns those rows of one of the module's tensors, or else all of it, in the stored dtype."""
         source = self._sources[name]
         if isinstance(source, str):
-            return self._files.read(source, rows)
+            return self.stored.read(source, rows)
         if rows is None or source.stacks_rows:
-            return source.run(self._skeleton, self._files.read, rows)[name]
+            return source.run(self._skeleton, self.stored.read, rows)[name]
         # Any row can depend on any stored row, as after a transposition, so this one tensor is made in full.
-        return source.run(self._skeleton, self._files.read, None)[name][rows.start : rows.stop]
+        return source.run(self._skeleton, self.stored.read, None)[name][rows.start : rows.stop]
+
+    def as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The reverse of `read`: returns some of the module's tensors under the names and in the layouts of the files.
+
+        A conversion may fuse several tensors, so a layer's have to be given together.
+        """
+        stored = {}
+        to_convert = {}
+        for name, tensor in tensors.items():
+            if isinstance(self._sources.get(name), _Conversion):
+                to_convert[name] = tensor
+            for index, stored_name in enumerate(self._stored_names[id(self._expected[name])]):
+                stored[stored_name] = tensor.clone() if index else tensor  # A file's tensors cannot share memory.
+        self._skeleton._weight_conversions = self._used_rules  # Where `from_pretrained` leaves them for saving.
+        converted: dict[str, Tensor] = revert_weight_conversion(self._skeleton, to_convert)
+        return stored | converted
 
     def _match_names(self, rules: list[WeightRenaming | WeightConverter]) -> list[_Conversion]:
         """Records the stored tensors that need at most a new name, and returns the conversions of the others."""
@@ -152,16 +170,18 @@ class ModelFiles:
         prefix = self._skeleton.base_model_prefix
         conversions: dict[str, _Conversion] = {}
         # In this order expert 2 comes before expert 10.
-        for stored in sorted(self._files.names(), key=dot_natural_key):
+        for stored in sorted(self.stored.names(), key=dot_natural_key):
             name, pattern = rename_source_key(stored, renamings, converters, prefix, self._expected)
             if name not in self._expected and stored in self._expected:
                 name = stored
                 pattern = None
             if name not in self._expected:
-                continue  # The module has no use for it, as with a vision tower.
+                self.unused.append(stored)
+                continue
             if pattern is None:
-                self._check_shape(name, self._files.shape(stored))
+                self._check_shape(name, self.stored.shape(stored))
                 self._sources.setdefault(name, stored)
+                self._stored_names[id(self._expected[name])].append(stored)
             else:
                 conversion = conversions.setdefault(name, _Conversion(name, converter_of[pattern]))
                 conversion.sources.setdefault(pattern, []).append(stored)
@@ -171,7 +191,7 @@ class ModelFiles:
         """Runs a conversion without data, to learn the names and the shapes of its results."""
 
         def placeholder(stored: str) -> Tensor:
-            return torch.empty(self._files.shape(stored), device="meta")
+            return torch.empty(self.stored.shape(stored), device="meta")
 
         try:
             results = conversion.run(self._skeleton, placeholder, None)
@@ -217,5 +237,7 @@ def _weight_file_names(folder: Location) -> list[str]:
     # Transformers too prefers the single file, if a folder has both.
     if SINGLE_FILE in folder.names():
         return [SINGLE_FILE]
-    index = json.loads((folder / INDEX_FILE).read() or b"")
-    return sorted(set(index["weight_map"].values()))
+    index = (folder / INDEX_FILE).read()
+    if index is None:
+        raise UserError(f"model: {folder} has no {SINGLE_FILE}")
+    return sorted(set(json.loads(index)["weight_map"].values()))

@@ -4,44 +4,66 @@ A `stage` function copies the weights to host memory, and returns the function t
 in a background thread while training goes on. Every rank calls both together, each with a local folder of its own. The
 union of the ranks' folders is the result, so the ranks need no shared disk. Each layer goes only to the one rank that
 writes it.
+
+A model is written unquantized, and otherwise as it came: with its architecture, its tensors' names, the tensors that
+rlray never loads, such as a vision tower's, and its processor's files.
 """
 
 import copy
 import json
+import math
 import re
+import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from rlray.learner.model_files import INDEX_FILE, SINGLE_FILE, ModelFiles, is_quantized
+from rlray.errors import UserError
+from rlray.learner.model_files import INDEX_FILE, SINGLE_FILE, ModelFiles
 from rlray.learner.ranks import Ranks
 from rlray.learner.sharding import gather_to
 from rlray.models import adapter, lora
 from rlray.models.spec import ModelSpec, named_weights
+from rlray.models.wrappers import text_name
 from rlray.store.run_folder import locate
 
 # Writes staged files into a local folder.
 Write = Callable[[Path], None]
 
+# The original's files for its processor, and for its tokenizer beyond those that Transformers saves today.
+_COPIED_FILES = [
+    "*processor_config.json",
+    "added_tokens.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "vocab.*",
+    "*.model",
+    "*.tiktoken",
+]
+# Other tools would take the model's own chat template from these, in place of the one that it was trained with.
+_FILES_WITH_A_TEMPLATE = ["chat_template.json", "tekken.json"]
+
 
 def stage_full_model(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> Write:
     """Stages a model that was trained in full."""
     weights = named_weights(module)
-    own = _gather_to_writers(weights, _assign_writers(weights, ranks.size), ranks)
+    own = _gather_to_writers(weights, _assign_writers(_sizes(weights), ranks.size), ranks)
+    # The tensors are fp32. The policy that was sampled is what they round to in the spec's dtype.
+    skeleton = spec.skeleton(spec.dtype)
 
     def write(folder: Path) -> None:
-        _write_weights(folder, module, own, ranks.background)
+        with _original_files(spec, skeleton) as original:
+            _write_weights(folder, own, original, ranks.background)
         if ranks.rank == 0:
-            # The tensors are fp32. The policy that was sampled is what they round to in the spec's dtype.
-            _write_config(folder, module, spec.dtype)
-            _write_text_settings(folder, module, spec)
+            _write_config(folder, skeleton, spec.dtype)
+            _write_text_settings(folder, skeleton, spec)
+            _copy_other_files(folder, spec)
 
     return write
 
@@ -63,50 +85,95 @@ def stage_adapter(module: PreTrainedModel, spec: ModelSpec, base_name: str, rank
 def stage_merged(module: PreTrainedModel, spec: ModelSpec, base_name: str, ranks: Ranks) -> Write:
     """Stages the base with the adapter merged in, in fp32, and the adapter itself for `adapter/`."""
     write_adapter = stage_adapter(module, spec, base_name, ranks)
-    by_rank_0 = ranks.size == 1 or is_quantized(spec)
-    write_layers = None if by_rank_0 else _stage_merged_layers(module, spec, ranks)
-
-    def write(folder: Path) -> None:
-        write_adapter(folder / "adapter")
-        if write_layers:
-            write_layers(folder)
-        elif ranks.rank == 0:
-            adapter.write_merged(folder, folder / "adapter", spec)
-
-    return write
-
-
-def _stage_merged_layers(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> Write:
-    """The base in memory is rounded to the compute dtype, so each rank reads the layers that it writes from files."""
     skeleton = spec.skeleton(torch.float32)
-    writers = _assign_writers(named_weights(skeleton), ranks.size)
+    writers = _assign_writers(_sizes(named_weights(skeleton)), ranks.size)
     factor_writers: dict[str, int] = {}
-    for layer in lora.target_layers(skeleton, spec.lora):
-        factor_writers |= dict.fromkeys(lora.factor_names(layer), writers[f"{layer}.weight"])
+    for name in lora.target_weights(skeleton, spec.lora):
+        factor_writers |= dict.fromkeys(lora.factors_of(name), writers[name])
     factors = _gather_to_writers(adapter.factors(module), factor_writers, ranks)
-    scale, transposed = lora.merge_settings(skeleton, spec.lora)
-    own_weights = {name: like for name, like in named_weights(skeleton).items() if writers[name] == ranks.rank}
+    own_names = [name for name, writer in writers.items() if writer == ranks.rank]
 
     def write(folder: Path) -> None:
-        with ModelFiles(locate(spec.folder), skeleton) as files:
-            base = ((name, files.read(name).to(like.dtype)) for name, like in own_weights.items() if name in files)
-            merged = dict(lora.merge(base, factors, scale, transposed, torch.device("cpu")))
-            skeleton._weight_conversions = files.used_rules
-        _write_weights(folder, skeleton, merged, ranks.background)
+        folder.mkdir(exist_ok=True)
+        write_adapter(folder / "adapter")
+        _write_merged_share(folder, skeleton, own_names, factors, spec, ranks.background)
         if ranks.rank == 0:
-            _write_config(folder, skeleton, torch.float32)
-            _write_text_settings(folder, module, spec)
+            _write_text_settings(folder, skeleton, spec)
+            _copy_other_files(folder, spec)
 
     return write
 
 
-def _assign_writers(tensors: Mapping[str, Tensor], rank_count: int) -> dict[str, int]:
+def write_merged(target: Path, adapter_folder: Path, spec: ModelSpec) -> None:
+    """Merges a saved adapter into its base, in one process, and writes that as a Hugging Face folder in fp32.
+
+    The tokenizer and the stop ids are those that were saved with the adapter.
+    """
+    skeleton = spec.skeleton(torch.float32)
+    names = list(named_weights(skeleton))
+    factors = _saved_factors(adapter_folder, names)
+    _write_merged_share(target, skeleton, names, factors, spec, Ranks())
+    shutil.copytree(adapter_folder, target, ignore=shutil.ignore_patterns("adapter_*"), dirs_exist_ok=True)
+    _copy_other_files(target, spec)
+
+
+def _saved_factors(adapter_folder: Path, weight_names: list[str]) -> dict[str, Tensor]:
+    """Returns a saved adapter's factors for those weights, under today's names."""
+    possible = {text_name(factor): factor for name in weight_names for factor in lora.factors_of(name)}
+    factors = {}
+    for name, tensor in adapter.read(adapter_folder).items():
+        if text_name(name) in possible:
+            factors[possible[text_name(name)]] = tensor
+        elif "lora_B" in name and tensor.any():  # Earlier runs also adapted a vision tower, whose B stayed zero.
+            raise UserError(f"model: it has no layer for the adapter's {name}, so it is not the run's model")
+    return factors
+
+
+def _write_merged_share(
+    folder: Path, skeleton: PreTrainedModel, names: list[str], factors: dict[str, Tensor], spec: ModelSpec, ranks: Ranks
+) -> None:
+    """Writes the tensors `names` merged, and on rank 0 the config."""
+    scale, transposed = lora.merge_settings(skeleton, spec.lora)
+    with _original_files(spec, skeleton) as original:
+        base = _read_base(original, skeleton, names, spec)
+        merged = dict(lora.merge(base, factors, scale, transposed, torch.device("cpu")))
+        _write_weights(folder, merged, original, ranks)
+    if ranks.rank == 0:
+        _write_config(folder, skeleton, torch.float32)
+
+
+def _read_base(
+    original: ModelFiles, skeleton: PreTrainedModel, names: list[str], spec: ModelSpec
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields tensors of the frozen base. The learner's own are rounded to the compute dtype, so these are read anew."""
+    expected = named_weights(skeleton)
+    linear_layers = {f"{name}.weight": layer for name, layer in lora.linear_layers(skeleton).items()}
+    for name in names:
+        if name not in original:  # A buffer that the files need not have.
+            continue
+        tensor = original.read(name).to(expected[name].dtype)
+        if spec.lora.quantize and name in linear_layers:
+            from rlray.models.nf4 import rounded_weight  # bitsandbytes is optional.
+
+            tensor = rounded_weight(linear_layers[name], tensor)
+        yield name, tensor
+
+
+def _original_files(spec: ModelSpec, skeleton: PreTrainedModel) -> ModelFiles:
+    return ModelFiles(locate(spec.folder), skeleton, spec.quantization)
+
+
+def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: tensor.numel() for name, tensor in tensors.items()}
+
+
+def _assign_writers(sizes: Mapping[str, int], rank_count: int) -> dict[str, int]:
     """Returns the rank that writes each tensor. A layer's tensors stay together, since saving may fuse some."""
     # "model.layers.3.mlp.up_proj.weight" is in the part "model.layers.3". A tensor outside the layers is a part.
-    part_of = {name: re.sub(r"(\.\d+)\..*", r"\1", name) for name in tensors}
+    part_of = {name: re.sub(r"(\.\d+)\..*", r"\1", name) for name in sizes}
     part_sizes: Counter[str] = Counter()
-    for name, tensor in tensors.items():
-        part_sizes[part_of[name]] += tensor.numel()
+    for name, size in sizes.items():
+        part_sizes[part_of[name]] += size
     # From the largest down, each part goes to the rank that has the least so far.
     rank_sizes = [0] * rank_count
     writer_of_part = {}
@@ -128,11 +195,15 @@ def _gather_to_writers(tensors: Mapping[str, Tensor], writers: Mapping[str, int]
     return own
 
 
-def _write_weights(folder: Path, module: PreTrainedModel, own: dict[str, Tensor], ranks: Ranks) -> None:
-    """Writes this rank's tensors as one file, if it has any, and on rank 0 the index of all ranks' files."""
+def _write_weights(folder: Path, own: dict[str, Tensor], original: ModelFiles, ranks: Ranks) -> None:
+    """Writes this rank's tensors and its share of the original's unused ones as one file, and on rank 0 the index."""
     folder.mkdir(exist_ok=True)
-    # In memory Transformers may fuse or rename tensors. Other tools expect those of the model's own files.
-    stored = revert_weight_conversion(module, own)
+    stored = original.as_stored(own)
+    unused_sizes = {name: math.prod(original.stored.shape(name)) for name in original.unused}
+    for name, writer in _assign_writers(unused_sizes, ranks.size).items():
+        if writer == ranks.rank:
+            stored[name] = original.stored.read(name)
+
     sizes_by_rank = ranks.all_gather({name: tensor.nbytes for name, tensor in stored.items()})
     writing_ranks = [rank for rank, sizes in enumerate(sizes_by_rank) if sizes]
     count = len(writing_ranks)
@@ -157,6 +228,7 @@ def _write_config(folder: Path, module: PreTrainedModel, dtype: torch.dtype) -> 
     """Writes config.json, and the model's own code if it has any."""
     config = copy.deepcopy(module.config)
     config.dtype = dtype
+    config.get_text_config().dtype = dtype
     config.architectures = [type(module).__name__]
     if module.is_remote_code():
         custom_object_save(module, folder, config=config)
@@ -170,3 +242,16 @@ def _write_text_settings(folder: Path, module: PreTrainedModel, spec: ModelSpec)
     # `save_pretrained` would refuse some generation settings that Transformers loads.
     module.generation_config.to_json_file(folder / "generation_config.json")
     spec.tokenizer.save_pretrained(folder)
+
+
+def _copy_other_files(folder: Path, spec: ModelSpec) -> None:
+    """Adds the original's files for its processor and its tokenizer that the folder lacks."""
+    patterns = list(_COPIED_FILES)
+    if spec.chat_template == "model":
+        patterns += _FILES_WITH_A_TEMPLATE
+    if spec.trust_remote_code:
+        patterns.append("*.py")
+    for pattern in patterns:
+        for file in spec.folder.glob(pattern):
+            if file.is_file() and not (folder / file.name).exists():
+                shutil.copyfile(file, folder / file.name)

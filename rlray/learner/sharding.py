@@ -3,7 +3,6 @@
 FSDP2 cuts every parameter along its first dimension, so a rank's shard is a range of rows.
 """
 
-import contextlib
 import math
 from collections.abc import Callable
 
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from rlray.learner.model_files import ModelFiles, is_quantized
+from rlray.learner.model_files import ModelFiles
 from rlray.models import adapter
 from rlray.models.spec import ModelSpec, layers
 from rlray.store.location import Location
@@ -31,7 +30,7 @@ def shard(
 ) -> None:
     """Shards `module`, a skeleton under `root`, and loads its weights. A layer is gathered only while it computes.
 
-    Each rank reads its own rows, from `saved_model` or else from the spec's folder. Only for a quantized model does
+    Each rank reads its own rows, from `saved_model` or else from the spec's folder. Only for a 4-bit base does
     rank 0 call `load`, which holds all of it in host memory.
     """
     mesh = init_device_mesh(spec.device, (dist.get_world_size(),))
@@ -44,20 +43,18 @@ def shard(
         part.set_force_sum_reduction_for_comms(True)
     module.to_empty(device=spec.device)
 
-    if saved_model is None and is_quantized(spec):
+    if spec.lora.quantize:
         _scatter_from_rank_0(module, load)
     else:
-        _read_shards(module, spec, saved_model or locate(spec.folder))
-    with contextlib.suppress(OSError):  # Without that file, the settings from config.json stay.
-        module.generation_config = GenerationConfig.from_pretrained(spec.folder)
+        _read_shards(module, spec, saved_model)
 
 
 @torch.no_grad()
-def _read_shards(module: PreTrainedModel, spec: ModelSpec, folder: Location) -> None:
+def _read_shards(module: PreTrainedModel, spec: ModelSpec, saved_model: Location | None) -> None:
     # A second skeleton, without shards or an adapter, has the names and the shapes that the files are matched with.
     skeleton = spec.skeleton(spec.dtype if spec.lora.rank else torch.float32)
     factor_ids = {id(factor) for factor in adapter.factors(module).values()} if spec.lora.rank else set()
-    with ModelFiles(folder, skeleton) as files:
+    with ModelFiles(saved_model or locate(spec.folder), skeleton, spec.quantization) as files:
         for name, parameter in module.named_parameters():
             if id(parameter) not in factor_ids:
                 read_shard(parameter, files.read, _without_adapter(name))
@@ -65,7 +62,6 @@ def _read_shards(module: PreTrainedModel, spec: ModelSpec, folder: Location) -> 
         for name, buffer in module.named_buffers():
             base_name = _without_adapter(name)
             buffer.copy_(files.read(base_name) if base_name in files else skeleton.get_buffer(base_name))
-        module._weight_conversions = files.used_rules  # Where `from_pretrained` leaves them for saving.
 
     if spec.lora.rank:
         # Every rank makes the entire new adapter, from the same random numbers as a single rank would.
@@ -77,7 +73,7 @@ def _read_shards(module: PreTrainedModel, spec: ModelSpec, folder: Location) -> 
 
 def _without_adapter(name: str) -> str:
     """PEFT moves an adapted layer's own tensors into a submodule."""
-    return name.replace(".base_layer.", ".")
+    return name.replace(".base_layer", "")
 
 
 def _initialize_without_weights(skeleton: PreTrainedModel) -> None:

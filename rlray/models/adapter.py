@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import shutil
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +16,9 @@ from transformers.pytorch_utils import Conv1D
 from rlray.errors import UserError
 from rlray.extras import require
 from rlray.models import lora
-from rlray.models.spec import ModelSpec, named_weights
+from rlray.models.experts import adapted_forward
+from rlray.models.spec import ModelSpec
+from rlray.models.wrappers import also_loads_as_text, text_name
 
 # PEFT is an extra, so it is imported on use.
 if TYPE_CHECKING:
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
 
 _ADAPTER_NAME = "default"
 WEIGHTS_FILE = "adapter_model.safetensors"
-_CONFIG_FILE = "adapter_config.json"
 
 
 def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
@@ -32,14 +33,18 @@ def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
     require("lora")
     import peft
 
-    # Both are listed before PEFT wraps the targets and adds linear layers of its own.
+    # These are listed before PEFT wraps the targets and adds linear layers of its own.
     linear_names = list(lora.linear_layers(model))
     targets = lora.target_layers(model, spec.lora)
+    expert_names = [name for name in targets if name not in linear_names]
+    linear_targets = [name for name in targets if name in linear_names]
+    expert_weights = [f"{name}.{matrix}" for name in expert_names for matrix in lora.expert_matrices(targets[name])]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=spec.lora.rank,
         lora_alpha=spec.lora.alpha,
-        target_modules=list(targets),
+        target_modules=linear_targets,
+        target_parameters=expert_weights or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
     )
     try:
@@ -47,6 +52,9 @@ def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
             peft.inject_adapter_in_model(config, model, _ADAPTER_NAME)
     except ValueError as error:
         raise UserError(f"lora: PEFT cannot adapt this model: {error}") from None
+    for name in expert_names:
+        wrapper = model.get_submodule(name)
+        wrapper.forward = functools.partial(adapted_forward, wrapper, _ADAPTER_NAME)
     for factor in factors(model).values():
         factor.data = factor.data.float()
 
@@ -95,27 +103,30 @@ def write(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor], b
     """Saves the adapter's `tensors` as a PEFT folder. `base` is the base model's name in the run's config."""
     save_file(dict(tensors), folder / WEIGHTS_FILE, {"format": "pt"})
     config = dataclasses.replace(model.peft_config[_ADAPTER_NAME], base_model_name_or_path=base, inference_mode=True)
+    config.target_modules, config.target_parameters = _saved_targets(model)
     config.save_pretrained(str(folder))
+
+
+def _saved_targets(model: PreTrainedModel) -> tuple[list[str], list[str] | None]:
+    """Returns the full names of the adapted linear layers, and of the adapted matrices of experts.
+
+    PEFT keeps endings such as "q_proj", which in the original model may also name a vision tower's layers.
+    """
+    from peft.tuners.lora import ParamWrapper
+
+    modules = []
+    parameters = []
+    for name, layer in _adapted_layers(model).items():
+        if isinstance(layer, ParamWrapper):
+            parameters.append(f"{name.removesuffix('.base_layer')}.{layer.parameter_name}")
+        else:
+            modules.append(name)
+    if also_loads_as_text(model):  # PEFT passes over the names of the class that it is not given.
+        modules += [text_name(name) for name in modules]
+        parameters += [text_name(name) for name in parameters]
+    return modules, parameters or None
 
 
 def read(folder: Path) -> dict[str, Tensor]:
     """Returns the adapter's tensors from a PEFT folder."""
     return load_file(folder / WEIGHTS_FILE)
-
-
-@torch.no_grad()
-def write_merged(target: Path, adapter: Path, spec: ModelSpec) -> None:
-    """Merges the adapter in the folder `adapter` into its base, and saves that as a Hugging Face folder in fp32.
-
-    The tokenizer and the stop ids are those that were saved with the adapter.
-    """
-    model = spec.base(torch.float32)
-    weights = named_weights(model)
-    scale, transposed = lora.merge_settings(model, spec.lora)
-    for name, merged in lora.merge(weights.items(), read(adapter), scale, transposed, model.device):
-        if merged is not weights[name]:
-            weights[name].copy_(merged)
-    # Transformers loads some generation settings that it refuses to save. The adapter's copy replaces these defaults.
-    model.generation_config = type(model.generation_config)()
-    model.save_pretrained(target)
-    shutil.copytree(adapter, target, ignore=shutil.ignore_patterns(WEIGHTS_FILE, _CONFIG_FILE), dirs_exist_ok=True)

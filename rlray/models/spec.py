@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlray.config import Config, LoraConfig
 from rlray.errors import UserError
 from rlray.models.device import compute_dtype, own_device
 from rlray.models.hub import model_folder
 from rlray.models.lora import adapter_shapes
+from rlray.models.quantized import Quantization, check_quantization, check_unquantized, dequantized_weights
 from rlray.models.template import end_of_turn, load_tokenizer, set_template
-from rlray.models.wrappers import auto_class, remove_towers
+from rlray.models.weight_files import has_head_of_its_own
+from rlray.models.wrappers import auto_class, remove_towers, renamings_from_text_names
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +58,26 @@ class ModelSpec:
 
     @cached_property
     def architecture(self) -> Any:
-        """The Hugging Face config."""
+        """The Hugging Face config of the model as it is run: unquantized, and tied only if its files are."""
+        config = copy.deepcopy(self._stored_architecture)
+        if self.quantization:
+            check_quantization(self.quantization, config.model_type)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        with self._reading("the weights"):
+            if vars(config).get("tie_word_embeddings") and has_head_of_its_own(self.folder):
+                config.tie_word_embeddings = False
+                config.get_text_config().tie_word_embeddings = False
+        return config
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        """The `quantization_config` of the model's files, which `load` undoes."""
+        config = self._stored_architecture
+        return vars(config).get("quantization_config") or vars(config.get_text_config()).get("quantization_config")
+
+    @cached_property
+    def _stored_architecture(self) -> Any:
         with self._reading("config.json"):
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
 
@@ -109,16 +130,25 @@ class ModelSpec:
     def head_dtype(self) -> torch.dtype:
         return torch.float32 if self.fp32_head else self.dtype
 
-    def load(self, dtype: torch.dtype) -> PreTrainedModel:
-        """Loads the model onto its device, with dropout off."""
-        with self._reading("the weights"):
-            model, report = auto_class(self.architecture).from_pretrained(
-                self.folder, dtype=dtype, trust_remote_code=self.trust_remote_code, output_loading_info=True
-            )
+    def load(self, dtype: torch.dtype, trained: Path | None = None) -> PreTrainedModel:
+        """Loads the model onto its device, with dropout off. `trained` is a checkpoint's folder with other weights."""
+        skeleton = self.skeleton(dtype)
+        options = {"config": skeleton.config, "dtype": dtype, "output_loading_info": True}
+        if trained:
+            options["key_mapping"] = renamings_from_text_names(skeleton)
+        folder = trained or self.folder
+        with self._reading("the weights", folder):
+            if self.quantization:
+                weights = dequantized_weights(folder, self.quantization, dtype)
+                model, report = type(skeleton).from_pretrained(None, state_dict=weights, **options)
+            else:
+                check_unquantized(folder)
+                model, report = type(skeleton).from_pretrained(folder, **options)
+        model.generation_config = skeleton.generation_config
         _prepare(model)
         missing = sorted(model.state_dict().keys() & report["missing_keys"])
         if missing:  # Transformers would fill these with random numbers.
-            raise UserError(f"model: {self.folder} lacks {len(missing)} tensors, such as {missing[0]}")
+            raise UserError(f"model: {folder} lacks {len(missing)} tensors, such as {missing[0]}")
         return model.to(self.device)
 
     def base(self, dtype: torch.dtype) -> PreTrainedModel:
@@ -136,7 +166,10 @@ class ModelSpec:
             model = auto_class(self.architecture).from_config(
                 copy.deepcopy(self.architecture), dtype=dtype, trust_remote_code=self.trust_remote_code
             )
-            return _prepare(model)
+        with self._reading("generation_config.json"), contextlib.suppress(OSError):
+            # Without that file, the settings from config.json stay.
+            model.generation_config = GenerationConfig.from_pretrained(self.folder)
+        return _prepare(model)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the name and shape of every tensor in a weight update. With LoRA those are the adapter's."""
@@ -146,7 +179,7 @@ class ModelSpec:
         return {name: tuple(tensor.shape) for name, tensor in named_weights(model).items()}
 
     @contextlib.contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
+    def _reading(self, what: str, folder: Path | None = None) -> Iterator[None]:
         """Turns an error in reading the model's files into a UserError that names `what` was being read."""
         try:
             yield
@@ -158,7 +191,7 @@ class ModelSpec:
                     f"model: {self.folder} needs its own Python code. To let that run, set trust_remote_code=true."
                 ) from None
             cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"model: cannot load {what} in {self.folder}: {cause}") from None
+            raise UserError(f"model: cannot load {what} in {folder or self.folder}: {cause}") from None
 
 
 def _rope_switch(architecture: Any) -> int | None:

@@ -4,10 +4,12 @@ A wrapper keeps its own class, so its tensors have the names that PEFT and other
 images and audio are removed from memory, and an export takes them from the model's files.
 """
 
+import re
 from typing import Any
 
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -49,6 +51,23 @@ def _embeds_tokens(module: nn.Module) -> bool:
     return not is_tower and any(isinstance(child, nn.Embedding) for child in module.children())
 
 
+def also_loads_as_text(model: PreTrainedModel) -> bool:
+    """Whether `AutoModelForCausalLM` loads this wrapper's files as a text-only class, as it does for Qwen3.5."""
+    causal_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    return is_wrapper(model.config) and causal_class is not None and not isinstance(model, causal_class)
+
+
 def text_name(name: str) -> str:
-    """Returns the name that a wrapper's tensor has in the text-only class, as which earlier runs loaded Qwen3.5."""
+    """Returns the name that a wrapper's tensor has in the text-only class. Earlier runs' checkpoints use these."""
     return name.replace("language_model.", "", 1)
+
+
+def renamings_from_text_names(model: PreTrainedModel) -> dict[str, str]:
+    """Returns the `key_mapping` with which a wrapper also loads a checkpoint of the text-only class."""
+    renamings = {}
+    for name in model.state_dict():
+        old_name = text_name(name)
+        if old_name != name:
+            old_start = ".".join(old_name.split(".")[:2])  # Such as "model.layers".
+            renamings[f"^{re.escape(old_start)}"] = name.removesuffix(old_name.removeprefix(old_start))
+    return renamings

@@ -12,8 +12,15 @@ from typing import Any
 
 import yaml
 
-from rlray.config import Config, LoraConfig
-from rlray.config.resume import KEPT_SETTINGS, changed_meaning, same_location, with_recorded_defaults
+from rlray.config import Config
+from rlray.config.resume import (
+    KEPT_SETTINGS,
+    changed_meaning,
+    recorded_lora,
+    same_location,
+    with_recorded_defaults,
+    with_recorded_lora,
+)
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import RunError, UserError
 from rlray.store.checkpoints import Checkpoints, by_step, step_name
@@ -60,6 +67,10 @@ class RunFolder:
         with self._as_the_users_error():
             if self.is_run and (self.checkpoints.steps() or self._has_trained()):
                 return with_recorded_defaults(self.saved_config(), config)
+            if config.init_from:
+                source = RunFolder(config.branch[0])
+                if source.is_run:
+                    return with_recorded_lora(source.saved_config(), config)
         return config
 
     def check(self, config: Config) -> int:
@@ -265,7 +276,7 @@ def _check_branch(config: Config) -> None:
     model = settings["model"]
     if not same_location(model, settings["output"], config.model, str(source)):
         raise UserError(f"init_from: {source} was trained from {model}, so model must be the same")
-    lora = LoraConfig(**settings["lora"])
+    lora = recorded_lora(settings)
     if lora != config.lora:
         raise UserError(
             f"init_from: {source} was trained with {lora.model_dump() if lora.rank else 'no LoRA'}, so lora must be "

@@ -1,17 +1,17 @@
 """Reading parts of a model's tensors from its files, against `from_pretrained` as the reference."""
 
-import shutil
-
 import pytest
 import torch
 import transformers as hf
-from safetensors.torch import load_file, save_file
 
 from rlray import UserError
 from rlray.learner.model_files import ModelFiles
 from rlray.models.spec import ModelSpec
 from rlray.store.run_folder import locate
-from tests.tiny import SIZES, load_plain
+from tests.families import load_reference
+from tests.quantized import edit_tensors
+from tests.runs import read_weights
+from tests.tiny import SIZES
 
 # More than ten experts, since their names must be sorted as numbers.
 EXPERTS = hf.Qwen3MoeConfig(**SIZES, num_experts=11, num_experts_per_tok=1, moe_intermediate_size=8)
@@ -21,9 +21,7 @@ def save(folder, config, edit=None, model_class=hf.AutoModelForCausalLM):
     """Saves a random model. `edit` gets its stored tensors by name, and returns those to store instead."""
     model_class.from_config(config).save_pretrained(folder)
     if edit:
-        tensors = edit(load_file(folder / "model.safetensors"))
-        save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "edited", {"format": "pt"})
-        shutil.move(folder / "edited", folder / "model.safetensors")
+        edit_tensors(folder, edit)
 
 
 def renamed(old, new):
@@ -39,11 +37,18 @@ def open_files(folder):
 
 
 def assert_reads_as_transformers_loads(folder):
+    """It also reverses the reading, which has to give the files' own tensors."""
+    plain = load_reference(folder).state_dict()
+    names = ModelSpec(folder).shapes()
     with open_files(folder) as files:
-        for name, expected in load_plain(folder).state_dict().items():
+        for name in names:
+            expected = plain[name]
             assert torch.equal(files.read(name), expected), name
             rows = range(1, len(expected) - 1)
             assert torch.equal(files.read(name, rows), expected[1:-1]), name
+        unused = {name: files.stored.read(name) for name in files.unused}
+        stored_again = files.as_stored({name: plain[name] for name in names}) | unused
+    torch.testing.assert_close(stored_again, read_weights(folder), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
