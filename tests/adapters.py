@@ -26,7 +26,11 @@ def adapted(folder, lora, seed):
     """A PeftModel whose adapter moves every log-prob."""
     torch.manual_seed(seed)
     targets = lora.targets or "all-linear"
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+    matrices = None
+    if "experts" in targets:
+        targets = [target for target in targets if target != "experts"]
+        matrices = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, target_parameters=matrices)
     model = peft.get_peft_model(plain_base(folder, lora), config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:

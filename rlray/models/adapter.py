@@ -18,7 +18,6 @@ from rlray.extras import require
 from rlray.models import lora
 from rlray.models.experts import adapted_forward
 from rlray.models.spec import ModelSpec
-from rlray.models.wrappers import also_loads_as_text, text_name
 
 # PEFT is an extra, so it is imported on use.
 if TYPE_CHECKING:
@@ -52,6 +51,8 @@ def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
             peft.inject_adapter_in_model(config, model, _ADAPTER_NAME)
     except ValueError as error:
         raise UserError(f"lora: PEFT cannot adapt this model: {error}") from None
+    # PEFT shortens these to endings such as "q_proj", which in the original may also name a vision tower's layers.
+    model.peft_config[_ADAPTER_NAME].target_modules = linear_targets
     for name in expert_names:
         wrapper = model.get_submodule(name)
         wrapper.forward = functools.partial(adapted_forward, wrapper, _ADAPTER_NAME)
@@ -103,28 +104,7 @@ def write(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor], b
     """Saves the adapter's `tensors` as a PEFT folder. `base` is the base model's name in the run's config."""
     save_file(dict(tensors), folder / WEIGHTS_FILE, {"format": "pt"})
     config = dataclasses.replace(model.peft_config[_ADAPTER_NAME], base_model_name_or_path=base, inference_mode=True)
-    config.target_modules, config.target_parameters = _saved_targets(model)
     config.save_pretrained(str(folder))
-
-
-def _saved_targets(model: PreTrainedModel) -> tuple[list[str], list[str] | None]:
-    """Returns the full names of the adapted linear layers, and of the adapted matrices of experts.
-
-    PEFT keeps endings such as "q_proj", which in the original model may also name a vision tower's layers.
-    """
-    from peft.tuners.lora import ParamWrapper
-
-    modules = []
-    parameters = []
-    for name, layer in _adapted_layers(model).items():
-        if isinstance(layer, ParamWrapper):
-            parameters.append(f"{name.removesuffix('.base_layer')}.{layer.parameter_name}")
-        else:
-            modules.append(name)
-    if also_loads_as_text(model):  # PEFT passes over the names of the class that it is not given.
-        modules += [text_name(name) for name in modules]
-        parameters += [text_name(name) for name in parameters]
-    return modules, parameters or None
 
 
 def read(folder: Path) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -49,12 +48,6 @@ def _embeds_tokens(module: nn.Module) -> bool:
     """Whether a module looks up some of the vocabulary, as in Gemma 3n. A pass over text calls it too."""
     is_tower = isinstance(module, PreTrainedModel)
     return not is_tower and any(isinstance(child, nn.Embedding) for child in module.children())
-
-
-def also_loads_as_text(model: PreTrainedModel) -> bool:
-    """Whether `AutoModelForCausalLM` loads this wrapper's files as a text-only class, as it does for Qwen3.5."""
-    causal_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
-    return is_wrapper(model.config) and causal_class is not None and not isinstance(model, causal_class)
 
 
 def text_name(name: str) -> str:

@@ -39,7 +39,7 @@ async def load_adapter(verified, model, version):
 async def test_each_adapter_replaces_the_previous_one(tmp_path, kind):
     # A mixture of experts, so that this start of vLLM also tests that an update packs the experts again.
     folder = t.make_model(tmp_path, FAMILIES["qwen3_moe"])
-    lora = LORA.model_copy(update={"targets": ["q_proj", "v_proj", "o_proj"]})
+    lora = LORA.model_copy(update={"targets": ["q_proj", "v_proj", "o_proj", "experts"]})
     models = {version: adapted(folder, lora, seed=version) for version in (1, 2)}
     async with serving(folder, lora, kind) as verified:
         for version, model in models.items():
