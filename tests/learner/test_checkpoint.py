@@ -21,25 +21,20 @@ from safetensors.torch import load_file, save_file
 from rlray import RunError
 from rlray.config import LoraConfig
 from rlray.learner.learner import Learner
+from rlray.learner.model_writer import write_merged
 from rlray.learner.ranks import Ranks
-from rlray.models import adapter
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
+from tests.families import make_family
 from tests.learner.checkpoint_ranks import CONFIG, Job, run_job, train
 from tests.models.averager import Averager, AveragerConfig
+from tests.quantized import edit_tensors, to_fp8, to_mxfp4
 from tests.release import stored
 
 TRAINED = ["tied", "untied bf16 files", "experts", "lora"]
-ONLY_LOADED = ["gpt2 without prefix", "own code", "hybrid bf16 lora"]
+ONLY_LOADED = ["gpt2 without prefix", "own code", "hybrid bf16 lora", "mxfp4 lora", "fp8 wrapper"]
 FORMAT_1 = ["full", "lora", "two_ranks"]
-
-
-def edit_tensors(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    save_file(dict(edit(name, tensor.clone()) for name, tensor in tensors.items()), folder / "edited", {"format": "pt"})
-    shutil.move(folder / "edited", folder / "model.safetensors")
-    return folder
 
 
 def model_with_own_code(folder):
@@ -56,6 +51,14 @@ def make_specs(folder, tiny):
     def make(name, config):
         return t.make_model(folder / name, config)
 
+    def in_bf16(tensors):
+        return {name: tensor.bfloat16() for name, tensor in tensors.items()}
+
+    def without_prefix(tensors):
+        return {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+
+    mxfp4 = to_mxfp4(make_family(folder / "plain mxfp4", "gpt_oss"), folder / "mxfp4")
+    fp8 = to_fp8(make_family(folder / "plain fp8", "gemma3"), folder / "fp8")
     untied = make("untied", hf.LlamaConfig(**t.SIZES | {"num_hidden_layers": 4}))
     # With three ranks, the last has none of the four experts and none of the adapter's four rows.
     experts = make(
@@ -68,12 +71,14 @@ def make_specs(folder, tiny):
     hybrid = make("hybrid", hf.Qwen3_5TextConfig(**t.SIZES, **linear_attention, layer_types=layer_types))
     return {
         "tied": ModelSpec(tiny),
-        "untied bf16 files": ModelSpec(edit_tensors(untied, lambda name, tensor: (name, tensor.bfloat16()))),
+        "untied bf16 files": ModelSpec(edit_tensors(untied, in_bf16)),
         "experts": ModelSpec(experts),
         "lora": ModelSpec(experts, lora=LoraConfig(rank=4)),
-        "gpt2 without prefix": ModelSpec(edit_tensors(gpt2, lambda name, x: (name.removeprefix("transformer."), x))),
+        "gpt2 without prefix": ModelSpec(edit_tensors(gpt2, without_prefix)),
         "own code": ModelSpec(model_with_own_code(folder / "own code"), trust_remote_code=True),
         "hybrid bf16 lora": ModelSpec(hybrid, dtype=torch.bfloat16, lora=LoraConfig(rank=4)),
+        "mxfp4 lora": ModelSpec(mxfp4, lora=LoraConfig(rank=4)),
+        "fp8 wrapper": ModelSpec(fp8),
     }
 
 
@@ -107,6 +112,12 @@ def make_jobs(folder, tiny, bucket):
         spec = ModelSpec(project / "base", lora=LoraConfig(**stored.RUNS[run].get("lora", {})))
         for ranks in (1, 3):
             add(f"format 1 -> {ranks}: {run}", ranks, spec, resume_from=project / "runs" / run)
+    wrapper = stored.unpack_project(folder / "wrapper", "qwen3_5_moe")
+    for run in FORMAT_1:
+        lora = LoraConfig(rank=2, experts=False) if run == "lora" else LoraConfig()
+        for ranks in (1, 3):
+            spec = ModelSpec(wrapper / "base", lora=lora)
+            add(f"text class -> {ranks}: {run}", ranks, spec, resume_from=wrapper / "runs" / run)
     return dict(sorted(jobs.items(), key=lambda item: item[1].ranks))
 
 
@@ -192,6 +203,21 @@ def test_another_number_of_ranks_resumes_with_the_same_bits(done, name):
     assert_same_bits(contents(job.output), contents(job.resume_from))
 
 
+@pytest.mark.parametrize("run", FORMAT_1)
+def test_three_ranks_resume_a_wrapper_that_was_stored_as_its_text_class_as_one_does(done, run):
+    one, three = (done[f"text class -> {ranks}: {run}"][0] for ranks in (1, 3))
+    assert_same_bits(contents(three.output), contents(one.output))
+
+
+@pytest.mark.parametrize(("name", "plain"), [("3: mxfp4 lora", "plain mxfp4"), ("3: fp8 wrapper", "plain fp8")])
+def test_three_ranks_write_a_quantized_model_with_all_of_its_tensors_in_plain_form(done, name, plain):
+    job, _ = done[name]
+    written, expected = (tensors_in(folder) for folder in (job.output / "model", job.spec.folder.parent / plain))
+    torch.testing.assert_close(written, expected, rtol=0, atol=0, check_dtype=False)
+    index = json.loads((job.output / "model/model.safetensors.index.json").read_text())
+    assert index["weight_map"].keys() == expected.keys()
+
+
 @pytest.mark.parametrize("name", [*(f"2: {name}" for name in TRAINED), "2 -> 3: experts", "2 -> 3: lora", "2: bucket"])
 def test_one_rank_resumes_what_several_saved_with_the_same_bits(done, name, tmp_path):
     job, _ = done[name]
@@ -221,7 +247,7 @@ def test_the_saved_model_is_a_hugging_face_folder_with_the_original_tensor_names
 def test_several_ranks_merge_an_adapter_as_one_does(done, name, tmp_path):
     job, _ = done[name]
     merged = job.output / "model"
-    adapter.write_merged(tmp_path, merged / "adapter", job.spec)
+    write_merged(tmp_path, merged / "adapter", job.spec)
     assert len(list(merged.glob("model-*.safetensors"))) > 1
     assert_same_bits(tensors_in(merged), tensors_in(tmp_path))
     for file in ("config.json", "generation_config.json", "tokenizer_config.json"):

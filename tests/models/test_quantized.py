@@ -59,7 +59,7 @@ def test_transformers_dequantizes_the_same_files_to_the_same_values(tmp_path, fo
 
 
 @pytest.mark.parametrize(
-    "form", [*list(FORMS)[:2], *(pytest.param(form, marks=pytest.mark.slow) for form in list(FORMS)[2:])]
+    "form", [form if form == "mxfp4" else pytest.param(form, marks=pytest.mark.slow) for form in FORMS]
 )
 def test_a_quantized_model_trains_resumes_and_exports_as_a_plain_one(tmp_path, form):
     folder, plain = make_quantized(tmp_path, form)

@@ -2,6 +2,7 @@
 
 It takes the release from git, runs record.py on it, and then checks that the release itself passes the tests of its
 manual and of its stored runs. The fixtures are a record of the past: make them again only to add a case.
+With the argument `record` or `record_wrappers`, only that module's are made.
 """
 
 import os
@@ -26,7 +27,8 @@ def main():
         def run_module(*arguments):
             subprocess.run([sys.executable, "-m", *arguments], cwd=release, env=variables, check=True)
 
-        run_module("tests.release.record")
+        for recorder in sys.argv[1:] or ["record", "record_wrappers"]:
+            run_module(f"tests.release.{recorder}")
         shutil.copytree(release / "tests" / "release" / "fixtures", HERE / "fixtures", dirs_exist_ok=True)
         tests = ["tests/release/test_manual.py", "tests/release/test_stored_runs.py"]
         run_module("pytest", "-q", "-m", "not slow", *tests)

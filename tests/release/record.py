@@ -160,18 +160,22 @@ async def record_run(project, name):
     (expected / "task_order.json").write_text(json.dumps(stored.task_order(runs.episodes(resumed))))
 
 
-async def record_runs(project):
-    tiny.make_model(project / "base", LlamaConfig(**SIZES, tie_word_embeddings=True))
+def write_rows_and_reward(project):
     rows = [json.dumps({"prompt": f"question {index}"}) + "\n" for index in range(8)]
     (project / "rows.jsonl").write_text("".join(rows))
     (project / "rewards.py").write_text(REWARD)
-    write_adapter = adapter.write
 
-    def write_without_a_path(folder, model, tensors, base):
-        """The adapter's config is under a checksum, so a test could not fill in a placeholder there."""
-        write_adapter(folder, model, tensors, "base")
 
-    with patch.object(adapter, "write", write_without_a_path):
+def adapters_without_a_path():
+    """An adapter's config is under a checksum, so a test could not fill in a placeholder there."""
+    write = adapter.write
+    return patch.object(adapter, "write", lambda folder, model, tensors, base: write(folder, model, tensors, "base"))
+
+
+async def record_runs(project):
+    tiny.make_model(project / "base", LlamaConfig(**SIZES, tie_word_embeddings=True))
+    write_rows_and_reward(project)
+    with adapters_without_a_path():
         for name in RUNS:
             (project / "expected" / name).mkdir(parents=True)
             with second_rank(project) if name == "two_ranks" else contextlib.nullcontext():
@@ -269,9 +273,9 @@ async def record_interface(project):
     (FIXTURES / "interface.json").write_text(json.dumps(interface, indent=1) + "\n")
 
 
-def pack(project):
+def pack(project, name="project"):
     stored.replace_in_settings(project, str(project), stored.PLACEHOLDER)
-    with tarfile.open(FIXTURES / "project.tar.xz", "w:xz") as archive:
+    with tarfile.open(FIXTURES / f"{name}.tar.xz", "w:xz") as archive:
         for path in sorted(project.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
                 assert str(project.parent).encode() not in path.read_bytes(), f"{path} names this machine's folder"

@@ -7,6 +7,8 @@ project.tar.xz holds a user's folder:
     runs/NAME/                 a run that was stopped after step 2 of 5
     expected/NAME/             the release's export of it; and on resuming, its step 3 and its order of tasks
     golden/                    fixed groups, and the release's metrics and gradient on them for each loss
+
+The archives of WRAPPER_RUNS hold the same for a multimodal wrapper, without golden/.
 """
 
 import json
@@ -27,19 +29,20 @@ RUNS = {
     "two_ranks": {"learner": {"workers": 2}},
     "replay": {"train": {"max_uses": 2, "max_staleness": 3}},
 }
+WRAPPER_RUNS = {"qwen3_5_moe": ["full", "lora", "two_ranks"], "gemma3": ["full", "lora"]}
 
 
-def unpack_project(folder):
-    with tarfile.open(FIXTURES / "project.tar.xz") as archive:
+def unpack_project(folder, name="project"):
+    with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     replace_in_settings(folder, PLACEHOLDER, str(folder))
     return folder
 
 
 def replace_in_settings(project, old, new):
-    for run in RUNS:
+    for run in (project / "runs").iterdir():
         for name in FILES_WITH_PATHS:
-            path = project / "runs" / run / name
+            path = run / name
             path.write_text(path.read_text().replace(old, new))
 
 
