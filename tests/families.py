@@ -10,9 +10,7 @@ import torch
 import transformers
 from transformers import AutoConfig
 
-from rlray.data.history import History
-from rlray.data.trajectory import Group, Segment, Trajectory, Turn
-from tests.groups import advantages_of, padded_gradient
+from tests.groups import advantages_of, make_group, padded_gradient
 from tests.tiny import CONTEXT, END, END_OF_TEXT, SIZES, START, VOCAB, make_tokenizer
 
 WINDOW = 16
@@ -188,19 +186,9 @@ def load_reference(folder):
     return model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def shared_prompt_group(prompt=256, replies=8, reply=16):
-    """A group whose replies differ from their first token on."""
-    generator = torch.Generator().manual_seed(0)
-    context = torch.randint(3, 250, (prompt,), generator=generator).tolist()
-    trajectories = []
-    for index in range(replies):
-        segment = Segment()
-        segment.add_context(context)
-        token_ids = [10 + index, *torch.randint(3, 250, (reply - 1,), generator=generator).tolist()]
-        segment.add_sampled(token_ids, [-5.7] * reply, [0] * reply)
-        turn = Turn(0, prompt, prompt + reply, "stop")
-        trajectories.append(Trajectory(index, History(), [segment], [turn], "done", float(index)))
-    return Group("task", 0, trajectories)
+def branching_groups(folder):
+    plain = load_reference(folder)
+    return [make_group(0, [1, 0, 0.5, 0.2, 1, 0], plain, prompt=70), make_group(1, [2, 0, 1], plain, prompt=20)]
 
 
 def gradient_error(learner, folder, groups):
