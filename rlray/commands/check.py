@@ -25,14 +25,17 @@ from rlray.config import DEFAULT_SET, UNMIXED, Config, check_extras, check_train
 from rlray.config.paths import resolve
 from rlray.data.history import History
 from rlray.data.task import Task, TaskSource
+from rlray.engines.vllm_check import check_vllm
 from rlray.envs.openenv.resets import NO_BASELINE, REPEATS, TASKS, compare_resets
 from rlray.envs.openenv.server import run_servers
 from rlray.envs.preflight import check_env
 from rlray.envs.tasks import RunTasks
 from rlray.errors import TaskError, UserError
 from rlray.extras import require
+from rlray.generator.build import uses_vllm
 from rlray.generator.env_runner import EnvRunner, open_env_runners
 from rlray.generator.preflight import check_tasks
+from rlray.models.forward import sharing_obstacle
 from rlray.models.spec import ModelSpec
 from rlray.monitor.progress import Progress
 from rlray.monitor.trackers.feeds import check_trackers
@@ -72,7 +75,7 @@ def check(config: Config, say: Callable[[str], None]) -> None:
             fingerprint = saved_fingerprint(folder.checkpoints.of(step).location)
             if fingerprint not in (None, tasks.training.fingerprint):
                 raise other_tasks(config, step)
-        asyncio.run(_check_model_and_tasks(config, tasks, say))
+        asyncio.run(_check_model_and_tasks(config, tasks, needs.generator.gpus, say))
     say("Nothing would stop the run, but read the warnings." if progress.warned else "No problems found.")
 
 
@@ -120,12 +123,13 @@ def _check_resources(config: Config, scratch: Path) -> tuple[Needs, int]:
     return needs, required_count
 
 
-async def _check_model_and_tasks(config: Config, tasks: RunTasks, say: Callable[[str], None]) -> None:
+async def _check_model_and_tasks(config: Config, tasks: RunTasks, gpus: float, say: Callable[[str], None]) -> None:
     async with open_env_runners(config) as env_runners:
         spec = ModelSpec.from_config(config, weights=False)
         spec.shapes()  # Finds an architecture that cannot be built, and wrong lora.targets.
         renderer = Renderer(spec.tokenizer, config.chat.arguments)
         say(f"Model: {config.model}, with a context of {spec.context} tokens")
+        say(_describe_sharing(spec))
         say(f"Tasks: {tasks.training}. Evaluation: {_describe_evaluation(tasks)}")
 
         sources = tasks.training.sources if isinstance(tasks.training, MixedTasks) else {UNMIXED: tasks.training}
@@ -135,6 +139,18 @@ async def _check_model_and_tasks(config: Config, tasks: RunTasks, say: Callable[
                 say(await _describe_first_prompt(name, runner, sources[name], renderer))
                 await _warn_about_resets(name, runner, sources[name])
         await check_tasks(tasks.preflight_tasks(None), env_runners, renderer, spec.context)
+    # This comes last, because it takes longest.
+    if uses_vllm(config, on_gpu=gpus > 0):
+        say(f"Engine: {await check_vllm(spec, config.generators, gpus)}")
+    else:
+        say("Engine: Transformers")
+
+
+def _describe_sharing(spec: ModelSpec) -> str:
+    obstacle = sharing_obstacle(spec.skeleton(spec.dtype))
+    if obstacle:
+        return f"Prefixes: not shared, because {obstacle}. That is exact, but slower."
+    return "Prefixes: shared, if the model passes the self-check at the start"
 
 
 def _describe_evaluation(tasks: RunTasks) -> str:

@@ -35,7 +35,7 @@ class Completion:
 
 
 class Engine(Protocol):
-    """An inference engine. It serves version 0, the model's own files, until it loads another version."""
+    """An inference engine. It serves requests once it has loaded the model's own files or a weight version."""
 
     async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
         """Samples a reply until a stop id, `max_tokens` or the end of the context.
@@ -48,6 +48,9 @@ class Engine(Protocol):
 
     async def stage(self, buckets: Sequence[Bucket]) -> Sequence[Bucket]:
         """Returns the buckets in memory from which `load` can read them directly. Requests go on meanwhile."""
+
+    async def load_own_files(self) -> None:
+        """Makes the model's own files version 0, for a run without a learner. An engine may have read them already."""
 
     async def load(self, buckets: Sequence[Bucket], version: int, keep_cache: bool = False) -> None:
         """Replaces all weights with those in `buckets`. Raises WeightsError if they leave a parameter unloaded.

@@ -121,6 +121,9 @@ class TransformersEngine:
     async def stage(self, buckets: Sequence[Bucket]) -> Sequence[Bucket]:
         return buckets
 
+    async def load_own_files(self) -> None:
+        """The engine read them as it started."""
+
     async def load(self, buckets: Sequence[Bucket], version: int, keep_cache: bool = False) -> None:
         """Copies the new weights into the model between two forward passes."""
         await self._in_model_thread(self._load, _tensors_of(buckets), version, keep_cache)

@@ -2,9 +2,7 @@
 
 import asyncio
 import dataclasses
-import difflib
 import itertools
-import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,25 +14,18 @@ from torch.multiprocessing.reductions import reduce_tensor
 from rlray.config import GeneratorsConfig, SamplingConfig
 from rlray.data.trajectory import FinishReason
 from rlray.engines.base import Completion, TokenIds, validated_prompt
+from rlray.engines.vllm_model import OTHER_ENGINE, ServedModel
+from rlray.engines.vllm_settings import engine_arguments, set_environment_defaults, validated_config
 from rlray.errors import TaskError, UserError, WeightsError
 from rlray.extras import require
-from rlray.host import cache_folder
 from rlray.models.lora import merge_settings
 from rlray.models.spec import ModelSpec, named_weights
-from rlray.weights.buckets import Bucket, Weights
+from rlray.weights.buckets import Bucket, Weights, buffer_names
 from rlray.weights.checksums import mismatches
 from rlray.weights.shared_memory import locate, shared_copy
 
-# The share of its GPUs, or of its fraction of one, that vLLM may fill.
-GPU_MEMORY = 0.9
-# The size of the buckets in which a LoRA base model is shared with vLLM's workers.
-BASE_BUCKET_BYTES = 2**30
-# An estimate of the GPU memory that one CUDA context takes.
-CUDA_CONTEXT_BYTES = 2**29
-# The number of tokens for which vLLM computes prompt log-probs at a time.
-PROMPT_LOGPROBS_CHUNK = 1024
-# The class that vLLM mixes into its workers.
-WORKER_EXTENSION = "rlray.engines.vllm_worker.WorkerExtension"
+# The size of the buckets in which a model that is loaded here is shared with vLLM's workers.
+SHARED_BUCKET_BYTES = 2**30
 
 
 class VllmEngine:
@@ -65,7 +56,9 @@ class VllmEngine:
 
         if not gpus and current_platform.is_unspecified():
             raise UserError("This build of vLLM needs a GPU, and there is none. Set generators.engine=transformers.")
-        engine_args, vllm_config = _validated_config(engine_arguments(spec, config, gpus, spare_bytes))
+        self._served = ServedModel.of(spec)
+        self._has_weights = self._served.has_weights
+        engine_args, vllm_config = validated_config(engine_arguments(spec, self._served, config, gpus, spare_bytes))
         self._worker_count: int = vllm_config.parallel_config.world_size
         self._slots = asyncio.Semaphore(vllm_config.scheduler_config.max_num_seqs - 1)
         """Requests queue here and not in vLLM. So `score` finds a free slot, and each gets the salt of its start."""
@@ -111,6 +104,8 @@ class VllmEngine:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
         from vllm.v1.engine.exceptions import EngineGenerateError
 
+        if not self._has_weights:
+            raise WeightsError("vLLM was started without weights, and has not loaded any")
         token_ids = validated_prompt(prompt, self._spec).tolist()
         vllm_prompt = {"prompt_token_ids": token_ids, "cache_salt": str(self._load_count)}
         parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **options)
@@ -125,19 +120,29 @@ class VllmEngine:
     async def stage(self, buckets: Sequence[Bucket]) -> Sequence[Bucket]:
         return await asyncio.to_thread(_in_shared_memory, buckets)
 
+    async def load_own_files(self) -> None:
+        """Transformers reads the files that vLLM could not start from. A training run needs only the learner's."""
+        if not self._has_weights:
+            on_host = dataclasses.replace(self._spec, device="cpu")
+            buckets = await asyncio.to_thread(lambda: _shared_weights(on_host.load(on_host.dtype), on_host.dtype))
+            await self._load_in_workers("load_shared_weights", (self._locations(buckets),), version=0)
+
     async def load(self, buckets: Sequence[Bucket], version: int, keep_cache: bool = False) -> None:
-        """Pauses generation while vLLM's workers read the buckets."""
         buckets = await self.stage(buckets)  # This copies nothing if the caller has staged them.
         locations = await asyncio.to_thread(self._locations, buckets)
+        if self._lora_arguments is None:
+            await self._load_in_workers("load_shared_weights", (locations,), version, keep_cache)
+        else:
+            await self._load_in_workers("load_shared_adapter", (locations, *self._lora_arguments), version, keep_cache)
 
+    async def _load_in_workers(self, method: str, arguments: Any, version: int, keep_cache: bool = False) -> None:
+        """Pauses generation while every worker runs this method of `vllm_worker.WorkerExtension`."""
+        if self._load_count == 0:
+            await self._llm.collective_rpc("set_stored_parts", args=(self._served.parts,))
         await self._llm.pause_generation(mode="keep", clear_cache=not keep_cache)
         self._load_count += 1
         try:
-            # These call the methods of `vllm_worker.WorkerExtension` in every worker.
-            if self._lora_arguments is None:
-                answers = await self._llm.collective_rpc("load_shared_weights", args=(locations,))
-            else:
-                answers = await self._llm.collective_rpc("load_shared_adapter", args=(locations, *self._lora_arguments))
+            answers = await self._llm.collective_rpc(method, args=arguments)
             await self._llm.update_weight_version(str(version))
         finally:
             await self._llm.resume_generation()
@@ -146,8 +151,9 @@ class VllmEngine:
         if unloaded:
             raise WeightsError(
                 f"vLLM did not load {len(unloaded)} parameters of weight version {version}, such as {unloaded[0]}. "
-                "If it cannot reload this model, set generators.engine=transformers."
+                f"It may be unable to reload this model. {OTHER_ENGINE}"
             )
+        self._has_weights = True
 
     async def differing_tensors(self, buckets: Sequence[Bucket], checksums: Mapping[str, int]) -> list[str]:
         """Checks that the workers last read these very tensors, and that they still hold what they made of them."""
@@ -177,8 +183,7 @@ class VllmEngine:
         across workers and overwritten by each update.
         """
         model = self._spec.base(self._spec.dtype)
-        for bucket in Weights(named_weights(model), self._spec.dtype, BASE_BUCKET_BYTES).buckets():
-            self._lora_base.append(Bucket(bucket.entries, shared_copy(bucket.flat.numpy())))
+        self._lora_base = _shared_weights(model, self._spec.dtype)
         scale, transposed = merge_settings(model, self._spec.lora)
         return self._locations(self._lora_base), scale, transposed
 
@@ -209,6 +214,11 @@ def _cuda_ipc_handle(bucket: Bucket) -> bytes:
     return pickle.dumps(reduce_tensor(bucket.flat))
 
 
+def _shared_weights(model: torch.nn.Module, dtype: torch.dtype) -> list[Bucket]:
+    weights = Weights(named_weights(model), dtype, SHARED_BUCKET_BYTES, unrounded=buffer_names(model))
+    return [Bucket(bucket.entries, shared_copy(bucket.flat.numpy())) for bucket in weights.buckets()]
+
+
 def _in_shared_memory(buckets: Sequence[Bucket]) -> list[Bucket]:
     """Copies the buckets that other processes cannot read. They can read a GPU, Ray's objects and shared arrays."""
     on_host = {index: bucket.flat.numpy() for index, bucket in enumerate(buckets) if not bucket.flat.is_cuda}
@@ -217,101 +227,3 @@ def _in_shared_memory(buckets: Sequence[Bucket]) -> list[Bucket]:
         if file_range is None:
             staged[index] = Bucket(buckets[index].entries, shared_copy(data))
     return staged
-
-
-def set_environment_defaults(device: str) -> None:
-    """Sets the environment variables that vLLM reads when it is imported. Its child processes inherit them."""
-    defaults = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",  # An engine never spans nodes.
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CACHE_ROOT": str(cache_folder() / "vllm"),
-        "VLLM_CONFIG_ROOT": str(cache_folder() / "vllm"),
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "TRITON_HOME": str(cache_folder()),
-        "FLASHINFER_WORKSPACE_BASE": str(cache_folder()),
-        "TRITON_F32_DEFAULT": "ieee",  # Otherwise fp32 attention would use TF32, which the learner's does not.
-    }
-    if device == "cpu":
-        defaults |= {
-            "VLLM_CPU_KVCACHE_SPACE": "1",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Otherwise the CPU platform adds a worker process.
-            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Each update packs the weights into new memory.
-            "TORCH_COMPILE_DISABLE": "1",  # Compiling vLLM's sampler takes a C++ compiler and most of a minute.
-        }
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
-
-
-def engine_arguments(spec: ModelSpec, config: GeneratorsConfig, gpus: float, spare_bytes: int) -> dict[str, Any]:
-    """Returns the arguments for vLLM's `AsyncEngineArgs`: rlray's choices, overridden by `generators.vllm`."""
-    arguments: dict[str, Any] = {
-        "model": str(spec.folder),
-        "trust_remote_code": spec.trust_remote_code,
-        "dtype": str(spec.dtype).removeprefix("torch."),
-        "max_model_len": spec.context,
-        "max_num_seqs": config.batching.max_size,
-        "tensor_parallel_size": max(int(gpus), 1),
-        "gpu_memory_utilization": _gpu_memory_utilization(spec, gpus, spare_bytes),
-        "enable_prefix_caching": True,
-        "scheduling_policy": "priority",  # Lets `score` go ahead of the requests that wait.
-        "skip_tokenizer_init": True,
-        "logprobs_mode": "processed_logprobs",
-        "generation_config": "vllm",
-        "disable_log_stats": True,
-        "worker_extension_cls": WORKER_EXTENSION,
-    }
-    if spec.device == "cpu":
-        arguments |= {
-            "enforce_eager": True,
-            "block_size": 32,  # Only full blocks are cached, and the default of 128 is longer than many prompts.
-            # The CPU engine dies when it splits the prompt of a seeded request ("CPU Generator does not use offset").
-            "enable_chunked_prefill": False,
-            "max_num_batched_tokens": max(spec.context, 2048),
-        }
-    arguments |= config.vllm
-    if isinstance(arguments["max_num_seqs"], int):  # Anything else is for vLLM to refuse.
-        arguments["max_num_seqs"] += 1  # For `score`. vLLM admits nothing to a full batch, whatever its priority.
-    if spec.head_dtype != spec.dtype:
-        arguments["hf_overrides"] = {"head_dtype": "float32"} | arguments.get("hf_overrides", {})
-
-    # The workers are child processes, never Ray actors of their own: they stay on this node and die with this actor.
-    single_worker = arguments["tensor_parallel_size"] == 1 and arguments.get("pipeline_parallel_size", 1) == 1
-    arguments["distributed_executor_backend"] = "uni" if single_worker else "mp"
-    return arguments
-
-
-def _gpu_memory_utilization(spec: ModelSpec, gpus: float, spare_bytes: int) -> float:
-    """Returns the fraction of each GPU's memory that vLLM may fill."""
-    share_of_each_gpu = gpus if 0 < gpus < 1 else 1
-    utilization = GPU_MEMORY * share_of_each_gpu
-    if spec.device != "cuda":
-        return utilization
-
-    # A pass that scores a sequence holds two chunks of fp32 logits, which vLLM's memory profile leaves out.
-    reserved_bytes: float = 2 * PROMPT_LOGPROBS_CHUNK * spec.vocab_size * 4
-    if spare_bytes:
-        # Every worker opens every bucket, and so gets a CUDA context on each of the GPUs.
-        gpu_count = max(gpus, 1)
-        reserved_bytes += spare_bytes / gpu_count + gpu_count * CUDA_CONTEXT_BYTES
-    return utilization - reserved_bytes / torch.cuda.get_device_properties(0).total_memory
-
-
-def _validated_config(arguments: dict[str, Any]) -> tuple[Any, Any]:
-    """Returns vLLM's `AsyncEngineArgs` and `VllmConfig`. Raises UserError for an unknown or invalid argument."""
-    from vllm import AsyncEngineArgs
-    from vllm.usage.usage_lib import UsageContext
-
-    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    unknown = sorted(arguments.keys() - set(known))
-    if unknown:
-        nearest = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0)[0]
-        raise UserError(f"generators.vllm: vLLM has no argument {unknown[0]}. Did you mean {nearest}?")
-    try:
-        engine_args = AsyncEngineArgs(**arguments)
-        # This usage context selects the defaults of vLLM's offline `LLM` class, which favour throughput.
-        return engine_args, engine_args.create_engine_config(UsageContext.LLM_CLASS)
-    except (ValueError, TypeError) as error:
-        one_line = " ".join(str(error).split())
-        raise UserError(f"vLLM refuses its settings: {one_line:.400}") from None

@@ -3,11 +3,15 @@
 vLLM reloads one layer at a time. It allocates temporary tensors, fills them with this worker's shard of each incoming
 tensor, converts them to its kernels' format, and copies them into the live parameters. `ReloadRecord` notes what the
 temporary tensors held. So it needs to know nothing of how a model's tensors are named, fused or split across workers.
+
+A layer without a kernel format, such as a norm, is loaded in place. The code of some models writes to such parameters
+directly, as gpt-oss's does to its sinks, and vLLM's own reload would drop that.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +80,7 @@ class ReloadRecord:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Records the reload that runs within it. vLLM has no hooks for this, so two of its functions are wrapped."""
+        """Records the reload that runs within it. vLLM has no hooks for this, so some of its functions are wrapped."""
         materialize = layerwise.materialize_layer
         copy_to_live_tensors = layerwise._copy_and_restore_kernel_tensors
 
@@ -90,18 +94,36 @@ class ReloadRecord:
 
         self._checksums.clear()
         self._partly_loaded.clear()
-        layerwise.materialize_layer = materialize_and_record
-        layerwise._copy_and_restore_kernel_tensors = record_and_copy
-        try:
+        wrappers = {
+            "restore_layer_on_meta": _unless_in_place(layerwise.restore_layer_on_meta),
+            "initialize_online_processing": _unless_in_place(layerwise.initialize_online_processing),
+            "materialize_layer": materialize_and_record,
+            "_copy_and_restore_kernel_tensors": record_and_copy,
+        }
+        with mock.patch.multiple(layerwise, **wrappers), self._recording_in_place_tensors():
             yield
-        finally:
-            layerwise.materialize_layer = materialize
-            layerwise._copy_and_restore_kernel_tensors = copy_to_live_tensors
+
+    @contextlib.contextmanager
+    def _recording_in_place_tensors(self) -> Iterator[None]:
+        """Fills these tensors with NaN first, so that whatever the reload leaves out shows afterwards."""
+        tensors = in_place_tensors(self._model)
+        # A buffer may be a constant of vLLM's own, which no checkpoint has.
+        constants = {tensor: tensor.clone() for tensor in tensors if not isinstance(tensor, nn.Parameter)}
+        for tensor in tensors:
+            if tensor.is_floating_point():
+                tensor.data.fill_(torch.nan)
+        yield
+        for tensor in tensors:
+            if not tensor.isnan().any():
+                self._checksums[tensor] = checksum(tensor.data)
+            elif tensor in constants:
+                tensor.copy_(constants[tensor])
+            else:
+                tensor.data.nan_to_num_()  # Paused requests go on until the error has ended the generator.
 
     def _before_filling(self, layer: nn.Module, info: Any) -> None:
         temporary = get_layer_tensors(layer)
-        elements = sum(get_tensor_load_numel(temporary[name]) for name in _loaded_names(info))
-        if isinstance(layer, FUSED_LAYERS) and info.load_numel < elements:
+        if is_partly_loaded(layer, info):
             self._partly_loaded.add(layer)
         if _has_packed_matrix(layer):  # Packing takes the weight off the layer.
             self._unpacked_weight = temporary["weight"].data
@@ -114,7 +136,7 @@ class ReloadRecord:
         parameters, buffers = info.kernel_tensors
         live = parameters | buffers
         temporary = get_layer_tensors(layer)
-        for name in _loaded_names(info) & live.keys() & temporary.keys():
+        for name in loaded_names(info) & live.keys() & temporary.keys():
             self._checksums[live[name]] = checksum(temporary[name].data.to(live[name].dtype))
         if self._unpacked_weight is not None:
             previous = self._samples.get(live["weight"])
@@ -123,19 +145,7 @@ class ReloadRecord:
 
     def unloaded(self, quantized: bool) -> list[str]:
         """Returns the parameters that the reload left out, or filled only in part. vLLM would go on without them."""
-        names = []
-        for layer_name, layer in self._model.named_modules():
-            parameters = dict(layer.named_parameters(recurse=False))
-            missing = {name for name, parameter in parameters.items() if parameter not in self._checksums}
-            missing -= SKIP_LOAD_TENSORS  # vLLM writes to these directly.
-            # vLLM itself computes the scales of a quantized layer and of a quantized KV cache.
-            only_scales = (quantized and len(missing) < len(parameters)) or is_deferred_attention_layer(layer)
-            if layer in self._partly_loaded:
-                missing = set(parameters)
-            elif only_scales:
-                continue
-            names += [f"{layer_name}.{name}" for name in sorted(missing)]
-        return names
+        return unloaded_parameters(self._model, self._checksums, self._partly_loaded, quantized)
 
     def differing(self) -> list[str]:
         """Returns the tensors that the model computes with, and that do not hold what the reload put into them."""
@@ -155,7 +165,56 @@ class ReloadRecord:
         return names
 
 
-def _loaded_names(info: Any) -> set[str]:
+def loads_in_place(layer: nn.Module) -> bool:
+    """Whether vLLM computes with a layer's own tensors in the form in which they were loaded."""
+    return not hasattr(layer, "quant_method") and not is_deferred_attention_layer(layer)
+
+
+def _unless_in_place(function: Callable[..., None]) -> Callable[..., None]:
+    def wrapper(layer: nn.Module, *arguments: Any) -> None:
+        if not loads_in_place(layer):
+            function(layer, *arguments)
+
+    return wrapper
+
+
+def in_place_tensors(model: nn.Module) -> set[Tensor]:
+    """Returns the live tensors that a reload writes to directly. vLLM itself does so with a router's bias."""
+    tensors = set()
+    for layer in model.modules():
+        for name, tensor in get_layer_tensors(layer).items():
+            is_saved = name not in layer._non_persistent_buffers_set
+            if is_saved and (loads_in_place(layer) or name in SKIP_LOAD_TENSORS):
+                tensors.add(tensor)
+    return tensors
+
+
+def is_partly_loaded(layer: nn.Module, info: Any) -> bool:
+    """Whether only some of the tensors have arrived that make up one of a layer's parameters."""
+    tensors = get_layer_tensors(layer)
+    elements = sum(get_tensor_load_numel(tensors[name]) for name in loaded_names(info))
+    return isinstance(layer, FUSED_LAYERS) and info.load_numel < elements
+
+
+def unloaded_parameters(
+    model: nn.Module, loaded: Container[Tensor], partly_loaded: Container[nn.Module], quantized: bool
+) -> list[str]:
+    """Returns the names of the parameters that are not in `loaded`, or whose layer is in `partly_loaded`."""
+    names = []
+    for layer_name, layer in model.named_modules():
+        parameters = dict(layer.named_parameters(recurse=False))
+        missing = {name for name, parameter in parameters.items() if parameter not in loaded}
+        # vLLM itself computes the scales of a quantized layer and of a quantized KV cache.
+        has_scales = quantized and not loads_in_place(layer) and len(missing) < len(parameters)
+        if layer in partly_loaded:
+            missing = set(parameters)
+        elif has_scales or is_deferred_attention_layer(layer):
+            continue
+        names += [f"{layer_name}.{name}" for name in sorted(missing)]
+    return names
+
+
+def loaded_names(info: Any) -> set[str]:
     """The names of a layer's tensors for which something has arrived. `info` is vLLM's `LayerReloadingInfo`."""
     return {name for name, _ in info.loaded_weights}
 

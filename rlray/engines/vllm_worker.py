@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.platforms import current_platform
 
+from rlray.engines.vllm_delta_net import use_delta_net_fallback
 from rlray.engines.vllm_reload import ReloadRecord
+from rlray.models.checkpoint_names import as_stored
 from rlray.models.lora import merge
 from rlray.weights.buckets import Bucket, Entry
 from rlray.weights.checksums import checksum
@@ -23,6 +25,9 @@ those bytes. vLLM's RPC delivers each named tuple as a plain list.
 """
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
+if current_platform.is_cpu():  # A worker runs nothing else of rlray's before it builds its model.
+    use_delta_net_fallback()
+
 
 class WorkerExtension:
     """vLLM mixes this class into its worker, so `self` is that worker."""
@@ -30,6 +35,10 @@ class WorkerExtension:
     reload_record: ReloadRecord | None = None
     read_checksums: dict[str, int] | None = None
     """The checksums of this worker's share of the tensors that the latest load read."""
+
+    def set_stored_parts(self, parts: dict[str, list[Any]]) -> None:
+        """Takes `ServedModel.parts`, by which every load turns the learner's tensors into those that vLLM knows."""
+        self.stored_parts = parts
 
     def load_shared_weights(self: Any, weights: SharedBuckets) -> list[str]:
         """Replaces the model's weights. Returns the parameters that were not loaded."""
@@ -66,14 +75,15 @@ def _load(worker: Any, buckets: SharedBuckets, to_model_weights: Callable[[Named
                 pending[name] = thread.submit(checksum, tensor)
             yield name, tensor
 
-    with ThreadPoolExecutor(1) as thread, worker.reload_record.recording():
-        worker.reload_weights(weights_iterator=to_model_weights(read_and_sum(thread)))
+    with ThreadPoolExecutor(1) as thread, torch.no_grad(), worker.reload_record.recording():
+        weights = to_model_weights(read_and_sum(thread))
+        worker.reload_weights(weights_iterator=as_stored(weights, worker.stored_parts))
     worker.read_checksums = {name: future.result() for name, future in pending.items()}
 
     if not current_platform.is_cpu():
         # The engine may free the buckets as soon as this call returns, so the copies have to be complete.
         torch.cuda.synchronize()
-    elif worker.model_config.hf_config.tie_word_embeddings:
+    else:
         _repack_tied_head(model)
     unloaded: list[str] = worker.reload_record.unloaded(quantized=worker.model_config.quantization is not None)
     return unloaded
@@ -93,6 +103,11 @@ def _read_tensors(buckets: SharedBuckets, rank: int) -> NamedTensors:
 
 def _repack_tied_head(model: torch.nn.Module) -> None:
     """vLLM's CPU build multiplies by a packed copy of each matrix. A reload leaves a tied head's as it was."""
+    embeddings = {module.weight for module in model.modules() if _is_embedding(module)}
     for module in model.modules():
-        if isinstance(module, ParallelLMHead):
+        if isinstance(module, ParallelLMHead) and module.weight in embeddings:
             module.quant_method.process_weights_after_loading(module)
+
+
+def _is_embedding(module: torch.nn.Module) -> bool:
+    return isinstance(module, VocabParallelEmbedding) and not isinstance(module, ParallelLMHead)

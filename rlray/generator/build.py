@@ -86,10 +86,14 @@ async def open_generator(
             yield Generator(name, config, verified_engine, group_runner, buffer, receiver)
 
 
+def uses_vllm(config: Config, on_gpu: bool) -> bool:
+    choice = config.generators.engine
+    return choice == "vllm" or (choice == "auto" and on_gpu)
+
+
 def _start_engine(config: Config, spec: ModelSpec, gpus: float, stats: Callable[[], type] | None) -> Engine:
     keep_to_share(gpus)
-    choice = config.generators.engine
-    if choice == "vllm" or (choice == "auto" and spec.device == "cuda"):
+    if uses_vllm(config, on_gpu=spec.device == "cuda"):
         # A broadcast that waits on the GPUs does so beside the weights that it will replace.
         update_bytes = sum(math.prod(shape) for shape in spec.shapes().values()) * spec.dtype.itemsize
         reserved_bytes = update_bytes if update_bytes <= gpu_staging_limit(config) else 0

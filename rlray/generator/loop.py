@@ -132,9 +132,12 @@ class Generator:
         """Fetches and stages an update while the engine goes on decoding. Only applying it pauses the engine."""
         number = update.version.number
         try:
-            if update.refs is not None:
+            deadline = self._engine_deadline(f"Loading weight version {number}")
+            if update.refs is None:
+                async with deadline:
+                    await self._engine.engine.load_own_files()
+            else:
                 began = time.monotonic()
-                deadline = self._engine_deadline(f"Loading weight version {number}")
                 async with deadline, self._receiver.receive(update) as buckets:
                     await self._engine.update(buckets, number, update.probe, update.checksums)
                 self.update_seconds = time.monotonic() - began

@@ -30,7 +30,7 @@ from rlray.models.device import idle_cores
 from rlray.models.spec import ModelSpec, layers, named_weights
 from rlray.store.location import Location
 from rlray.store.run_folder import locate
-from rlray.weights.buckets import StagedWeights, Weights
+from rlray.weights.buckets import StagedWeights, Weights, buffer_names
 
 logger = logging.getLogger(__name__)
 MAX_SKIPS_IN_A_ROW = 3
@@ -185,7 +185,8 @@ class Learner:
     def weights(self) -> Weights:
         """The current weight version, in the precision that the generators compute in. It is gathered as it is read."""
         bucket_bytes = int(self._config.weights.bucket_mb * 2**20)
-        return Weights(self._published, self.model.spec.dtype, bucket_bytes, self._full_tensor)
+        unrounded = buffer_names(self.model.module)
+        return Weights(self._published, self.model.spec.dtype, bucket_bytes, self._full_tensor, unrounded)
 
     def stage_weights(self) -> StagedWeights | None:
         """Copies the current weight version to the host memory of rank 0. The other ranks get None."""

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,10 +68,11 @@ class Weights:
         dtype: torch.dtype,
         max_bytes: int,
         gather: Callable[[str], torch.Tensor] | None = None,
+        unrounded: Collection[str] = (),
     ) -> None:
-        """If `tensors` are shards, `gather` returns the full tensor of a name."""
+        """If `tensors` are shards, `gather` returns the full tensor of a name. Those in `unrounded` are not cast."""
         self._gather = gather or tensors.__getitem__
-        self.layouts = _plan_layouts(tensors, dtype, max_bytes)
+        self.layouts = _plan_layouts(tensors, dtype, max_bytes, unrounded)
 
     @property
     def size(self) -> int:
@@ -99,6 +100,11 @@ class Weights:
         return StagedWeights(buckets)
 
 
+def buffer_names(model: torch.nn.Module) -> set[str]:
+    """The tensors that a model uses unrounded in any precision. A router's bias in bf16 would choose other experts."""
+    return {name for name, _ in model.named_buffers()}
+
+
 class StagedWeights:
     """A copy of a weight version in host memory, as a transport takes it."""
 
@@ -124,13 +130,15 @@ def _host_memory(sizes: list[int]) -> Iterator[torch.Tensor]:
         free = free[size:]
 
 
-def _plan_layouts(tensors: Mapping[str, torch.Tensor], float_dtype: torch.dtype, max_bytes: int) -> list[Layout]:
+def _plan_layouts(
+    tensors: Mapping[str, torch.Tensor], float_dtype: torch.dtype, max_bytes: int, unrounded: Collection[str]
+) -> list[Layout]:
     """Assigns the tensors to buckets, in order. A tensor of more than `max_bytes` gets a bucket of its own."""
     layouts = []
     entries: list[Entry] = []
     size = 0
     for name, tensor in tensors.items():
-        dtype = float_dtype if tensor.is_floating_point() else tensor.dtype
+        dtype = float_dtype if tensor.is_floating_point() and name not in unrounded else tensor.dtype
         padded_bytes = math.ceil(tensor.numel() * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
         if entries and size + padded_bytes > max_bytes:
             layouts.append(Layout(entries, size))

@@ -47,7 +47,7 @@ class WeightUpdate:
 
     version: PolicyVersion
     refs: Any
-    """What the Sender returned for its Receiver. None stands for the model's own files, which an engine starts with."""
+    """What the Sender returned for its Receiver. None stands for the model's own files."""
     probe: Probe | None = None
     checksums: dict[str, int] | None = None
     """The learner's checksum of each tensor, by its name."""

@@ -8,8 +8,11 @@ import yaml
 
 from rlray.cli import main
 from tests import runs
-from tests.marks import DATA, needs_data
+from tests.architectures import ALIBI
+from tests.families import make_family
+from tests.marks import DATA, needs_data, needs_vllm
 from tests.runs import GAMES
+from tests.tiny import make_model
 
 
 @pytest.fixture
@@ -39,6 +42,21 @@ def test_the_first_prompt_is_shown_as_the_model_will_see_it_and_nothing_is_writt
     assert "system\nBe brief.<|im_end|>\n<|im_start|>user\na\\x1b[2Jb<|im_end|>\n<|im_start|>assistant\n" in out
     assert out.endswith("No problems found.\n")
     assert not config.output.exists()
+
+
+def test_check_says_whether_prefixes_are_shared(rlray, configure, tmp_path):
+    assert "Prefixes: shared" in rlray("check", configure())[1]
+    alibi = make_model(tmp_path / "alibi", ALIBI)
+    assert "Prefixes: not shared, because it does not use" in rlray("check", configure(model=str(alibi)))[1]
+
+
+@needs_vllm
+def test_check_rehearses_a_vllm_update_without_reading_weights(rlray, configure, tmp_path):
+    folder = make_family(tmp_path / "model", "gpt_oss")
+    (folder / "model.safetensors").write_text("Reading this would be an error.")
+    status, out, _ = rlray("check", configure(model=str(folder), generators={"engine": "vllm"}))
+    assert status == 0
+    assert out.endswith("Engine: vLLM, which loads 61 of 61 tensors as GptOssForCausalLM\nNo problems found.\n")
 
 
 def test_check_refuses_a_resume_with_other_rows(rlray, configure, dataset):

@@ -21,7 +21,7 @@ ENGINE_KINDS_WITH_SLOW_VLLM = ["transformers", pytest.param("vllm", marks=[needs
 def start_engine(kind, spec, **vllm_arguments):
     batching = BatchingConfig(max_size=8)
     if kind == "vllm":
-        with mock.patch("rlray.engines.vllm.WORKER_EXTENSION", "tests.engines.faulty_worker.FaultyWorker"):
+        with mock.patch("rlray.engines.vllm_settings.WORKER_EXTENSION", "tests.engines.faulty_worker.FaultyWorker"):
             return VllmEngine(spec, GeneratorsConfig(batching=batching, vllm=vllm_arguments), gpus=0.1)
     return TransformersEngine(spec, batching)
 

@@ -24,7 +24,8 @@ from rlray.config import GeneratorsConfig, SamplingConfig
 from rlray.data.history import History, user
 from rlray.data.trajectory import Segment
 from rlray.engines.verified import VerifiedEngine
-from rlray.engines.vllm import VllmEngine, set_environment_defaults
+from rlray.engines.vllm import VllmEngine
+from rlray.engines.vllm_settings import set_environment_defaults
 from rlray.errors import TaskError, UserError, WeightsError
 from rlray.generator.recorder import EpisodeRecorder
 from rlray.learner.model import PolicyModel

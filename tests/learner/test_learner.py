@@ -9,6 +9,7 @@ from rlray.learner.learner import Learner, learning_rate
 from rlray.learner.publisher import make_probe
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
+from tests.families import make_family
 from tests.groups import flat_gradient, make_group
 
 ADVANTAGES = [[1.0, -1.0]]
@@ -114,6 +115,15 @@ def test_published_weights_are_a_copy_in_bounded_buckets_with_a_probe(configure,
     assert all(torch.equal(sent[name], parameter) for name, parameter in plain.named_parameters())
     assert probe.gap(t.plain_logprobs(plain, probe.token_ids)[1:]) < 1e-5
     assert probe.tolerance == 0.5
+
+
+def test_a_routers_bias_is_published_unrounded_under_bf16(configure, tmp_path):
+    learner = Learner(configure(), t.spec_of(make_family(tmp_path / "model", "glm4_moe"), dtype=torch.bfloat16))
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    bias = learner.model.module.get_buffer(name).copy_(torch.tensor([5.001, 5.002, 5.003, 5.004]))
+    sent = dict(pair for bucket in learner.weights().buckets() for pair in bucket.tensors())
+    assert sent.pop(name).tolist() == bias.tolist()
+    assert {tensor.dtype for tensor in sent.values()} == {torch.bfloat16}
 
 
 def test_activation_checkpointing_keeps_less_and_gives_the_same_weights(configure, tiny):
