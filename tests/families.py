@@ -29,6 +29,8 @@ _ROUTED_EXPERTS = {
     "n_group": 1,
     "topk_group": 1,
     "first_k_dense_replace": 1,
+    "topk_method": "noaux_tc",  # Only vLLM reads these two.
+    "scoring_func": "sigmoid",
 }
 _DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
@@ -37,6 +39,8 @@ _DELTA_NET = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+# Only vLLM reads these sizes.
+_SHORT_CONV = {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128}
 _SHARED_EXPERT = {"shared_expert_intermediate_size": 128}
 _LATENT_ATTENTION = {
     "num_key_value_heads": 2,
@@ -128,7 +132,7 @@ FAMILIES = {
     "glm4_moe": ("Glm4MoeForCausalLM", _TEXT | _ROUTED_EXPERTS),
     "phi4_mini": ("Phi3ForCausalLM", _NO_HEAD_SIZE | _LONGROPE),
     "olmo3": ("Olmo3ForCausalLM", _TEXT | _WINDOWED),
-    "lfm2": ("Lfm2ForCausalLM", _NO_HEAD_SIZE | {"layer_types": ["conv", "full_attention"]}),
+    "lfm2": ("Lfm2ForCausalLM", _NO_HEAD_SIZE | _SHORT_CONV),
     "granite": ("GraniteForCausalLM", _TEXT | {"logits_scaling": 2.0, "attention_multiplier": 0.125}),
     "granite4": (
         "GraniteMoeHybridForCausalLM",

@@ -17,6 +17,7 @@ import torch
 from rlray.config import BatchingConfig, GeneratorsConfig, SamplingConfig
 from rlray.engines.verified import VerifiedEngine
 from rlray.engines.vllm import VllmEngine
+from rlray.engines.vllm_check import check_vllm
 from rlray.errors import UserError
 from rlray.models.device import own_device
 from rlray.models.spec import ModelSpec, named_weights
@@ -41,7 +42,7 @@ def make_update(spec: ModelSpec, reference: torch.nn.Module, seed: int) -> list[
 
 
 async def largest_gap(engine: VllmEngine, spec: ModelSpec, reference: torch.nn.Module, version: int) -> float:
-    """Scores a sequence, and samples replies at once: to prompts that share a prefix, and to one that fills the context."""
+    """Scores a sequence, and samples replies to prompts that share a prefix. The longest fills the context."""
     length = min(spec.context, LONGEST_SEQUENCE) - SAMPLING.max_tokens
     token_ids = random.Random(0).choices(range(3, 250), k=length)
     prompts = [token_ids[:1], token_ids[:40], token_ids[:90], token_ids]
@@ -60,7 +61,12 @@ async def measure(folder: Path) -> float:
     """Loads two versions, since the second replaces what a reload made and the first what the start did."""
     spec = ModelSpec(folder, own_device())
     reference = load_reference(folder)
-    engine = VllmEngine(spec, GeneratorsConfig(batching=BatchingConfig(max_size=8)), gpus=0.1)
+    config = GeneratorsConfig(batching=BatchingConfig(max_size=8))
+    try:
+        engine = VllmEngine(spec, config, gpus=0.1)
+    except RuntimeError:  # The cause is only in vLLM's log, and a rehearsal may name it.
+        await check_vllm(spec, config, gpus=0.1)
+        raise
     gaps = []
     async with contextlib.aclosing(engine):
         verified = VerifiedEngine(engine, spec.shapes())

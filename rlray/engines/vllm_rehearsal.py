@@ -97,6 +97,8 @@ class _Accesses(TorchDispatchMode):
             self.used.update(leaf.untyped_storage() for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
         if function is torch.ops.aten.copy_.default:
             self.written.add(args[0].untyped_storage())
+            if not args[0].is_meta:  # Some small layers are built on the device that they name.
+                return args[0]
         return function(*args, **(kwargs or {}))
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import importlib.util
 import os
 import re
 from typing import Any
@@ -73,6 +74,8 @@ def engine_arguments(
         arguments["load_format"] = "dummy"
     if served.has_towers:
         arguments["language_model_only"] = True
+    if served.class_name.startswith("Qwen3_5") and not importlib.util.find_spec("torchvision"):
+        arguments["model_class_overrides"] = {served.class_name: f"rlray.engines.vllm_qwen3_5:{served.class_name}"}
     if spec.device == "cpu":
         arguments |= {
             "enforce_eager": True,
@@ -99,13 +102,16 @@ def _config_overrides(spec: ModelSpec) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     if spec.head_dtype != spec.dtype:
         overrides["head_dtype"] = "float32"
-    rope = spec.architecture.get_text_config().to_dict().get("rope_parameters") or {}
+    config = spec.architecture.get_text_config().to_dict()
+    rope = config.get("rope_parameters") or {}
     if rope.get("llama_4_scaling_beta"):
         # Ministral 3 scales the queries of late tokens, which no probe reaches. vLLM knows only Mistral's key for that.
         overrides["llama_4_scaling"] = {
             "beta": rope["llama_4_scaling_beta"],
             "original_max_position_embeddings": rope["original_max_position_embeddings"],
         }
+    if config["model_type"] in ("cohere2", "cohere2_moe"):
+        overrides["sliding_window"] = config["sliding_window"] - 1  # vLLM adds a token to their windows.
     return overrides
 
 
@@ -155,5 +161,7 @@ def _fit_to_cpu_build(engine_args: Any) -> None:
     model = engine_args.create_model_config()
     if (model.is_hybrid or model.is_attention_free) and not engine_args.enable_chunked_prefill:
         engine_args.enable_prefix_caching = False  # Recurrent states are cached only at the ends of chunks.
-    if model.use_mla and engine_args.attention_backend is None:
+    if model.use_mla:
         engine_args.attention_backend = "CPU_MLA"  # The kernel for AMX frees a weight that a reload writes to.
+        # The rotary kernel takes the heads for adjacent, and here only a part of each is rotated.
+        engine_args.compilation_config.custom_ops.append("-rotary_embedding")
