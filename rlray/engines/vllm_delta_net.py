@@ -1,4 +1,4 @@
-"""Gated delta-net layers, as in Qwen3.5, for the dtypes and CPUs that the kernel in vLLM's CPU build refuses."""
+"""Gated delta-net layers, as in Qwen3.5, in fp32. The kernel in vLLM's CPU build takes only bf16."""
 
 import itertools
 from typing import Any
@@ -14,15 +14,14 @@ _VLLM_KERNEL = gdn_attention.cpu_gdn_attention_core
 
 
 def use_delta_net_fallback() -> None:
-    """Lets delta-net layers run in fp32 and on any CPU. It has to be called before the model is built."""
+    """Lets delta-net layers run in fp32. It has to be called before the model is built."""
     gdn_attention.cpu_gdn_attention_core = _delta_net
 
 
 def _delta_net(mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: LayerNameType) -> None:
-    """Runs vLLM's kernel where it can run, in bf16 on a CPU with bf16 instructions, and otherwise Transformers'."""
-    has_bf16 = torch.cpu._is_avx512_bf16_supported() or gdn_attention.is_arm_bf16()
+    """Runs vLLM's kernel in bf16, and otherwise Transformers' plain version."""
     context = get_forward_context()
-    if context.attn_metadata is None or (has_bf16 and mixed_qkv.dtype == torch.bfloat16):
+    if context.attn_metadata is None or mixed_qkv.dtype == torch.bfloat16:
         _VLLM_KERNEL(mixed_qkv, b, a, core_attn_out, layer_name)
         return
 

@@ -157,11 +157,11 @@ def validated_config(arguments: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _fit_to_cpu_build(engine_args: Any) -> None:
-    """Changes the arguments under which the CPU build cannot run this kind of model."""
+    """Changes the arguments under which the CPU build would fail on this model, or compute it wrongly."""
     model = engine_args.create_model_config()
     if (model.is_hybrid or model.is_attention_free) and not engine_args.enable_chunked_prefill:
         engine_args.enable_prefix_caching = False  # Recurrent states are cached only at the ends of chunks.
     if model.use_mla:
         engine_args.attention_backend = "CPU_MLA"  # The kernel for AMX frees a weight that a reload writes to.
-        # The rotary kernel takes the heads for adjacent, and here only a part of each is rotated.
-        engine_args.compilation_config.custom_ops.append("-rotary_embedding")
+    # This kernel silently misreads queries that have a dimension for heads, as those of DeepSeek and LFM2 do.
+    engine_args.compilation_config.custom_ops.append("-rotary_embedding")

@@ -46,7 +46,7 @@ def nudged(buckets, part_of_name):
         # In a matrix they are in the same column, where a plain sum would not change.
         elements = bits.view(-1, bits.shape[-1])[:, 3] if bits.dim() > 1 else bits
         elements[1] += 1
-        elements[2] -= 1
+        elements[2 % len(elements)] -= 1
     return copies
 
 

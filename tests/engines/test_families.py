@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import Ministral3Config
 
 from benchmarks.families.engine import largest_gap, make_update, measure
+from benchmarks.families.steps import shared_prompt_group
 from rlray.config import LoraConfig
 from rlray.engines.verified import VerifiedEngine
 from rlray.errors import WeightsError
@@ -18,7 +19,7 @@ from rlray.learner.learner import Learner
 from rlray.weights.buckets import Bucket
 from tests import tiny as t
 from tests.engines.serving import nudged, start_engine, update_with_fault
-from tests.families import FAMILIES, load_reference, make_family, shared_prompt_group
+from tests.families import FAMILIES, load_reference, make_family
 from tests.marks import needs_vllm
 from tests.quantized import to_fp8, to_mxfp4
 
@@ -30,7 +31,9 @@ QUICK_FAMILY = "qwen3_5_moe"
 
 
 def without(buckets, part_of_name):
-    return [Bucket([each for each in bucket.entries if part_of_name not in each.name], bucket.data) for bucket in buckets]
+    return [
+        Bucket([each for each in bucket.entries if part_of_name not in each.name], bucket.data) for bucket in buckets
+    ]
 
 
 def test_the_command_prints_the_gap_after_an_update(tmp_path):
