@@ -21,7 +21,7 @@ ENGINE_KINDS_WITH_SLOW_VLLM = ["transformers", pytest.param("vllm", marks=[needs
 def start_engine(kind, spec, **vllm_arguments):
     batching = BatchingConfig(max_size=8)
     if kind == "vllm":
-        with mock.patch("rlray.engines.vllm.WORKER_EXTENSION", "tests.engines.faulty_worker.FaultyWorker"):
+        with mock.patch("rlray.engines.vllm_settings.WORKER_EXTENSION", "tests.engines.faulty_worker.FaultyWorker"):
             return VllmEngine(spec, GeneratorsConfig(batching=batching, vllm=vllm_arguments), gpus=0.1)
     return TransformersEngine(spec, batching)
 
@@ -46,7 +46,7 @@ def nudged(buckets, part_of_name):
         # In a matrix they are in the same column, where a plain sum would not change.
         elements = bits.view(-1, bits.shape[-1])[:, 3] if bits.dim() > 1 else bits
         elements[1] += 1
-        elements[2] -= 1
+        elements[2 % len(elements)] -= 1
     return copies
 
 
