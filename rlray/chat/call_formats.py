@@ -1,8 +1,12 @@
 """How each family of models writes a tool call, as fields of Transformers' response templates."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from rlray.chat.python_calls import read_calls, write_calls
+from rlray.data.history import ToolCall
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,8 @@ class CallFormat:
     """A pattern for the end of a call."""
     field: dict[str, Any]
     """The field of a response template with which Transformers' `parse_response` reads from `start` to `end`."""
+    read_text: Callable[[str], list[dict[str, Any]]] | None = None
+    """Reads the calls from the field's text, if Transformers has no parser for that."""
 
 
 def _json_field(opening: str, closing: str, **dialect: Any) -> dict[str, Any]:
@@ -32,6 +38,11 @@ def _json_field(opening: str, closing: str, **dialect: Any) -> dict[str, Any]:
 def _tagged_field(opening: str, closing: str, argument: str) -> dict[str, Any]:
     """Returns the field for a call whose arguments are each text between tags. The tool's schema gives their types."""
     return _json_field(opening, closing) | {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
+
+
+def _python_format(opening: str, closing: str) -> CallFormat:
+    field = {"open": opening, "close": closing, "content": "text"}
+    return CallFormat(re.escape(opening), re.escape(closing), field, read_calls)
 
 
 _DSML = "\uff5cDSML\uff5c ?"
@@ -78,11 +89,21 @@ GEMMA = CallFormat(
         r"<\|tool_call>call:(?P<name>[\w.-]+)", r"<tool_call\|>", unquoted_keys=True, string_delims=[['<|"|>', '<|"|>']]
     ),
 )
+# Mistral's tokenizers up to version 7 have one JSON list. Version 11 has an id after each name, and later ones do not.
+MISTRAL_LIST = CallFormat(r"\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\]|\Z)", {"open": "[TOOL_CALLS]", "content": "json"})
 MISTRAL = CallFormat(
-    r"\[TOOL_CALLS\]",
-    r"(?=\[TOOL_CALLS\]|\Z)",
-    _json_field(r"\[TOOL_CALLS\](?P<name>[\w.-]+)\[ARGS\]", r"\[TOOL_CALLS\]"),
+    MISTRAL_LIST.start,
+    MISTRAL_LIST.end,
+    {
+        "open_pattern": r"\[TOOL_CALLS\]\s*(?P<name>[\w.-]+)(?:\[CALL_ID\]|(?=\[ARGS\]))(?P<id>[^[]*)\[ARGS\]",
+        "content": "json",
+        "transform": {"id": "{id}", "function": {"name": "{name}", "arguments": "{content}"}},
+    },
 )
+OLMO = _python_format("<function_calls>", "</function_calls>")
+LFM_START = "<|tool_call_start|>"
+LFM_END = "<|tool_call_end|>"
+LFM = _python_format(LFM_START, LFM_END)
 DEEPSEEK_V4 = CallFormat(
     rf"(?:<{_DSML}\w*calls>\s*)?<{_DSML}invoke",
     rf"</{_DSML}invoke>(?:\s*</{_DSML}\w*calls>)?",
@@ -92,7 +113,12 @@ DEEPSEEK_V4 = CallFormat(
         rf'<{_DSML}parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{_DSML}parameter>',
     ),
 )
-FORMATS = (HERMES, QWEN_XML, GLM, LLAMA, HARMONY, GEMMA, MISTRAL, DEEPSEEK_V4)
+FORMATS = (HERMES, QWEN_XML, GLM, LLAMA, HARMONY, GEMMA, MISTRAL, MISTRAL_LIST, DEEPSEEK_V4, OLMO, LFM)
+
+
+def lfm_call_text(calls: Sequence[ToolCall]) -> str:
+    """Returns calls as an LFM2 model writes them. The first templates of that family do not write calls themselves."""
+    return LFM_START + write_calls(calls) + LFM_END
 
 
 def declared_formats(response_template: dict[str, Any] | None) -> list[CallFormat]:

@@ -12,8 +12,15 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rlray.chat.call_formats import FORMATS, declared_formats
-from rlray.chat.reasoning import ThinkingFormat, move_thinking_to_key, needs_thinking_key
+from rlray.chat.call_formats import FORMATS, LFM_START, declared_formats, lfm_call_text
+from rlray.chat.reasoning import (
+    TOKEN_LIKE,
+    ExampleReply,
+    find_thinking_format,
+    move_thinking_to_key,
+    needs_thinking_key,
+    with_native_thinking,
+)
 from rlray.chat.tool_calls import CallParser, complete_schema
 from rlray.data.history import Message, ToolCall, assistant, system, tool_result, user
 from rlray.errors import TaskError, UserError
@@ -26,6 +33,8 @@ Schemas = Sequence[dict[str, Any]]
 
 RESULT_SENTINEL = SENTINEL[::-1]
 """A second sentinel, which stands for the result of a tool call."""
+# Stands in for an empty message while a template renders it, and is then removed.
+_FILLER = f"x{SENTINEL[5:]}x{SENTINEL[:5]}x"
 
 # A tool and a call of it. They are rendered to see how a template writes tools and calls.
 _EXAMPLE_PARAMETERS = {"count": {"type": "integer", "description": "a"}, "text": {"type": "string", "description": "b"}}
@@ -35,7 +44,7 @@ _EXAMPLE_TOOLS = [
 _EXAMPLE_CALL = ToolCall("probe", {"count": 1, "text": "a b"}, "0" * 9)
 
 # Anything that looks like a special token, and the end of the text.
-_SPECIAL_TOKEN_OR_END = re.compile(r"<[^<>]+>|\[[A-Z_/]+\]|</s>|\Z")
+_SPECIAL_TOKEN_OR_END = re.compile(rf"{TOKEN_LIKE}|\Z")
 
 
 class ChatTemplate:
@@ -48,10 +57,12 @@ class ChatTemplate:
                 "Set chat.template to plain for text or token ids as they are, or to a Jinja file."
             )
         self.source: str = tokenizer.get_chat_template()
-        self.thinking_format = ThinkingFormat.of(self.source)
         self._tokenizer = tokenizer
         self._arguments = dict(arguments)
-        self._needs_thinking_key = needs_thinking_key(self.source)
+        added_tokens = tokenizer.get_added_vocab()
+        self.thinking_format = find_thinking_format(self.source, added_tokens, self._example_reply())
+        self._needs_thinking_key = needs_thinking_key(self.source, self.thinking_format)
+        self._expects_calls_as_text = LFM_START in added_tokens and "tool_calls" not in self.source
 
         for name in self._arguments:
             if not re.search(rf"\b{re.escape(name)}\b", self.source):
@@ -69,7 +80,19 @@ class ChatTemplate:
 
         The first of these that the template accepts is used: the messages as they are; with later system messages as
         user messages, and neighbours of one role joined; and with the first system message as a user message too.
+        If it accepts none, they are tried again without the text that stands beside tool calls.
         """
+        try:
+            return self._render_with_any_roles(messages, tools, now, add_generation_prompt)
+        except TaskError:
+            only_calls = [dataclasses.replace(each, content="") if each.tool_calls else each for each in messages]
+            if only_calls == messages:
+                raise
+        return self._render_with_any_roles(only_calls, tools, now, add_generation_prompt)
+
+    def _render_with_any_roles(
+        self, messages: list[Message], tools: Schemas, now: datetime, add_generation_prompt: bool
+    ) -> str:
         if self._keeps_one_system_message:
             messages = _system_as_user(messages, keep_first=True)
         has_system_message = any(message.role == "system" for message in messages)
@@ -126,12 +149,30 @@ class ChatTemplate:
             boundaries.update(match.span())
         candidates = [rendered_call[start:end] for start, end in itertools.combinations(sorted(boundaries), 2)]
 
-        expected_calls = (dataclasses.replace(_EXAMPLE_CALL, id=None),)
+        expected = [(_EXAMPLE_CALL.name, _EXAMPLE_CALL.arguments)]
         for call_format in (*FORMATS, *declared_formats(self._tokenizer.response_template)):
             parser = CallParser(call_format, self.thinking_format)
-            if any(parser.parse(text, _EXAMPLE_TOOLS).calls == expected_calls for text in candidates):
-                return parser
+            for text in candidates:
+                if [(call.name, call.arguments) for call in parser.parse(text, _EXAMPLE_TOOLS).calls] == expected:
+                    return parser
         return None
+
+    def _example_reply(self) -> ExampleReply | None:
+        """Has the template write a reply with thinking and one without. None if it leaves the thinking out."""
+        now = datetime.now()
+        question = user("a").to_dict()
+        answer = assistant(RESULT_SENTINEL).to_dict()
+        thinking = {"reasoning_content": SENTINEL, "thinking": SENTINEL}
+        try:
+            prompt = self._apply_to_dicts([question], (), now, add_generation_prompt=True)
+            with_thinking = self._apply_to_dicts([question, answer | thinking], (), now, add_generation_prompt=False)
+            without_thinking = self._apply_to_dicts([question, answer], (), now, add_generation_prompt=False)
+        except TaskError:
+            return None
+        parts = re.match(f"{re.escape(prompt)}(.*){SENTINEL}(.*){RESULT_SENTINEL}", with_thinking, re.DOTALL)
+        if not parts:
+            return None
+        return ExampleReply(parts[1], parts[2], without_thinking.removeprefix(prompt).partition(RESULT_SENTINEL)[0])
 
     def _drops_sentinel(self, messages: list[Message]) -> bool:
         """Returns whether the template accepts these messages, but silently omits the one that holds the sentinel."""
@@ -142,13 +183,38 @@ class ChatTemplate:
 
     def _apply(self, messages: Sequence[Message], tools: Schemas, now: datetime, add_generation_prompt: bool) -> str:
         """Renders exactly these messages. Raises TaskError if the template refuses them."""
-        dicts = [message.to_dict() for message in messages]
-        if self._needs_thinking_key:
-            dicts = [move_thinking_to_key(message, self.thinking_format) for message in dicts]
+        if self._expects_calls_as_text:
+            messages = [_with_calls_as_text(message) for message in messages]
+        rewrite_thinking = move_thinking_to_key if self._needs_thinking_key else with_native_thinking
+        dicts = [rewrite_thinking(message.to_dict(), self.thinking_format) for message in messages]
+        try:
+            return self._apply_to_dicts(dicts, tools, now, add_generation_prompt)
+        except TaskError:
+            # A model can sample an empty reply, and a tool can return nothing. Some templates refuse both.
+            filled = [_filled_if_empty(message) for message in dicts]
+            if filled == dicts:
+                raise
+        return self._apply_to_dicts(filled, tools, now, add_generation_prompt).replace(_FILLER, "")
+
+    def _apply_to_dicts(
+        self, dicts: list[dict[str, Any]], tools: Schemas, now: datetime, add_generation_prompt: bool
+    ) -> str:
         variables = {"add_generation_prompt": add_generation_prompt, "strftime_now": now.strftime} | self._arguments
         if tools:
             variables["tools"] = list(tools)
         return apply_template(self._tokenizer, dicts, **variables)
+
+
+def _filled_if_empty(message: dict[str, Any]) -> dict[str, Any]:
+    if message["content"].strip() or "tool_calls" in message:
+        return message
+    return message | {"content": message["content"] + _FILLER}
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if not message.tool_calls:
+        return message
+    return dataclasses.replace(message, content=message.content + lfm_call_text(message.tool_calls), tool_calls=())
 
 
 def _system_as_user(messages: list[Message], keep_first: bool) -> list[Message]:

@@ -78,7 +78,9 @@ class CallParser:
         # Arguments between tags get their types from the tools' schemas. JSON has its own types.
         schemas = list(tools) if self._call_format.field.get("content") == "xml-inline" else None
         parsed = parse_response(block, self._response_template, prefix="", tools=schemas).get("calls")
-        if not parsed:
+        if parsed and self._call_format.read_text:
+            parsed = [self._call_format.read_text(text) for text in parsed]
+        if not parsed or parsed == [[]]:
             raise ValueError("it does not follow the format for calls")
         # This stricter parser refuses what would break later steps: NaN, half a surrogate pair, endless nesting.
         parsed = from_json(json.dumps(parsed), allow_inf_nan=False)
@@ -89,7 +91,7 @@ class CallParser:
                 call_dicts.extend(item)
             else:
                 call_dicts.append(item)
-        calls = [replace(ToolCall.from_dict(call_dict), id=None) for call_dict in call_dicts]
+        calls = [ToolCall.from_dict(call_dict) for call_dict in call_dicts]
         if not all(isinstance(call.arguments, dict) for call in calls):
             raise ValueError("its arguments should be a JSON object")
         return calls

@@ -1,5 +1,6 @@
 """Samples an episode's replies, and records every token in the context in which it was sampled."""
 
+import re
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Protocol
@@ -9,11 +10,14 @@ from numpy.typing import NDArray
 
 from rlray.chat.renderer import Prompt, Renderer
 from rlray.config import SamplingConfig
-from rlray.data.history import History, Message
+from rlray.data.history import History, Message, ToolCall
 from rlray.data.task import derive_seed
 from rlray.data.trajectory import Segment, Turn
 from rlray.engines.base import Completion, TokenIds
 from rlray.errors import ContextFullError
+
+# The form of a tool call's id that the strictest templates demand.
+_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 class Sampler(Protocol):
@@ -123,9 +127,13 @@ class EpisodeRecorder:
 
 
 def _with_call_ids(reply: Message, seed: int) -> Message:
-    """Gives each tool call an id of nine letters and digits, which is what the strictest templates demand."""
-    calls = []
+    """Gives each tool call an id of its own. One that the model wrote is kept, since the call's result repeats it."""
+    calls: list[ToolCall] = []
     for index, call in enumerate(reply.tool_calls):
-        digits = f"{derive_seed(seed, index):09x}"
-        calls.append(replace(call, id=digits[-9:]))
+        is_valid = isinstance(call.id, str) and _CALL_ID.fullmatch(call.id)
+        if is_valid and all(call.id != earlier.id for earlier in calls):
+            calls.append(call)
+        else:
+            digits = f"{derive_seed(seed, index):09x}"
+            calls.append(replace(call, id=digits[-9:]))
     return replace(reply, tool_calls=tuple(calls))

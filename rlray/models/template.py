@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
+from transformers.integrations.mistral.tokenizer import _resolve_chat_template, convert_tekken_tokenizer
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from rlray.errors import TaskError, UserError
 
@@ -19,7 +21,25 @@ SENTINEL = "7305196482"
 
 
 def load_tokenizer(folder: Path, architecture: Any, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    if (folder / "tekken.json").is_file():
+        return _load_mistral_tokenizer(folder)
     return AutoTokenizer.from_pretrained(folder, config=architecture, trust_remote_code=trust_remote_code)
+
+
+def _load_mistral_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+    """`AutoTokenizer` would choose `mistral_common`'s class, which has no template and encodes no special tokens.
+
+    If the folder has no template, `mistral_common` writes the one for the version of tekken.json.
+    """
+    tekken = str(folder / "tekken.json")
+    if (folder / "tokenizer.json").is_file():
+        tokenizer = TokenizersBackend.from_pretrained(folder, fix_mistral_regex=True)
+        tokenizer.chat_template = _resolve_chat_template(tekken, tokenizer.chat_template)
+    else:
+        tokenizer = convert_tekken_tokenizer(tekken, get_tokenizer_config(folder).get("chat_template"))
+        tokenizer.add_bos_token = True
+        tokenizer.name_or_path = str(folder)
+    return tokenizer
 
 
 def set_template(tokenizer: PreTrainedTokenizerBase, setting: str) -> None:
@@ -60,12 +80,24 @@ def apply_template(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, 
 
 def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
     """Returns the special token that the template writes straight after the last reply, if there is one."""
+    thinking = SENTINEL[::-1]
+    reply = {"role": "assistant", "content": SENTINEL, "reasoning_content": thinking}
     try:
-        text = apply_template(tokenizer, [{"role": "user", "content": "a"}, {"role": "assistant", "content": SENTINEL}])
+        text = apply_template(tokenizer, [{"role": "user", "content": "a"}, reply])
     except TaskError:  # There is no template, or it wants other messages.
         return None
-    after_reply = text.partition(SENTINEL)[2].lstrip()
+    before_answer, _, after_answer = text.partition(SENTINEL)
+    token_id = _leading_special_token(tokenizer, after_answer)
+    if token_id is not None and token_id == _leading_special_token(tokenizer, before_answer.partition(thinking)[2]):
+        # That token ends the thinking too, so the next one ends the turn.
+        token = tokenizer.added_tokens_decoder[token_id].content
+        return _leading_special_token(tokenizer, after_answer.partition(token)[2])
+    return token_id
+
+
+def _leading_special_token(tokenizer: PreTrainedTokenizerBase, text: str) -> int | None:
+    text = text.lstrip()
     for token_id, token in tokenizer.added_tokens_decoder.items():
-        if token.special and after_reply.startswith(token.content):
-            return token_id
+        if token.special and text.startswith(token.content):
+            return int(token_id)
     return None

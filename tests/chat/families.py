@@ -10,7 +10,9 @@ from transformers import PreTrainedTokenizerFast
 
 # Finding the package does not import it.
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
-_SPECIAL_TOKEN = re.compile(r"<\|[^<>\s]+>|<\w+\|>|<\uff5c[^<>]+>|</?think>|<(?:start|end)_of_turn>|\[gMASK\]|<sop>")
+_SPECIAL_TOKEN = re.compile(
+    r"<\|[^<>\s]+>|<\w+\|>|<\uff5c[^<>]+>|</?think>|<(?:start|end)_of_turn>|\[gMASK\]|<sop>|\[/?[A-Z_]{4,}\]"
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Family:
     """How the model writes its thinking."""
     answer: str = "{}"
     """How the model writes its answer."""
+    other_tokens: str = ""
+    """Special tokens that not all of its templates name."""
 
 
 _DEEPSEEK_BOS = "<\uff5cbegin\u2581of\u2581sentence\uff5c>"
@@ -44,6 +48,11 @@ FAMILIES = {
     "glm": Family("<|user|>"),
     "phi4.": Family("<|im_end|>"),
     "phi": Family("<|end|>"),
+    "mistral_medium": Family("</s>", "<s>", "</s>", "[THINK]{}[/THINK]"),
+    "mistral_large": Family("</s>", "<s>", "</s>", "[THINK]{}[/THINK]"),
+    "mistral": Family("</s>", "<s>", "</s>"),
+    "olmo3": Family("<|im_end|>", eos="<|im_end|>"),
+    "lfm2": Family("<|im_end|>", "<|startoftext|>", "<|im_end|>", other_tokens="<|tool_call_start|><|tool_call_end|>"),
 }
 # The "_training" files are trl's own variants, which no model comes with.
 NAMES = sorted(
@@ -67,7 +76,8 @@ def tokenizer_for(name):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
 
-    special_tokens = {*_SPECIAL_TOKEN.findall(template + family.thought), family.stop, family.eos, family.bos} - {None}
+    named_tokens = _SPECIAL_TOKEN.findall(template + family.thought + family.other_tokens)
+    special_tokens = {*named_tokens, family.stop, family.eos, family.bos} - {None}
     for text in sorted(special_tokens):
         swallows_next_space = name.startswith("phi3") and text.startswith("<|")
         backend.add_special_tokens([AddedToken(text, rstrip=swallows_next_space, normalized=False)])

@@ -9,7 +9,7 @@ from rlray.chat.renderer import Renderer
 from rlray.data.history import History, Message, assistant, system, user
 from rlray.errors import TaskError
 from rlray.models.template import end_of_turn
-from tests.chat.families import FAMILIES, NAMES, family_of, tokenizer_for
+from tests.chat.families import FAMILIES, FOLDER, NAMES, family_of, tokenizer_for
 from tests.generator.scripted import assert_sampled_contexts, scripted_recorder
 from tests.tiny import CHATML, make_tokenizer
 
@@ -84,7 +84,7 @@ async def test_each_of_three_prompts_is_what_transformers_renders(name):
 
         thinking = rf"<think>\s*idea {turn}\s*</think>\s*" if thinks else ""
         assert re.fullmatch(f"{thinking}hi {turn}", reply.content)
-        if thinks and name.startswith(("gptoss", "gemma4", "deepseekv4", "qwen3_8")):
+        if thinks and name.startswith(("gptoss", "gemma4", "deepseekv4", "qwen3_8", "mistral_medium", "mistral_large")):
             messages.append({"role": "assistant", "content": f"hi {turn}", "reasoning_content": f"idea {turn}"})
         else:
             messages.append({"role": "assistant", "content": reply.content})
@@ -100,6 +100,7 @@ async def test_each_of_three_prompts_is_what_transformers_renders(name):
         ("deepseekv3_v5", "hi there", 1),
         ("glm4moe", "\n<think></think>\nhi there", 1),
         ("glm5_3", "idea</think>hi there", 1),
+        ("mistral_medium_3_5", "[THINK]idea[/THINK]hi there", 1),
         ("gptoss", "<|channel|>final<|message|>hi there", 3),  # Its template writes <|end|> for <|return|>.
     ],
 )
@@ -121,6 +122,11 @@ async def test_a_new_segment_starts_only_where_the_template_rewrites_the_past(na
         ("gptoss", "<|channel|>final<|message|>a<|channel|>final<|message|>b", "ab"),
         ("gptoss", "no channel", "no channel"),
         ("gemma4", "<|channel>thought\ncut sh", "<think>cut sh"),
+        ("gemma4", "a<channel|>b", "<think>a</think>b"),
+        ("mistral_medium_3_5", "[THINK]a[/THINK]b", "<think>a</think>b"),
+        ("mistral_medium_3_5", "a[/THINK]b", "<think>a</think>b"),
+        ("mistral_medium_3_5", "[THINK]cut sh", "<think>cut sh"),
+        ("mistral_medium_3_5", "[THINK][/THINK]", "<think></think>"),
     ],
 )
 async def test_a_truncated_or_malformed_reply_is_readable_and_the_conversation_goes_on(name, sampled, text):
@@ -129,13 +135,63 @@ async def test_a_truncated_or_malformed_reply_is_readable_and_the_conversation_g
     assert conversation.messages[3].content == text
 
 
-def test_special_tokens_that_are_a_pair_of_tags_stay_in_the_reply():
+@pytest.mark.parametrize("name", NAMES)
+async def test_a_conversation_goes_on_after_an_empty_reply(name):
+    conversation = await converse(name, ["", " ", "a"])
+    assert "question 2" in conversation.tokenizer.decode(conversation.prompt_ids[-1])
+
+
+async def test_an_empty_reply_that_the_template_refuses_stays_in_its_segment():
+    conversation = await converse("mistral_large_4", ["", "a"])
+    assert len(conversation.segments) == 1
+    assert conversation.tokenizer.decode(conversation.prompt_ids[-1]).endswith("[/INST]</s>[INST]question 1[/INST]")
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [("[THINK]", "[/THINK]"), ("<|START_THINKING|>", "<|END_THINKING|>"), ("<|begin_thought|>", "<|end_thought|>")],
+)
+def test_a_pair_of_tokens_for_thinking_is_known_by_its_names_if_the_template_has_none(opening, closing):
     tokenizer = make_tokenizer()
-    tokenizer.add_tokens(["<answer>", "</answer>", "<s>", "</s>", "<pad>"], special_tokens=True)
+    tokenizer.add_tokens([opening, closing], special_tokens=True)
+    renderer = Renderer(tokenizer)
+    reply = renderer.reply(renderer.prompt(History([user("a")])), tokenizer.encode(f"{opening}a{closing}b"))
+    assert reply.content == "<think>a</think>b"
+    assert f"{opening}a{closing}b<|im_end|>" in renderer.show(History([user("a"), reply, user("c")]))
+
+
+@pytest.mark.parametrize(
+    ("name", "thought", "answer", "stop"),
+    [
+        (
+            "inkling",
+            "<|content_thinking|>a<|end_message|><|message_model|>",
+            "<|content_text|>b<|end_message|>",
+            "<|content_model_end_sampling|>",
+        ),
+        ("muse_glimmer", " to=self<|message|>a<|eom|><|start|>assistant", " to=user<|message|>b", "<|eot|>"),
+    ],
+)
+def test_any_other_way_to_mark_thinking_is_learned_from_the_template(name, thought, answer, stop):
+    template = (FOLDER / f"{name}.jinja").read_text()
+    tokenizer = make_tokenizer(template)
+    tokenizer.add_tokens(re.findall(r"<\|\w+\|>", template), special_tokens=True)
     renderer = Renderer(tokenizer)
     prompt = renderer.prompt(History([user("a")]))
-    reply = renderer.reply(prompt, tokenizer.encode("<s><answer>4<pad></answer></s>"))
-    assert reply.content == "<answer>4</answer>"
+    assert renderer.reply(prompt, tokenizer.encode(thought + answer)).content == "<think>a</think>b"
+    assert renderer.reply(prompt, tokenizer.encode(answer)).content == "b"
+    assert end_of_turn(tokenizer) == tokenizer.convert_tokens_to_ids(stop)
+
+
+def test_special_tokens_that_are_a_pair_of_tags_stay_in_the_reply():
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(
+        ["<answer>", "</answer>", "<reasoning>", "</reasoning>", "<s>", "</s>", "<pad>"], special_tokens=True
+    )
+    renderer = Renderer(tokenizer)
+    prompt = renderer.prompt(History([user("a")]))
+    reply = renderer.reply(prompt, tokenizer.encode("<s><reasoning>a</reasoning><answer>4<pad></answer></s>"))
+    assert reply.content == "<reasoning>a</reasoning><answer>4</answer>"
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -48,6 +48,8 @@ DSML = (
     + tagged_arguments('<~ parameter name="{}">{}</~ parameter>\n')
     + "</~ invoke>\n</~ calls>"
 )
+OLMO = '<function_calls>run(code="  print(\\"é\\")\\n7",runs=2,files=["a"])</function_calls>'
+LFM = """<|tool_call_start|>[run(code='  print("é")\\n7',runs=2,files=['a'])]<|tool_call_end|>"""
 # By a pattern for the template's name: the call, and the token after it if that is not the usual stop token.
 # The first pattern that fits counts.
 NATIVE = {
@@ -59,6 +61,9 @@ NATIVE = {
     "gemma4_v[26]": (GEMMA, None),
     "gemma4": (GEMMA, "<|tool_response>"),
     "deepseekv4": (DSML.replace("~", "\uff5cDSML\uff5c"), None),
+    "mistral_(medium|large)": (f"[TOOL_CALLS]run[ARGS]{JSON}", None),
+    "olmo3_instruct": (OLMO, None),
+    "lfm2": (LFM, None),
 }
 
 
@@ -144,6 +149,7 @@ async def test_calls_are_parsed_in_the_models_format_or_else_the_fallback(name):
     [
         *((name, "", 1) for name in ("qwen2_5", "qwen3_coder", "qwen3_6", "llama3_1", "gemma3", "gemma4", "phi4")),
         *((name, "", 1) for name in ("glm4moe", "glm4_7", "glm5_3", "deepseekv4_1_flash", "gptoss")),
+        *((name, "", 1) for name in ("mistral_medium_3_5", "olmo3_instruct", "lfm2", "lfm2_v2", "lfm2_2_5")),
         ("qwen2_5", "Let me see. ", 1),
         ("qwen3", "<think>idea</think>Let me see.", 1),
         ("gptoss", "<|channel|>analysis<|message|>idea<|end|><|start|>assistant", 1),
@@ -172,6 +178,9 @@ async def test_tool_turns_stay_in_one_segment_however_the_call_was_spaced(name, 
         ("llama3_1", "<|python_tag|>print(1)", "JSON is invalid"),
         ("gptoss", "<|channel|>commentary to=functions.run<|message|>{", "JSON is invalid"),
         ("gemma4", "<|tool_call>run()<tool_call|>", "format"),
+        ("olmo3_instruct", "<function_calls></function_calls>", "format"),
+        ("olmo3_instruct", "<function_calls>run(runs=1e999)</function_calls>", "expected value"),
+        ("lfm2_2_5", "<|tool_call_start|>[run(code=x)]<|tool_call_end|>", "'x' is no number"),
     ],
     ids=lambda value: value[:20],
 )
@@ -232,13 +241,6 @@ def calls_in(tokenizer, text):
     prompt = renderer.prompt(History([user("a")], TOOLS))
     reply = renderer.reply(prompt, tokenizer.encode(text, add_special_tokens=False))
     return names_and_arguments(reply)
-
-
-def test_mistrals_calls_are_parsed():
-    tokenizer = make_tokenizer((FOLDER / "mistral_medium_3_5.jinja").read_text())
-    tokenizer.bos_token = tokenizer.eos_token
-    text = f"[TOOL_CALLS]run[ARGS]{JSON}[TOOL_CALLS]wait[ARGS]{{}}"
-    assert calls_in(tokenizer, text) == [("run", ARGUMENTS), ("wait", {})]
 
 
 def test_a_tokenizers_own_response_template_parses_an_unknown_format():

@@ -126,6 +126,14 @@ async def test_a_servers_exception_is_told_to_the_model_only_if_it_matches_actio
         await run_episode(game("counter", action_errors=None), ["-1"])
 
 
+async def test_an_empty_reply_on_which_the_server_raises_is_scored_as_an_invalid_action(game):
+    config = game("single", reset={"fail": True}, max_turns=2, invalid_reward=-1)
+    episode = await run_episode(config, ["", "<think>a</think>"])
+    assert episode.reward == -2
+    with pytest.raises(TaskError, match="the game broke"):
+        await run_episode(config, ["a"])
+
+
 @pytest.mark.parametrize(("which", "expected"), [("last", "Added 1.\nAdded 2."), ("all", "Added 1.\n\nAdded 2.")])
 async def test_a_repeated_transcript_adds_only_its_new_part(game, which, expected):
     settings = {"observation_fields": ["log"], "max_actions": 2, "macro_observations": which}

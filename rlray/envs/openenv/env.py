@@ -44,6 +44,7 @@ class OpenEnv:
         self._functions = functions
         self._needs_reset = False
         """Only a second try sends another reset."""
+        self._reply_is_empty = False
         self._tools: list[dict[str, Any]] = []
         self._latest_fields: dict[str, Any] = {}
         self._shown_fields: dict[str, Any] = {}
@@ -75,6 +76,7 @@ class OpenEnv:
         if self._tools:
             return await self._call_tools(reply)
         text = without_thinking(reply.content)
+        self._reply_is_empty = not text.strip()
         if self._config.parse:
             try:
                 actions = await self._functions.parse(text)
@@ -143,6 +145,8 @@ class OpenEnv:
             raise ActionError(f"That is not a valid action. {_rejection_reason(error)}") from None
 
     def _blames_the_action(self, error: ServerError) -> bool:
+        if error.code == "EXECUTION_ERROR" and self._reply_is_empty:
+            return True  # Running the episode again would spare the model the cost of saying nothing.
         pattern = self._config.action_errors
         if error.code == "EXECUTION_ERROR" and pattern:
             return re.search(pattern, str(error.data.get("message"))) is not None
