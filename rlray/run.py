@@ -9,7 +9,7 @@ from typing import Any
 from rlray.cluster.job_context import with_lasting_paths
 from rlray.cluster.launch import launch, stop_requests
 from rlray.cluster.ray_supervisor import RaySupervisor
-from rlray.config import Config, check_trainable, run_location
+from rlray.config import Config, LoraConfig, check_trainable, run_location
 from rlray.errors import RunError, UserError
 from rlray.monitor.progress import Progress
 from rlray.monitor.watch import sum_up, watching
@@ -56,6 +56,7 @@ def evaluate(config: Config) -> dict[str, Any]:
     config = with_lasting_paths(config)
     folder = RunFolder(config.output)
     folder.create()
+    config = folder.continued(config).model_copy(update={"lora": LoraConfig()})  # No adapter is trained.
     rows: list[dict[str, Any]] = []
     with Progress(0, sys.stderr), launch(config, folder, "eval", rows.append) as supervisor:
         while supervisor.outcome is None:

@@ -38,5 +38,22 @@ def adapted(folder, lora, seed):
     return model.eval()
 
 
+@torch.no_grad()
+def make_adapter(folder, model, size=0.03, **options):
+    """Saves a PEFT folder with a random adapter of rank 4 for a loaded model, and returns the PeftModel."""
+    torch.manual_seed(1)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | options)
+    model = peft.get_peft_model(model, config)
+    for name, parameter in model.named_parameters():
+        if "vision" in name:  # An adapter that is trained on text leaves these as they began.
+            continue
+        if "lora_B" in name or "lora_embedding_A" in name:
+            parameter.normal_(std=size)
+        elif "modules_to_save" in name:
+            parameter += size * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
 def adapter_buckets(model, dtype=torch.float32):
     return list(Weights(peft.get_peft_model_state_dict(model), dtype, 20_000).buckets())

@@ -1,6 +1,8 @@
 """Starts all that a run needs and ends it again, and turns signals into requests to stop."""
 
 import contextlib
+import logging
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -15,8 +17,10 @@ from rlray.config import Config, check_extras
 from rlray.envs.openenv.server import run_servers
 from rlray.envs.preflight import check_env, check_reachable_servers
 from rlray.errors import UserError
-from rlray.models.hub import model_folder
+from rlray.models.source import with_commits, with_local_base
 from rlray.store.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -31,9 +35,15 @@ def launch(
         if not on_a_cluster():  # On a cluster only the workers' view counts, and the actors check it as they start.
             check_extras(config)
             check_env(config.env)
-            model_folder(config.model, config.trust_remote_code)  # Downloads it once, before several actors would.
+            config = with_commits(config, weights=True)  # Downloads the model once, before several actors would.
         else:
             check_reachable_servers(config.env)
+            # If a run began without commits, the workers' caches hold its model, and the hub may have a newer one.
+            if mode != "train" or not (folder.has_begun or config.init_from):
+                config = _with_commits_if_found(config)
+        if mode == "train":
+            folder.record_settings(config)
+        config = with_local_base(config)
         config, servers = stack.enter_context(run_servers(config, logs))
         config = stack.enter_context(ray_session(config, logs))
         if servers and (several_nodes() or config.cluster.wait):
@@ -44,6 +54,17 @@ def launch(
         stack.callback(supervisor.close)
         supervisor.start()
         yield supervisor
+
+
+def _with_commits_if_found(config: Config) -> Config:
+    """Only a cluster's workers need the model, so its driver may lack the folder, or a way to the hub."""
+    if os.path.isabs(config.model) and not os.path.exists(config.model):
+        return config
+    try:
+        return with_commits(config, weights=False)
+    except UserError as error:
+        logger.warning("No commit is pinned, so each node takes the one that it has. On the driver's node: %s", error)
+        return config
 
 
 @contextlib.contextmanager

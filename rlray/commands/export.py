@@ -37,10 +37,13 @@ def _destination(target: Path) -> contextlib.AbstractContextManager[Disk]:
 
 def _write_merged(target: Path, adapter: Path, settings: dict[str, Any], lora: LoraConfig) -> None:
     from rlray.learner.model_writer import write_merged  # These bring in torch.
-    from rlray.models.hub import model_folder
+    from rlray.models.source import find_model
     from rlray.models.spec import ModelSpec
 
-    trusted = settings["trust_remote_code"]
-    folder = model_folder(settings["model"], trusted)
-    base = ModelSpec(folder, trust_remote_code=trusted, chat_template=settings["chat"]["template"], lora=lora)
+    base = ModelSpec.from_source(
+        find_model(settings),
+        trust_remote_code=settings["trust_remote_code"],
+        chat_template=settings["chat"]["template"],
+        lora=lora,
+    )
     write_merged(target, adapter, base)

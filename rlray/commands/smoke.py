@@ -32,7 +32,7 @@ def smoke(config: Config) -> Iterator[str]:
     check_trainable(config)
     run = RunFolder(config.output)
     run.create()
-    config = smoke_config(config)
+    config = smoke_config(run.continued(config))
     folder = RunFolder(config.output)
     rows: list[dict[str, Any]] = []
     (run.root / SMOKE).remove()

@@ -15,6 +15,7 @@ from rlray.cluster.package import Package
 from rlray.config import Config, check_trainable
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
+from rlray.models.source import with_local_base
 from rlray.monitor.progress import Progress
 from rlray.text import printable
 
@@ -35,7 +36,7 @@ def submit(
         _include_working_dir(package, settings)
         for path in include:
             package.include(path)
-        shipped_config = package.take(config)
+        shipped_config = package.take(with_local_base(config))
         texts = {CONFIG_NAME: yaml.safe_dump(shipped_config.to_dict(), sort_keys=False)}
         grace = config.recovery.stop_timeout + 30  # A stopped job needs time for its checkpoint.
         job = jobs.submit([*command, CONFIG_NAME], package, texts, settings, secrets, grace)

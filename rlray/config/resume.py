@@ -28,6 +28,15 @@ def with_recorded_defaults(before: dict[str, Any], config: Config) -> Config:
     return config.model_copy(update={"loss": LossConfig(type="grpo", **own_keys)})
 
 
+def with_recorded_model(before: dict[str, Any], config: Config) -> Config:
+    """Returns `config` with the commits and the `base_model` of the saved settings `before`, where it has none."""
+    commits = before.get("commits", {}) | config.commits
+    base_model = config.base_model
+    if base_model is None and same_location(before["model"], before["output"], config.model, str(config.output)):
+        base_model = before.get("base_model")
+    return config.model_copy(update={"commits": commits, "base_model": base_model})
+
+
 def with_recorded_lora(before: dict[str, Any], config: Config) -> Config:
     """Returns `config` with `lora.experts: auto` turned off, if it goes on from an adapter without experts."""
     if not config.lora.rank or config.lora.experts != "auto" or recorded_lora(before).experts:

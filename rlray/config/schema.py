@@ -40,7 +40,7 @@ class Config(Section):
     """The settings of a run."""
 
     model: Annotated[str, PathKind.MODEL, OnResume.MAY_MOVE_WITH_RUN] = Field(min_length=1)
-    """A Hugging Face hub name or a model folder."""
+    """A model or a [LoRA adapter](algorithms.md#starting-from-an-adapter): a folder, or a hub `NAME[@REVISION]`."""
     output: Annotated[Path | str, PathKind.RUN, OnResume.MAY_CHANGE]
     """The run's folder, or an `s3://` or `gs://` URI."""
     env: EnvConfig
@@ -50,6 +50,10 @@ class Config(Section):
         None, pattern=r"^.+@[0-9]+$"
     )
     """`RUN@STEP`: branch from another run's checkpoint. Steps count on from STEP."""
+    base_model: Annotated[str | None, PathKind.MODEL, OnResume.MAY_BE_UNSET] = Field(None, min_length=1)
+    """If `model` is an adapter, its base, in place of the one that it names."""
+    commits: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]] = {}
+    """For a model's hub name, the [commit](clusters.md#a-models-revision) to read. A run fills it in as it begins."""
     trust_remote_code: Annotated[bool, OnResume.MAY_CHANGE] = False
     """Run the Python code that comes with the model."""
     chat: ChatConfig = ChatConfig()

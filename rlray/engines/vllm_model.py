@@ -47,7 +47,7 @@ class ServedModel:
             names = _names_in_text_model(skeleton, served)
             parts = {name: parts[names[name]] if name in names else [] for name in named_weights(skeleton)}
 
-        has_weights = served is skeleton and not spec.quantization
+        has_weights = served is skeleton and not spec.quantization and spec.start.folder is None
         folder = spec.folder if has_weights else _config_folder(served, spec)
         return cls(folder, type(served).__name__, has_weights, is_wrapper(served.config), parts)
 

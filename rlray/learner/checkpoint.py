@@ -32,7 +32,7 @@ from rlray.learner import sharding
 from rlray.learner.model_writer import Write, stage_adapter, stage_full_model, stage_merged
 from rlray.learner.ranks import Ranks
 from rlray.learner.tensor_files import TensorFiles
-from rlray.models import adapter
+from rlray.models.hub import ADAPTER_WEIGHTS
 from rlray.models.spec import ModelSpec
 from rlray.models.wrappers import text_name
 from rlray.store.checkpoints import Checkpoint, Checkpoints, Checksums, add_files
@@ -80,7 +80,7 @@ class StagedFiles:
 def stage_checkpoint(state: TrainingState, ranks: Ranks) -> StagedFiles:
     """Stages the learner's files of a checkpoint."""
     if state.spec.lora.rank:
-        write_weights = stage_adapter(state.module, state.spec, state.config.model, ranks)
+        write_weights = stage_adapter(state.module, state.spec, ranks)
     else:
         write_weights = stage_full_model(state.module, state.spec, ranks)
     moments = _copy_moments(state, ranks.rank)
@@ -103,7 +103,7 @@ def stage_checkpoint(state: TrainingState, ranks: Ranks) -> StagedFiles:
 def stage_model(state: TrainingState, ranks: Ranks) -> StagedFiles:
     """Stages the policy as a Hugging Face folder. With LoRA it is merged, and `adapter/` has the adapter."""
     if state.spec.lora.rank:
-        return StagedFiles(stage_merged(state.module, state.spec, state.config.model, ranks), ranks)
+        return StagedFiles(stage_merged(state.module, state.spec, ranks), ranks)
     return StagedFiles(stage_full_model(state.module, state.spec, ranks), ranks)
 
 
@@ -135,7 +135,7 @@ def restore(checkpoint: Location, state: TrainingState) -> None:
     The weights of a model that is trained in full are not read here: `PolicyModel` loads them from `model/`.
     """
     if state.spec.lora.rank:
-        with TensorFiles([checkpoint / "adapter" / adapter.WEIGHTS_FILE]) as files:
+        with TensorFiles([checkpoint / "adapter" / ADAPTER_WEIGHTS]) as files:
             stored_names = {text_name(name): name for name in files.names()}
             for name, factor in state.parameters.items():
                 if text_name(name) not in stored_names:

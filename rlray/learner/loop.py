@@ -262,6 +262,8 @@ class LearnerLoop:
         self.activity = "finding the model"
         spec = ModelSpec.from_config(config)
         check_same_model(config.model, spec.folder, self._ranks)
+        if spec.start.folder:
+            check_same_model(config.model, spec.start.folder, self._ranks)
 
         self.activity = "verifying the checkpoint"
         self._ranks.from_rank_zero(self._folder.begin_writing)

@@ -31,6 +31,7 @@ from transformers.core_model_loading import (
 from rlray.errors import UserError
 from rlray.learner.ranks import Ranks
 from rlray.learner.tensor_files import TensorFiles
+from rlray.models.hub import ADAPTER_WEIGHTS, is_adapter
 from rlray.models.quantized import Dequantized, Quantization
 from rlray.models.wrappers import renamings_from_text_names
 from rlray.store.location import Location
@@ -62,7 +63,7 @@ def check_same_model(name: str, folder: Path, ranks: Ranks) -> None:
 def _fingerprint(folder: Path) -> int:
     """A checksum of a sample of the weights. Reading all of them on every rank would take minutes."""
     checksum = 0
-    for name in _weight_file_names(locate(folder)):
+    for name in [ADAPTER_WEIGHTS] if is_adapter(folder) else _weight_file_names(locate(folder)):
         size = (folder / name).stat().st_size
         with (folder / name).open("rb") as file:
             for block in range(FINGERPRINT_BLOCKS):

@@ -36,9 +36,8 @@ from rlray.store.run_folder import locate
 # Writes staged files into a local folder.
 Write = Callable[[Path], None]
 
-# The original's files for its processor, and for its tokenizer beyond those that Transformers saves today.
-_COPIED_FILES = [
-    "*processor_config.json",
+# The original's files for its tokenizer, beyond those that Transformers saves today.
+_TOKENIZER_FILES = [
     "added_tokens.json",
     "merges.txt",
     "special_tokens_map.json",
@@ -68,7 +67,7 @@ def stage_full_model(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> 
     return write
 
 
-def stage_adapter(module: PreTrainedModel, spec: ModelSpec, base_name: str, ranks: Ranks) -> Write:
+def stage_adapter(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> Write:
     """Stages the adapter. PEFT reads it from a single file, so rank 0 writes all of it."""
     factors = adapter.factors(module)
     tensors = _gather_to_writers(factors, dict.fromkeys(factors, 0), ranks)
@@ -76,15 +75,15 @@ def stage_adapter(module: PreTrainedModel, spec: ModelSpec, base_name: str, rank
     def write(folder: Path) -> None:
         if ranks.rank == 0:
             folder.mkdir()
-            adapter.write(folder, module, tensors, base_name)
+            adapter.write(folder, module, tensors, spec)
             _write_text_settings(folder, module, spec)
 
     return write
 
 
-def stage_merged(module: PreTrainedModel, spec: ModelSpec, base_name: str, ranks: Ranks) -> Write:
+def stage_merged(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> Write:
     """Stages the base with the adapter merged in, in fp32, and the adapter itself for `adapter/`."""
-    write_adapter = stage_adapter(module, spec, base_name, ranks)
+    write_adapter = stage_adapter(module, spec, ranks)
     skeleton = spec.skeleton(torch.float32)
     writers = _assign_writers(_sizes(named_weights(skeleton)), ranks.size)
     factor_writers: dict[str, int] = {}
@@ -151,7 +150,7 @@ def _read_base(
     for name in names:
         if name not in original:  # A buffer that the files need not have.
             continue
-        tensor = original.read(name).to(expected[name].dtype)
+        tensor = spec.start.applied(name, original.read(name)).to(expected[name].dtype)
         if spec.lora.quantize and name in linear_layers:
             from rlray.models.nf4 import rounded_weight  # bitsandbytes is optional.
 
@@ -246,12 +245,14 @@ def _write_text_settings(folder: Path, module: PreTrainedModel, spec: ModelSpec)
 
 def _copy_other_files(folder: Path, spec: ModelSpec) -> None:
     """Adds the original's files for its processor and its tokenizer that the folder lacks."""
-    patterns = list(_COPIED_FILES)
+    tokenizer_patterns = list(_TOKENIZER_FILES)
     if spec.chat_template == "model":
-        patterns += _FILES_WITH_A_TEMPLATE
+        tokenizer_patterns += _FILES_WITH_A_TEMPLATE
+    files = list(spec.folder.glob("*processor_config.json"))
+    for pattern in tokenizer_patterns:
+        files += spec.folder_with("tokenizer_config.json").glob(pattern)
     if spec.trust_remote_code:
-        patterns.append("*.py")
-    for pattern in patterns:
-        for file in spec.folder.glob(pattern):
-            if file.is_file() and not (folder / file.name).exists():
-                shutil.copyfile(file, folder / file.name)
+        files += spec.folder.glob("*.py")
+    for file in files:
+        if file.is_file() and not (folder / file.name).exists():
+            shutil.copyfile(file, folder / file.name)

@@ -9,9 +9,10 @@ from torch import Tensor
 from rlray.config import Config
 from rlray.data.trajectory import Group, Trajectory
 from rlray.errors import RunError
+from rlray.learner import sharding
 from rlray.learner.model import PolicyModel
 from rlray.learner.packing import Tree
-from rlray.models.adapter import switched_off
+from rlray.models.adapter import factors, switched_off
 from rlray.models.spec import ModelSpec
 
 # Returns the log-probs of a tree's trained tokens, without a gradient. All ranks call it together.
@@ -19,13 +20,18 @@ Reference = Callable[[Tree], Tensor]
 
 
 def load_reference(config: Config, original: ModelSpec, policy: PolicyModel, sharded: bool) -> Reference:
-    """The reference is always the run's `model`, and never a checkpoint. With LoRA it is the policy's own base."""
+    """The reference is always the run's `model`, and never a checkpoint. With LoRA it shares the policy's base.
+
+    `policy` must not have a checkpoint's adapter yet.
+    """
     temperature = config.sampling.temperature
 
     def without_adapter(tree: Tree) -> Tensor:
         with torch.no_grad(), switched_off(policy.module):
             return policy.logprobs(tree, temperature)
 
+    if original.lora.rank and original.start.factors:
+        return _with_first_adapter(policy, temperature)
     if original.lora.rank:
         return without_adapter
 
@@ -38,6 +44,28 @@ def load_reference(config: Config, original: ModelSpec, policy: PolicyModel, sha
             return frozen.logprobs(tree, temperature)
 
     return with_frozen_copy
+
+
+def _with_first_adapter(policy: PolicyModel, temperature: float) -> Reference:
+    """The reference for a run that goes on training an adapter. Each pass swaps that adapter's first values in."""
+    parameters = list(factors(policy.module).values())
+
+    def own_shards() -> list[Tensor]:
+        return [sharding.local(parameter.detach()) for parameter in parameters]
+
+    first = [shard.clone() for shard in own_shards()]
+
+    @torch.no_grad()
+    def reference(tree: Tree) -> Tensor:
+        shards = own_shards()
+        trained = [shard.clone() for shard in shards]
+        torch._foreach_copy_(shards, first)
+        try:
+            return policy.logprobs(tree, temperature)
+        finally:
+            torch._foreach_copy_(shards, trained)
+
+    return reference
 
 
 def with_bonuses(groups: Sequence[Group], bonuses: Mapping[int, float]) -> list[Group]:

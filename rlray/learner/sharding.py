@@ -55,9 +55,14 @@ def _read_shards(module: PreTrainedModel, spec: ModelSpec, saved_model: Location
     skeleton = spec.skeleton(spec.dtype if spec.lora.rank else torch.float32)
     factor_ids = {id(factor) for factor in adapter.factors(module).values()} if spec.lora.rank else set()
     with ModelFiles(saved_model or locate(spec.folder), skeleton, spec.quantization) as files:
+
+        def read(name: str, rows: range | None) -> Tensor:
+            weight = files.read(name, rows)
+            return weight if saved_model else spec.start.applied(name, weight, rows)
+
         for name, parameter in module.named_parameters():
             if id(parameter) not in factor_ids:
-                read_shard(parameter, files.read, _without_adapter(name))
+                read_shard(parameter, read, _without_adapter(name))
         _initialize_without_weights(skeleton)
         for name, buffer in module.named_buffers():
             base_name = _without_adapter(name)

@@ -17,6 +17,7 @@ from rlray.errors import UserError
 from rlray.extras import require
 from rlray.models import lora
 from rlray.models.experts import adapted_forward
+from rlray.models.hub import ADAPTER_WEIGHTS
 from rlray.models.spec import ModelSpec
 
 # PEFT is an extra, so it is imported on use.
@@ -24,11 +25,13 @@ if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
 
 _ADAPTER_NAME = "default"
-WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
-    """Freezes a model that is on the CPU or the meta device, and adds a new fp32 adapter that changes nothing yet."""
+    """Freezes a model that is on the CPU or the meta device, and adds an fp32 adapter.
+
+    The adapter changes nothing yet, or as much as the spec's starting adapter does.
+    """
     require("lora")
     import peft
 
@@ -58,6 +61,7 @@ def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
         wrapper.forward = functools.partial(adapted_forward, wrapper, _ADAPTER_NAME)
     for factor in factors(model).values():
         factor.data = factor.data.float()
+    spec.start.copy_into(factors(model), spec.lora.alpha / spec.lora.rank)
 
     if spec.lora.quantize:
         from rlray.models.nf4 import Nf4Linear  # bitsandbytes is optional.
@@ -100,13 +104,19 @@ def _adapted_layers(model: nn.Module) -> dict[str, "LoraLayer"]:
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
 
-def write(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor], base: str) -> None:
-    """Saves the adapter's `tensors` as a PEFT folder. `base` is the base model's name in the run's config."""
-    save_file(dict(tensors), folder / WEIGHTS_FILE, {"format": "pt"})
-    config = dataclasses.replace(model.peft_config[_ADAPTER_NAME], base_model_name_or_path=base, inference_mode=True)
+def write(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor], spec: ModelSpec) -> None:
+    """Saves the adapter's `tensors` as a PEFT folder. The weights that a starting adapter replaced go with them."""
+    save_file(dict(tensors) | spec.start.replaced_for_peft(), folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    config = dataclasses.replace(
+        model.peft_config[_ADAPTER_NAME],
+        base_model_name_or_path=spec.name or str(spec.folder),
+        revision=spec.commit,
+        modules_to_save=spec.start.replaced_modules or None,
+        inference_mode=True,
+    )
     config.save_pretrained(str(folder))
 
 
 def read(folder: Path) -> dict[str, Tensor]:
     """Returns the adapter's tensors from a PEFT folder."""
-    return load_file(folder / WEIGHTS_FILE)
+    return load_file(folder / ADAPTER_WEIGHTS)

@@ -87,7 +87,7 @@ def target_weights(model: PreTrainedModel, config: LoraConfig) -> dict[str, tupl
             sizes[f"{name}.weight"] = (1, outputs, inputs)
         for matrix in expert_matrices(layer):
             weight = layer.get_parameter(matrix)
-            experts, outputs, inputs = (weight.mT if _is_transposed(layer) else weight).shape
+            experts, outputs, inputs = (weight.mT if is_transposed(layer) else weight).shape
             sizes[f"{name}.{matrix}"] = (experts, outputs, inputs)
     return sizes
 
@@ -105,11 +105,11 @@ def adapter_shapes(model: PreTrainedModel, config: LoraConfig) -> dict[str, tupl
 def merge_settings(model: PreTrainedModel, config: LoraConfig) -> tuple[float, list[str]]:
     """Returns the `scale` and `transposed` arguments of `merge`, as plain values that can be sent to vLLM's workers."""
     scale = config.alpha / config.rank
-    transposed = [name for name, module in model.named_modules() if _is_transposed(module)]
+    transposed = [name for name, module in model.named_modules() if is_transposed(module)]
     return scale, transposed
 
 
-def _is_transposed(layer: nn.Module) -> bool:
+def is_transposed(layer: nn.Module) -> bool:
     return isinstance(layer, Conv1D) or bool(vars(layer).get("is_transposed"))
 
 
@@ -147,7 +147,7 @@ def _add_product(weight: Tensor, left: Tensor, right: Tensor, scale: float, rng:
     """Returns `weight + scale * left @ right` on the factors' device: in bf16 if the weight is, and else in fp32."""
     add = torch.baddbmm if weight.dim() == 3 else torch.addmm
     exact = add(weight.to(left.device).float(), left, right, alpha=scale)
-    return _stochastic_round_to_bf16(exact, rng) if weight.dtype == torch.bfloat16 else exact
+    return stochastic_round_to_bf16(exact, rng) if weight.dtype == torch.bfloat16 else exact
 
 
 def _add_product_to_experts(weight: Tensor, left: Tensor, right: Tensor, scale: float, rng: torch.Generator) -> Tensor:
@@ -159,7 +159,7 @@ def _add_product_to_experts(weight: Tensor, left: Tensor, right: Tensor, scale: 
     return merged
 
 
-def _stochastic_round_to_bf16(exact: Tensor, rng: torch.Generator) -> Tensor:
+def stochastic_round_to_bf16(exact: Tensor, rng: torch.Generator) -> Tensor:
     """Rounds fp32 values up or down at random, without bias. Rounding to nearest would erase a small adapter."""
     # bf16 is the upper 16 bits of fp32: add random lower bits, which may carry over, and then clear the lower bits.
     bits = torch.randint(2**16, exact.shape, generator=rng, dtype=torch.int32, device=exact.device)

@@ -17,9 +17,10 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrain
 from rlray.config import Config, LoraConfig
 from rlray.errors import UserError
 from rlray.models.device import compute_dtype, own_device
-from rlray.models.hub import model_folder
 from rlray.models.lora import adapter_shapes
 from rlray.models.quantized import Quantization, check_quantization, check_unquantized, dequantized_weights
+from rlray.models.source import ModelSource, find_model
+from rlray.models.starting_adapter import StartingAdapter
 from rlray.models.template import end_of_turn, load_tokenizer, set_template
 from rlray.models.weight_files import has_head_of_its_own
 from rlray.models.wrappers import auto_class, remove_towers, renamings_from_text_names
@@ -41,12 +42,17 @@ class ModelSpec:
     trust_remote_code: bool = False
     chat_template: str = "model"
     lora: LoraConfig = field(default_factory=LoraConfig)
+    start: StartingAdapter = field(default_factory=StartingAdapter)
+    """The adapter that `model` names, if it names one. `folder` is then its base."""
+    name: str | None = None
+    """The full model's hub name or path, as a saved adapter records it."""
+    commit: str | None = None
 
     @classmethod
     def from_config(cls, config: Config, weights: bool = True) -> Self:
         """Returns the spec of a run's model. With `weights=False`, a hub model's weights are not downloaded."""
-        return cls(
-            folder=model_folder(config.model, config.trust_remote_code, weights),
+        return cls.from_source(
+            find_model(config.to_dict(), weights),
             device=own_device(),
             dtype=compute_dtype(config.precision.dtype),
             fp32_head=config.precision.fp32_head,
@@ -55,6 +61,25 @@ class ModelSpec:
             chat_template=config.chat.template,
             lora=config.lora,
         )
+
+    @classmethod
+    def from_source(cls, source: ModelSource, **options: Any) -> Self:
+        """Returns the spec of these files, with `options` as its other fields."""
+        spec = cls(source.folder, name=source.name, commit=source.commit, **options)
+        if source.adapter is None:
+            return spec
+        skeleton = spec.skeleton(spec.dtype)
+        with spec._reading("the adapter", source.adapter):
+            start = StartingAdapter.read(source.adapter, skeleton)
+        lora = spec.lora
+        if lora.rank:
+            start, lora = start.continued(skeleton, lora)
+        return replace(spec, start=start, lora=lora)
+
+    def folder_with(self, file_name: str) -> Path:
+        """Returns the starting adapter's folder if it has that file, such as a tokenizer's, and else the model's."""
+        adapter = self.start.folder
+        return adapter if adapter and (adapter / file_name).is_file() else self.folder
 
     @cached_property
     def architecture(self) -> Any:
@@ -84,8 +109,9 @@ class ModelSpec:
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The model's tokenizer, with the run's chat template."""
-        with self._reading("the tokenizer"):
-            tokenizer = load_tokenizer(self.folder, self.architecture, self.trust_remote_code)
+        folder = self.folder_with("tokenizer_config.json")
+        with self._reading("the tokenizer", folder):
+            tokenizer = load_tokenizer(folder, self.architecture, self.trust_remote_code)
         set_template(tokenizer, self.chat_template)
         return tokenizer
 
@@ -117,8 +143,8 @@ class ModelSpec:
 
         A model without a generation config has its EOS in config.json.
         """
-        path = self.folder / "generation_config.json"
-        with self._reading(path.name):
+        path = self.folder_with("generation_config.json") / "generation_config.json"
+        with self._reading(path.name, path.parent):
             if not path.is_file():
                 path = self.folder / "config.json"
             configured = json.loads(path.read_text()).get("eos_token_id")
@@ -149,6 +175,8 @@ class ModelSpec:
         missing = sorted(model.state_dict().keys() & report["missing_keys"])
         if missing:  # Transformers would fill these with random numbers.
             raise UserError(f"model: {folder} lacks {len(missing)} tensors, such as {missing[0]}")
+        if not trained:
+            self.start.apply_to(model)
         return model.to(self.device)
 
     def base(self, dtype: torch.dtype) -> PreTrainedModel:

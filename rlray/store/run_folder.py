@@ -20,6 +20,7 @@ from rlray.config.resume import (
     same_location,
     with_recorded_defaults,
     with_recorded_lora,
+    with_recorded_model,
 )
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import RunError, UserError
@@ -56,6 +57,11 @@ class RunFolder:
         text = (self.root / "config.yaml").read() or b""
         return text.startswith(b"# An rlray run")
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether a start here would be a resume."""
+        return self.is_run and (bool(self.checkpoints.steps()) or self._has_trained())
+
     def create(self) -> None:
         """Makes the folder, unless it already holds something other than a run."""
         with self._as_the_users_error():
@@ -63,14 +69,16 @@ class RunFolder:
             self._try_writing()
 
     def continued(self, config: Config) -> Config:
-        """Returns the config to run here. Where a default has changed, a run keeps the one that it has trained with."""
+        """Returns the config to run here. A run keeps its model's commit, and the defaults that it has trained with."""
         with self._as_the_users_error():
-            if self.is_run and (self.checkpoints.steps() or self._has_trained()):
-                return with_recorded_defaults(self.saved_config(), config)
+            if self.has_begun:
+                before = self.saved_config()
+                return with_recorded_model(before, with_recorded_defaults(before, config))
             if config.init_from:
                 source = RunFolder(config.branch[0])
                 if source.is_run:
-                    return with_recorded_lora(source.saved_config(), config)
+                    before = source.saved_config()
+                    return with_recorded_model(before, with_recorded_lora(before, config))
         return config
 
     def check(self, config: Config) -> int:
@@ -123,9 +131,7 @@ class RunFolder:
             if not newest and not self._has_trained():
                 (self.root / "metrics.jsonl").remove()
             previous = {name: (self.root / name).read() for name in ("config.yaml", KEPT_SETTINGS)}
-            config_text = _HEADER + yaml.safe_dump(config.to_dict(), sort_keys=False)
-            (self.root / "config.yaml").write(config_text.encode())
-            (self.root / KEPT_SETTINGS).write(json.dumps(config.to_dict()).encode())
+            self.record_settings(config)
             with self.status.showing(newest):
                 try:
                     yield self.status
@@ -137,6 +143,12 @@ class RunFolder:
                             if text:
                                 (self.root / name).write(text)
                     raise
+
+    def record_settings(self, config: Config) -> None:
+        """Writes the settings that the run trains with. Only its driver may call this."""
+        config_text = _HEADER + yaml.safe_dump(config.to_dict(), sort_keys=False)
+        (self.root / "config.yaml").write(config_text.encode())
+        (self.root / KEPT_SETTINGS).write(json.dumps(config.to_dict()).encode())
 
     def _has_trained(self) -> bool:
         return any(row["kind"] == "train" for row in self.metrics())

@@ -13,7 +13,7 @@ from rlray.config.walk import on_resume_of, path_kind_of, sections_in
 from tests.config.reference import all_rows
 
 PATHS = {
-    PathKind.MODEL: {"model"},
+    PathKind.MODEL: {"model", "base_model"},
     PathKind.DATA: {"env.path", "env.eval_path", "eval.sets.NAME.path"},
     PathKind.TEMPLATE: {"chat.template"},
     PathKind.SERVER: {"env.server"},
@@ -98,7 +98,7 @@ def test_exactly_these_keys_hold_paths():
 def test_exactly_these_keys_may_change_on_resume():
     in_sections = {row.key for row in all_rows() if row.key.partition(".")[0] in CHANGEABLE_SECTIONS}
     assert keys_under(OnResume.MAY_CHANGE) == CHANGEABLE_KEYS | in_sections
-    assert keys_under(OnResume.MAY_BE_UNSET) == {"env.server"}
+    assert keys_under(OnResume.MAY_BE_UNSET) == {"env.server", "base_model"}
     assert keys_under(OnResume.MAY_MOVE_WITH_RUN) == {"model", "init_from"}
     assert keys_under(OnResume.FIXED_EVEN_IF_NEW) == {
         "chat.arguments",

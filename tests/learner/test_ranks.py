@@ -24,15 +24,18 @@ from rlray.learner.model_files import check_same_model
 from rlray.learner.packing import Sample, pack
 from rlray.learner.ranks import Ranks
 from rlray.learner.shares import LocalTokens, divide, load_share, split_into_calls
+from rlray.models.source import find_model
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.store.run_folder import RunFolder
 from tests import tiny as t
+from tests.adapters import make_adapter
 from tests.architectures import ALIBI
 from tests.families import make_family
 from tests.groups import advantages_of, chain, flat_gradient, make_group, streamed_gradient
 
 MODELS = ["tied", "recomputed", "experts", "sinks", "hybrid", "padded"]
 LORAS = {"lora": (torch.float32, None), "nf4": (torch.float32, "nf4"), "bf16 lora": (torch.bfloat16, None)}
+STARTS = {"full from an adapter": LoraConfig(), "lora from an adapter": LoraConfig(rank=6)}
 LOSSES = {name: {"type": name} for name in PRESETS} | {
     "all terms": {"type": "gspo", "aggregation": "group", "discount": 0.5, "kl": 0.1, "entropy": 0.1, "sampler_kl": 0.1}
 }
@@ -81,6 +84,20 @@ def lora_cases(folder, model):
     return cases | {"new lora": {key: cases["lora"][key] for key in ("config", "spec")}}
 
 
+def starting_adapter_cases(folder):
+    """Both kinds of run from an adapter on experts and on a replaced head. Each steps away from its reference."""
+    base = make_family(folder / "base", "mixtral")
+    options = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    make_adapter(folder / "start", t.load_plain(base), modules_to_save=["lm_head"], **options)
+    source = find_model({"model": str(folder / "start"), "trust_remote_code": False})
+    steps = [batches(base)["uneven"]] * 2
+    cases = {}
+    for name, lora in STARTS.items():
+        spec = ModelSpec.from_source(source, lora=lora)
+        cases[name] = {"config": settings({"kl": 0.1}), "spec": spec, "steps": steps, "model": folder / name}
+    return cases
+
+
 @pytest.fixture(scope="module")
 def two(tmp_path_factory, tiny, untied):
     folder = tmp_path_factory.mktemp("ranks")
@@ -123,6 +140,7 @@ def two(tmp_path_factory, tiny, untied):
         }
     cases["reward"] = plain | {"config": settings({"kl": 0.1, "kl_in": "reward"}, "sgd"), "penalised": mixed}
     cases |= lora_cases(folder, tiny)
+    cases |= starting_adapter_cases(folder)
     cases["lora"]["streamed"] = [[mixed[:1], mixed[2:], mixed[1:2]]]
     two_updates = settings({"type": "tis", "clip": 1e-3}, "sgd", updates_per_step=2)
     cases["two updates"] = plain | {"config": two_updates, "steps": [(mixed, advantages_of(mixed, two_updates))]}
@@ -142,6 +160,19 @@ def alone(case, batch):
     learner = Learner(case["config"], case["spec"], case.get("checkpoint"))
     metrics = learner.backward(*batch)
     return learner, metrics, flat_gradient(learner)
+
+
+@pytest.mark.parametrize("name", STARTS)
+def test_two_ranks_start_from_an_adapter_as_one_does(two, name):
+    case = two[name]
+    one = Learner(case["config"], case["spec"])
+    for batch, found in zip(case["steps"], case["found"]["steps"], strict=True):
+        expected = one.step(*batch, 1)
+        for key in ("loss", "kl", "grad_norm"):
+            assert found[key] == pytest.approx(expected[key], rel=1e-3, abs=1e-6), key
+    assert expected["kl"] > 1e-4
+    saved = t.plain_logprobs(t.load_plain(case["model"]), [5, 6, 7, 8])[1:]
+    assert saved == pytest.approx(case["found"]["probe"], abs=1e-4)
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["uneven", "idle rank"])

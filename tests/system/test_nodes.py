@@ -12,10 +12,12 @@ import yaml
 
 from rlray import Config
 from tests import runs
+from tests.adapters import make_adapter
 from tests.marks import needs_linux, needs_logical_gpus, needs_vllm
 from tests.runs import episodes, metrics, wait_for
 from tests.system.drivers import Watched
 from tests.system.nodes import DASHBOARD, HEAD, head_node
+from tests.tiny import load_plain, worst_gap
 
 pytestmark = [needs_linux, needs_logical_gpus]
 FIRST = "10.77.0.2"
@@ -180,6 +182,17 @@ def test_a_job_trains_on_one_shared_gpu_without_a_broadcast(nodes, project, disk
     shares = ["learner.gpus=0.6", "generators={gpus: 0.4, labels: {disk: 'yes'}}", "weights.transport=collective"]
     assert "weights go through the object store" in submit(nodes, project, f"output={disk}/shared", *shares)
     runs.assert_exact(Job(project, disk / "shared", 3).config)
+
+
+@pytest.mark.slow
+def test_a_job_starts_from_an_adapter_whose_base_no_node_sees(nodes, project, disk):
+    start = make_adapter(project / "adapter", load_plain(project / "tiny"))
+    settings = ["model=adapter", "lora.rank=4", "learner.workers=2", "train.steps=1"]
+    submit(nodes, project, f"output={disk}/adapted", *settings)
+    recorded = episodes(Job(project, disk / "adapted", 1).config)
+    assert len(recorded) == 8
+    for (segment,) in (row["segments"] for row in recorded):
+        assert worst_gap({0: start}, segment["token_ids"], segment["logprobs"], segment["versions"], 0.7) < 1e-3
 
 
 @pytest.mark.slow
