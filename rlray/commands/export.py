@@ -36,10 +36,14 @@ def _destination(target: Path) -> contextlib.AbstractContextManager[Disk]:
 
 
 def _write_merged(target: Path, adapter: Path, settings: dict[str, Any], lora: LoraConfig) -> None:
-    from rlray.models.adapter import write_merged  # These bring in torch.
-    from rlray.models.hub import model_folder
+    from rlray.learner.model_writer import write_merged  # These bring in torch.
+    from rlray.models.source import find_model
     from rlray.models.spec import ModelSpec
 
-    trusted = settings["trust_remote_code"]
-    base = ModelSpec(model_folder(settings["model"], trusted), trust_remote_code=trusted, lora=lora)
+    base = ModelSpec.from_source(
+        find_model(settings),
+        trust_remote_code=settings["trust_remote_code"],
+        chat_template=settings["chat"]["template"],
+        lora=lora,
+    )
     write_merged(target, adapter, base)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import shutil
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,30 +16,37 @@ from transformers.pytorch_utils import Conv1D
 from rlray.errors import UserError
 from rlray.extras import require
 from rlray.models import lora
-from rlray.models.spec import ModelSpec, named_weights
+from rlray.models.experts import adapted_forward
+from rlray.models.hub import ADAPTER_WEIGHTS
+from rlray.models.spec import ModelSpec
 
 # PEFT is an extra, so it is imported on use.
 if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
 
 _ADAPTER_NAME = "default"
-WEIGHTS_FILE = "adapter_model.safetensors"
-_CONFIG_FILE = "adapter_config.json"
 
 
 def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
-    """Freezes a model that is on the CPU or the meta device, and adds a new fp32 adapter that changes nothing yet."""
+    """Freezes a model that is on the CPU or the meta device, and adds an fp32 adapter.
+
+    The adapter changes nothing yet, or as much as the spec's starting adapter does.
+    """
     require("lora")
     import peft
 
-    # Both are listed before PEFT wraps the targets and adds linear layers of its own.
+    # These are listed before PEFT wraps the targets and adds linear layers of its own.
     linear_names = list(lora.linear_layers(model))
     targets = lora.target_layers(model, spec.lora)
+    expert_names = [name for name in targets if name not in linear_names]
+    linear_targets = [name for name in targets if name in linear_names]
+    expert_weights = [f"{name}.{matrix}" for name in expert_names for matrix in lora.expert_matrices(targets[name])]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=spec.lora.rank,
         lora_alpha=spec.lora.alpha,
-        target_modules=list(targets),
+        target_modules=linear_targets,
+        target_parameters=expert_weights or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
     )
     try:
@@ -47,8 +54,14 @@ def attach(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
             peft.inject_adapter_in_model(config, model, _ADAPTER_NAME)
     except ValueError as error:
         raise UserError(f"lora: PEFT cannot adapt this model: {error}") from None
+    # PEFT shortens these to endings such as "q_proj", which in the original may also name a vision tower's layers.
+    model.peft_config[_ADAPTER_NAME].target_modules = linear_targets
+    for name in expert_names:
+        wrapper = model.get_submodule(name)
+        wrapper.forward = functools.partial(adapted_forward, wrapper, _ADAPTER_NAME)
     for factor in factors(model).values():
         factor.data = factor.data.float()
+    spec.start.copy_into(factors(model), spec.lora.alpha / spec.lora.rank)
 
     if spec.lora.quantize:
         from rlray.models.nf4 import Nf4Linear  # bitsandbytes is optional.
@@ -91,31 +104,19 @@ def _adapted_layers(model: nn.Module) -> dict[str, "LoraLayer"]:
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
 
-def write(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor], base: str) -> None:
-    """Saves the adapter's `tensors` as a PEFT folder. `base` is the base model's name in the run's config."""
-    save_file(dict(tensors), folder / WEIGHTS_FILE, {"format": "pt"})
-    config = dataclasses.replace(model.peft_config[_ADAPTER_NAME], base_model_name_or_path=base, inference_mode=True)
+def write(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor], spec: ModelSpec) -> None:
+    """Saves the adapter's `tensors` as a PEFT folder. The weights that a starting adapter replaced go with them."""
+    save_file(dict(tensors) | spec.start.replaced_for_peft(), folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    config = dataclasses.replace(
+        model.peft_config[_ADAPTER_NAME],
+        base_model_name_or_path=spec.name or str(spec.folder),
+        revision=spec.commit,
+        modules_to_save=spec.start.replaced_modules or None,
+        inference_mode=True,
+    )
     config.save_pretrained(str(folder))
 
 
 def read(folder: Path) -> dict[str, Tensor]:
     """Returns the adapter's tensors from a PEFT folder."""
-    return load_file(folder / WEIGHTS_FILE)
-
-
-@torch.no_grad()
-def write_merged(target: Path, adapter: Path, spec: ModelSpec) -> None:
-    """Merges the adapter in the folder `adapter` into its base, and saves that as a Hugging Face folder in fp32.
-
-    The tokenizer and the stop ids are those that were saved with the adapter.
-    """
-    model = spec.base(torch.float32)
-    weights = named_weights(model)
-    scale, transposed = lora.merge_settings(model, spec.lora)
-    for name, merged in lora.merge(weights.items(), read(adapter), scale, transposed, model.device):
-        if merged is not weights[name]:
-            weights[name].copy_(merged)
-    # Transformers loads some generation settings that it refuses to save. The adapter's copy replaces these defaults.
-    model.generation_config = type(model.generation_config)()
-    model.save_pretrained(target)
-    shutil.copytree(adapter, target, ignore=shutil.ignore_patterns(WEIGHTS_FILE, _CONFIG_FILE), dirs_exist_ok=True)
+    return load_file(folder / ADAPTER_WEIGHTS)

@@ -12,14 +12,18 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlray.config import Config, LoraConfig
 from rlray.errors import UserError
 from rlray.models.device import compute_dtype, own_device
-from rlray.models.hub import model_folder
 from rlray.models.lora import adapter_shapes
+from rlray.models.quantized import Quantization, check_quantization, check_unquantized, dequantized_weights
+from rlray.models.source import ModelSource, find_model
+from rlray.models.starting_adapter import StartingAdapter
 from rlray.models.template import end_of_turn, load_tokenizer, set_template
+from rlray.models.weight_files import has_head_of_its_own
+from rlray.models.wrappers import auto_class, remove_towers, renamings_from_text_names
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +42,17 @@ class ModelSpec:
     trust_remote_code: bool = False
     chat_template: str = "model"
     lora: LoraConfig = field(default_factory=LoraConfig)
+    start: StartingAdapter = field(default_factory=StartingAdapter)
+    """The adapter that `model` names, if it names one. `folder` is then its base."""
+    name: str | None = None
+    """The full model's hub name or path, as a saved adapter records it."""
+    commit: str | None = None
 
     @classmethod
     def from_config(cls, config: Config, weights: bool = True) -> Self:
         """Returns the spec of a run's model. With `weights=False`, a hub model's weights are not downloaded."""
-        return cls(
-            folder=model_folder(config.model, config.trust_remote_code, weights),
+        return cls.from_source(
+            find_model(config.to_dict(), weights),
             device=own_device(),
             dtype=compute_dtype(config.precision.dtype),
             fp32_head=config.precision.fp32_head,
@@ -53,17 +62,56 @@ class ModelSpec:
             lora=config.lora,
         )
 
+    @classmethod
+    def from_source(cls, source: ModelSource, **options: Any) -> Self:
+        """Returns the spec of these files, with `options` as its other fields."""
+        spec = cls(source.folder, name=source.name, commit=source.commit, **options)
+        if source.adapter is None:
+            return spec
+        skeleton = spec.skeleton(spec.dtype)
+        with spec._reading("the adapter", source.adapter):
+            start = StartingAdapter.read(source.adapter, skeleton)
+        lora = spec.lora
+        if lora.rank:
+            start, lora = start.continued(skeleton, lora)
+        return replace(spec, start=start, lora=lora)
+
+    def folder_with(self, file_name: str) -> Path:
+        """Returns the starting adapter's folder if it has that file, such as a tokenizer's, and else the model's."""
+        adapter = self.start.folder
+        return adapter if adapter and (adapter / file_name).is_file() else self.folder
+
     @cached_property
     def architecture(self) -> Any:
-        """The Hugging Face config."""
+        """The Hugging Face config of the model as it is run: unquantized, and tied only if its files are."""
+        config = copy.deepcopy(self._stored_architecture)
+        if self.quantization:
+            check_quantization(self.quantization, config.model_type)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        with self._reading("the weights"):
+            if vars(config).get("tie_word_embeddings") and has_head_of_its_own(self.folder):
+                config.tie_word_embeddings = False
+                config.get_text_config().tie_word_embeddings = False
+        return config
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        """The `quantization_config` of the model's files, which `load` undoes."""
+        config = self._stored_architecture
+        return vars(config).get("quantization_config") or vars(config.get_text_config()).get("quantization_config")
+
+    @cached_property
+    def _stored_architecture(self) -> Any:
         with self._reading("config.json"):
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The model's tokenizer, with the run's chat template."""
-        with self._reading("the tokenizer"):
-            tokenizer = load_tokenizer(self.folder, self.architecture, self.trust_remote_code)
+        folder = self.folder_with("tokenizer_config.json")
+        with self._reading("the tokenizer", folder):
+            tokenizer = load_tokenizer(folder, self.architecture, self.trust_remote_code)
         set_template(tokenizer, self.chat_template)
         return tokenizer
 
@@ -95,8 +143,8 @@ class ModelSpec:
 
         A model without a generation config has its EOS in config.json.
         """
-        path = self.folder / "generation_config.json"
-        with self._reading(path.name):
+        path = self.folder_with("generation_config.json") / "generation_config.json"
+        with self._reading(path.name, path.parent):
             if not path.is_file():
                 path = self.folder / "config.json"
             configured = json.loads(path.read_text()).get("eos_token_id")
@@ -108,16 +156,28 @@ class ModelSpec:
     def head_dtype(self) -> torch.dtype:
         return torch.float32 if self.fp32_head else self.dtype
 
-    def load(self, dtype: torch.dtype) -> PreTrainedModel:
-        """Loads the model onto its device, with dropout off."""
-        with self._reading("the weights"):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.folder, dtype=dtype, trust_remote_code=self.trust_remote_code, output_loading_info=True
-            )
-        missing = sorted(report["missing_keys"])
+    def load(self, dtype: torch.dtype, trained: Path | None = None) -> PreTrainedModel:
+        """Loads the model onto its device, with dropout off. `trained` is a checkpoint's folder with other weights."""
+        skeleton = self.skeleton(dtype)
+        options = {"config": skeleton.config, "dtype": dtype, "output_loading_info": True}
+        if trained:
+            options["key_mapping"] = renamings_from_text_names(skeleton)
+        folder = trained or self.folder
+        with self._reading("the weights", folder):
+            if self.quantization:
+                weights = dequantized_weights(folder, self.quantization, dtype)
+                model, report = type(skeleton).from_pretrained(None, state_dict=weights, **options)
+            else:
+                check_unquantized(folder)
+                model, report = type(skeleton).from_pretrained(folder, **options)
+        model.generation_config = skeleton.generation_config
+        _prepare(model)
+        missing = sorted(model.state_dict().keys() & report["missing_keys"])
         if missing:  # Transformers would fill these with random numbers.
-            raise UserError(f"model: {self.folder} lacks {len(missing)} tensors, such as {missing[0]}")
-        return _prepare(model.to(self.device))
+            raise UserError(f"model: {folder} lacks {len(missing)} tensors, such as {missing[0]}")
+        if not trained:
+            self.start.apply_to(model)
+        return model.to(self.device)
 
     def base(self, dtype: torch.dtype) -> PreTrainedModel:
         """Loads the frozen base model that a LoRA adapter is merged into, in host memory."""
@@ -131,10 +191,13 @@ class ModelSpec:
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """Builds the model on the meta device, where it takes no memory."""
         with self._reading("the model"), torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
+            model = auto_class(self.architecture).from_config(
                 copy.deepcopy(self.architecture), dtype=dtype, trust_remote_code=self.trust_remote_code
             )
-            return _prepare(model)
+        with self._reading("generation_config.json"), contextlib.suppress(OSError):
+            # Without that file, the settings from config.json stay.
+            model.generation_config = GenerationConfig.from_pretrained(self.folder)
+        return _prepare(model)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the name and shape of every tensor in a weight update. With LoRA those are the adapter's."""
@@ -144,7 +207,7 @@ class ModelSpec:
         return {name: tuple(tensor.shape) for name, tensor in named_weights(model).items()}
 
     @contextlib.contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
+    def _reading(self, what: str, folder: Path | None = None) -> Iterator[None]:
         """Turns an error in reading the model's files into a UserError that names `what` was being read."""
         try:
             yield
@@ -156,7 +219,7 @@ class ModelSpec:
                     f"model: {self.folder} needs its own Python code. To let that run, set trust_remote_code=true."
                 ) from None
             cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"model: cannot load {what} in {self.folder}: {cause}") from None
+            raise UserError(f"model: cannot load {what} in {folder or self.folder}: {cause}") from None
 
 
 def _rope_switch(architecture: Any) -> int | None:
@@ -166,7 +229,8 @@ def _rope_switch(architecture: Any) -> int | None:
 
 
 def _prepare(model: PreTrainedModel) -> PreTrainedModel:
-    """Turns dropout off, and makes sure that the model accepts `logits_to_keep`."""
+    """Removes a wrapper's towers, turns dropout off, and makes sure that the model accepts `logits_to_keep`."""
+    remove_towers(model)
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:
         # Code that comes with a model may not know this option. Callers also accept the logits of every token.
         model.register_forward_pre_hook(_without_logits_to_keep, with_kwargs=True)
