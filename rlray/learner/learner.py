@@ -77,6 +77,7 @@ class Learner:
         parameters = adapter.factors(module) if spec.lora.rank else dict(module.named_parameters())
         self._published: dict[str, Tensor] = dict(parameters) if spec.lora.rank else named_weights(module)
         """This rank's shards of the tensors that make a weight version."""
+        self._unrounded = buffer_names(module)
         optimizer = make_optimizer(parameters.values(), config.train)
         self._state = TrainingState(module, spec, config, parameters, optimizer)
         if checkpoint:
@@ -185,8 +186,7 @@ class Learner:
     def weights(self) -> Weights:
         """The current weight version, in the precision that the generators compute in. It is gathered as it is read."""
         bucket_bytes = int(self._config.weights.bucket_mb * 2**20)
-        unrounded = buffer_names(self.model.module)
-        return Weights(self._published, self.model.spec.dtype, bucket_bytes, self._full_tensor, unrounded)
+        return Weights(self._published, self.model.spec.dtype, bucket_bytes, self._full_tensor, self._unrounded)
 
     def stage_weights(self) -> StagedWeights | None:
         """Copies the current weight version to the host memory of rank 0. The other ranks get None."""
@@ -207,7 +207,7 @@ class Learner:
     def _full_tensor(self, name: str) -> Tensor:
         """Gathers one tensor of the weight version from the ranks' shards."""
         shard = self._published[name].detach()
-        if shard.is_floating_point():
+        if shard.is_floating_point() and name not in self._unrounded:
             shard = shard.to(self.model.spec.dtype)  # Casting first halves the traffic.
         return sharding.full_tensor(shard)
 
