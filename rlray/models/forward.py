@@ -19,6 +19,7 @@ from rlray.models.attention import AttentionRules
 from rlray.models.head import Head
 from rlray.models.recurrent import Mixer, has_unknown_recurrence, recurrent_modules
 from rlray.models.spec import ModelSpec, layers
+from rlray.models.wrappers import set_text_attention
 
 logger = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ def adopt_mixing(
     torch.backends.cuda.enable_cudnn_sdp(False)
 
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # Transformers' default, SDPA, leaves soft-capping out.
+        set_text_attention(model, "eager")  # Transformers' default, SDPA, leaves soft-capping out.
 
     problem = sharing_obstacle(model) if head.layer else "its logits are not those of a linear head"
     if problem is None:
@@ -165,7 +166,7 @@ def adopt_mixing(
         if problem is None and not all(route.is_verified for route in routes):
             problem = "its recurrent layers cannot be reached"
     if problem is None:
-        model.set_attn_implementation(_IMPLEMENTATION)
+        set_text_attention(model, _IMPLEMENTATION)
         return True
     logger.warning("This model cannot share prefixes (%s). It runs its own forward pass: exact, but slower.", problem)
     return False
@@ -174,11 +175,11 @@ def adopt_mixing(
 @contextlib.contextmanager
 def _attention_implementation(model: PreTrainedModel, name: str) -> Iterator[None]:
     original = model.config._attn_implementation
-    model.set_attn_implementation(name)
+    set_text_attention(model, name)
     try:
         yield
     finally:
-        model.set_attn_implementation(original)
+        set_text_attention(model, original)
 
 
 def self_check(run: Callable[[], Tensor], expected: Tensor, spec: ModelSpec) -> str | None:

@@ -21,7 +21,8 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     head = model.get_output_embeddings()
     layers = {}
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | Conv1D) and module is not head:
+        is_router = type(module).__name__.endswith("Router")  # Some derive from Linear, but return their choices.
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and not is_router:
             layers[name] = module
     return layers
 

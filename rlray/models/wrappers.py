@@ -50,6 +50,16 @@ def _embeds_tokens(module: nn.Module) -> bool:
     return not is_tower and any(isinstance(child, nn.Embedding) for child in module.children())
 
 
+def set_text_attention(model: PreTrainedModel, implementation: str) -> None:
+    """Sets a model's attention implementation, but not that of removed towers, about which Transformers would warn."""
+    config = model.config
+    if not is_wrapper(config):
+        model.set_attn_implementation(implementation)
+        return
+    text_parts = [name for name in config.sub_configs if getattr(config, name) is config.get_text_config()]
+    model.set_attn_implementation(dict.fromkeys(["", *text_parts], implementation))  # "" is the wrapper itself.
+
+
 def text_name(name: str) -> str:
     """Returns the name that a wrapper's tensor has in the text-only class. Earlier runs' checkpoints use these."""
     return name.replace("language_model.", "", 1)

@@ -6,6 +6,7 @@ import dataclasses
 import peft
 import pytest
 import torch
+from transformers import PhimoeConfig
 
 from rlray.config import LoraConfig, SamplingConfig
 from rlray.engines.verified import VerifiedEngine
@@ -136,6 +137,13 @@ def test_the_merge_does_not_depend_on_how_many_experts_it_takes_at_once(start, t
     together = dict(lora.merge(*arguments))
     monkeypatch.setattr(lora, "_MERGED_AT_ONCE", 3 * 128 * 128)
     torch.testing.assert_close(dict(lora.merge(*arguments)), together)
+
+
+def test_a_router_that_derives_from_a_linear_layer_is_not_adapted(start, tmp_path):
+    folder = t.make_model(tmp_path / "model", PhimoeConfig(**t.SIZES, num_local_experts=4))
+    learner = start(folder)
+    assert not any("router" in name for name in learner.model.spec.shapes())
+    assert gap(in_peft(learner, tmp_path / "saved"), learner.score(TOKENS)) < TOLERANCE
 
 
 def test_experts_are_adapted_unless_the_settings_leave_them_out(tmp_path):

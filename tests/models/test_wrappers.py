@@ -1,9 +1,12 @@
 """Multimodal wrappers run as text models."""
 
+import logging
+
 import pytest
 import torch
 
 from rlray.config import LoraConfig
+from rlray.learner.model import PolicyModel
 from rlray.models.spec import ModelSpec, named_weights
 from tests import runs
 from tests.exports import TOKENS, gap
@@ -27,6 +30,13 @@ def test_a_wrapper_holds_and_adapts_only_its_decoder_and_its_head(tmp_path, fami
     adapter_names = ModelSpec(folder, lora=LoraConfig(rank=2, targets=["q_proj"])).shapes()
     assert adapter_names
     assert all(".language_model." in name for name in adapter_names)
+
+
+def test_transformers_does_not_warn_about_the_removed_tower(tmp_path, caplog, monkeypatch):
+    spec = ModelSpec(make_family(tmp_path, "mistral3"))
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    assert PolicyModel(spec).shares_prefixes
+    assert "vision_config" not in caplog.text
 
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 2}], ids=["full", "lora"])
