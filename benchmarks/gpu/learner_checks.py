@@ -13,6 +13,7 @@ from benchmarks.gpu.inputs import LORA, TEMPERATURE
 from benchmarks.gpu.parts import Findings, Setup
 from benchmarks.gpu.reference import Episode
 from rlray.learner.learner import Learner
+from rlray.models.wrappers import text_name
 from rlray.store.run_folder import RunFolder
 
 # Relative errors of a gradient in fp32. Sums in another order give about 1e-6, and TF32 would give about 1e-3.
@@ -71,7 +72,8 @@ def _compare_gradients(
         tensor_bound = BF16_FACTOR * _worst_tensor_error(plain_bf16, expected)
 
     learner.backward(*inputs.as_groups(batch))
-    actual = learner.take_gradients()
+    # Of a multimodal wrapper, the reference holds only the text model.
+    actual = {text_name(name): gradient for name, gradient in learner.take_gradients().items()}
     findings = Findings()
     findings.at_most("gradient's error", _relative_error(actual, expected), bound)
     findings.at_most("worst tensor's error", _worst_tensor_error(actual, expected), tensor_bound)

@@ -69,7 +69,8 @@ class _RehearsalService(Service):
     def load(self, setup: dict[str, Any]) -> dict[str, Any]:
         config = GeneratorsConfig(**setup.pop("generators"))
         gpus = setup.pop("gpus")
-        spec = ModelSpec(**setup | {"folder": Path(setup["folder"]), "dtype": getattr(torch, setup["dtype"])})
+        setup.update(folder=Path(setup["folder"]), dtype=getattr(torch, setup["dtype"]))
+        spec = ModelSpec(**setup)
         set_environment_defaults(spec.device)
         try:
             return _rehearse(spec, config, gpus)

@@ -94,7 +94,7 @@ class ReloadRecord:
 
         self._checksums.clear()
         self._partly_loaded.clear()
-        wrappers = {
+        wrappers: dict[str, Any] = {
             "restore_layer_on_meta": _unless_in_place(layerwise.restore_layer_on_meta),
             "initialize_online_processing": _unless_in_place(layerwise.initialize_online_processing),
             "materialize_layer": materialize_and_record,

@@ -35,8 +35,13 @@ def positions_wrap_around(monkeypatch):
 
 
 def branches_lose_their_state(monkeypatch):
+    def run_unchecked(compute, *arguments):
+        compute()
+
     monkeypatch.setattr("rlray.models.recurrent._Cache.has_previous_state", lambda *arguments, **options: False)
-    monkeypatch.setattr("rlray.models.forward.self_check", lambda *arguments: None)
+    # The learner's own checks would notice, and it would fall back to whole sequences.
+    monkeypatch.setattr("rlray.models.recurrent.Mixer.continues_its_state", lambda *arguments: True)
+    monkeypatch.setattr("rlray.models.forward.self_check", run_unchecked)
 
 
 def engine_ignores_the_temperature(monkeypatch):
