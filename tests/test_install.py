@@ -62,7 +62,7 @@ def test_the_command_gives_its_version(capsys):
 
 def test_rlray_knows_every_extra_in_pyproject():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert EXTRAS.keys() == extras.keys() - {"dev"}
+    assert EXTRAS.keys() == extras.keys() - {"dev", "linear-attention"}  # No run needs these.
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,9 @@
 
 import contextlib
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import ray
@@ -14,21 +13,12 @@ from ray._private.authentication import authentication_utils
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.job_submission import JobSubmissionClient
 
+from rlray.patching import replaced
+
 DASHBOARD_PORT: int = ray_constants.DEFAULT_DASHBOARD_PORT
 # Seconds to connect to the dashboard, and to wait for its answer.
 HTTP_TIMEOUTS = (10, 300)
 GCS_TIMEOUT = 30
-
-
-@contextlib.contextmanager
-def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
-    """Replaces an attribute of one of Ray's modules for the length of a block. Raises if Ray no longer has it."""
-    original = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, original)
 
 
 def single_node_mode() -> contextlib.AbstractContextManager[None]:
@@ -36,7 +26,7 @@ def single_node_mode() -> contextlib.AbstractContextManager[None]:
 
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER says the same to child processes, but this process read it on importing Ray.
     """
-    return _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False)
+    return replaced(ray_constants, ENABLE_RAY_CLUSTER=False)
 
 
 def init_on_loopback(temp_folder: Path, metrics_port: int | None, **options: Any) -> Any:
@@ -48,7 +38,7 @@ def init_on_loopback(temp_folder: Path, metrics_port: int | None, **options: Any
     own_session = partial(subprocess.Popen, start_new_session=True)
     # `ray.init` gives its dashboard agent a fixed port. If another Ray has that, the dashboard can show no logs.
     any_agent_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
-    with _replaced(services, "ConsolePopen", own_session), _replaced(parameter, "RayParams", any_agent_port):
+    with replaced(services, ConsolePopen=own_session), replaced(parameter, RayParams=any_agent_port):
         return ray.init(
             address="local",
             _node_ip_address="127.0.0.1",
@@ -65,7 +55,7 @@ def redirected_messages(handle_line: Callable[[str], None]) -> contextlib.Abstra
         for line in data["lines"]:
             handle_line(line)
 
-    return _replaced(worker, "print_to_stdstream", print_to_stdstream)
+    return replaced(worker, print_to_stdstream=print_to_stdstream)
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:

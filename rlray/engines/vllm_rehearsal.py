@@ -4,7 +4,6 @@ import copy
 import tempfile
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +25,7 @@ from rlray.engines.vllm_reload import (
 )
 from rlray.errors import UserError
 from rlray.models.checkpoint_names import StoredPart
+from rlray.patching import replaced
 
 # What vLLM's code raises for a config, a name or a shape that it does not expect.
 _REFUSALS = (ValueError, LookupError, AttributeError, TypeError, AssertionError)
@@ -108,6 +108,6 @@ def _load(model: Any, tensors: dict[str, Tensor]) -> _Accesses:
     for layer in model.modules():
         if not loads_in_place(layer):
             layerwise.initialize_online_processing(layer)
-    with mock.patch.object(layerwise, "_layerwise_process", lambda layer, info: None), _Accesses() as accesses:
+    with replaced(layerwise, _layerwise_process=lambda layer, info: None), _Accesses() as accesses:
         model.load_weights(iter(tensors.items()))
     return accesses

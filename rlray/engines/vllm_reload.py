@@ -11,7 +11,6 @@ directly, as gpt-oss's does to its sinks, and vLLM's own reload would drop that.
 import contextlib
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +22,7 @@ from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
 from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
 from vllm.platforms import current_platform
 
+from rlray.patching import replaced
 from rlray.weights.checksums import checksum
 
 # Several incoming tensors fill one parameter of these layers, so it can be loaded in part.
@@ -94,13 +94,13 @@ class ReloadRecord:
 
         self._checksums.clear()
         self._partly_loaded.clear()
-        wrappers: dict[str, Any] = {
+        wrappers = {
             "restore_layer_on_meta": _unless_in_place(layerwise.restore_layer_on_meta),
             "initialize_online_processing": _unless_in_place(layerwise.initialize_online_processing),
             "materialize_layer": materialize_and_record,
             "_copy_and_restore_kernel_tensors": record_and_copy,
         }
-        with mock.patch.multiple(layerwise, **wrappers), self._recording_in_place_tensors():
+        with replaced(layerwise, **wrappers), self._recording_in_place_tensors():
             yield
 
     @contextlib.contextmanager

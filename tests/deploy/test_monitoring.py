@@ -31,7 +31,7 @@ def test_the_datasource_is_the_one_that_ray_asks_for():
 
 def test_the_phases_add_up_to_the_step_and_a_flat_step_leaves_the_last_gap():
     rows = LatestRows(now=0)
-    times = {"kind": "train", "wait_seconds": 10, "train_seconds": 3, "publish_seconds": 1}
+    times = {"kind": "train", "wait_seconds": 10, "train_seconds": 3, "publish_seconds": 1, "save_seconds": 2}
     rows.take(times | {"reward": 0.25, "logprob_gap": 0.01, "wait_seconds/weights": 1}, now=14)
     rows.take(times | {"reward": 0.5, "logprob_gap": None, "wait_seconds/generation": 7}, now=28)
     rows.take({"kind": "eval", "reward": 0.75}, now=30)
@@ -40,6 +40,7 @@ def test_the_phases_add_up_to_the_step_and_a_flat_step_leaves_the_last_gap():
         "wait": 3,
         "train": 3,
         "publish": 1,
+        "save": 2,
         "reward": 0.5,
         "eval_reward": 0.75,
         "logprob_gap": 0.01,

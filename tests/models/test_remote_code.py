@@ -6,12 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError
-from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import save_file
 
 from rlray import UserError
-from rlray.models.hub import model_folder
 from rlray.models.spec import ModelSpec
 from tests.models.averager import Averager, AveragerConfig
 from tests.runs import metrics, train, weight_distance
@@ -51,24 +48,3 @@ async def test_a_trusted_model_trains_and_is_saved_with_its_code(configure, cust
     shutil.rmtree(custom)
     saved = ModelSpec(config.output / "model", trust_remote_code=True).load(torch.float32)
     assert type(saved).__name__ == "Averager"
-
-
-def test_a_models_code_is_downloaded_only_when_it_is_trusted_and_only_once(custom, tmp_path, monkeypatch):
-    cache = tmp_path / "cache"
-    downloads = []
-
-    def fake_snapshot_download(model, local_files_only=False, **patterns):
-        """A stand-in for the hub and its cache, with the library's own file filter."""
-        if not local_files_only:
-            downloads.append(model)
-            cache.mkdir(exist_ok=True)
-            for name in filter_repo_objects([path.name for path in custom.iterdir()], **patterns):
-                shutil.copy(custom / name, cache)
-        if not cache.exists():
-            raise LocalEntryNotFoundError(model)
-        return cache
-
-    monkeypatch.setattr("rlray.models.hub.snapshot_download", fake_snapshot_download)
-    has_code = [(model_folder("a/b", trust) / "averager.py").exists() for trust in (False, False, True, True)]
-    assert has_code == [False, False, True, True]
-    assert len(downloads) == 2

@@ -52,6 +52,19 @@ async def pinned_run(config):
     return config
 
 
+def test_a_models_code_is_downloaded_only_when_it_is_trusted_and_only_once(hub, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "custom")
+    (folder / "own.py").write_text("# A model's own code.")
+    settings = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(settings))
+    hub.push("org/model", folder)
+    for trust in (False, True):
+        assert (model_folder("org/model", trust) / "own.py").exists() == trust
+        hub.requests.clear()
+        assert (model_folder("org/model", trust) / "own.py").exists() == trust
+        assert hub.requests == []
+
+
 @pytest.mark.parametrize("revision", ["v1", "refs/pr/1", "COMMIT"])
 def test_a_revision_is_downloaded_once_and_then_found_in_the_cache(hub, tiny, untied, revision):
     hub.push("org/model", untied)

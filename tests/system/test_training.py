@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlray
@@ -145,7 +146,7 @@ def test_train_reports_a_long_row_and_a_missing_column_before_it_loads_weights(
 ):
     model = tmp_path / "model"
     shutil.copytree(tiny, model)
-    (model / "model.safetensors").write_text("Loading this would be another error.")
+    save_file({}, model / "model.safetensors")  # Loading this would be another error.
     rows = [{"prompt": "a"}, {"prompt": "b"}, {"prompt": "c" * 600}]
     with pytest.raises(rlray.UserError, match=r"(?s)row 1: env.reward.*answer.*rows.jsonl, row 3: the prompt has"):
         start(configure(model=model, env=dataset(rows) | {"reward": "gsm8k"})).finish()
