@@ -165,12 +165,14 @@ FAMILIES = {
 
 
 @torch.no_grad()
-def make_family(folder, family):
-    """Writes a Hugging Face folder with a random model of that family."""
+def make_family(folder, family, **changes):
+    """Writes a Hugging Face folder with a random model of that family. `changes` are to its text model's config."""
     class_name, settings = FAMILIES[family]
     model_class = getattr(transformers, class_name)
     torch.manual_seed(0)
-    model = model_class(model_class.config_class(**json.loads(json.dumps(settings))))
+    settings = json.loads(json.dumps(settings))
+    settings.get("text_config", settings).update(changes)
+    model = model_class(model_class.config_class(**settings))
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):  # A slow decay, so that a recurrent state still matters many tokens later.
             tensor.uniform_(-5, -3)

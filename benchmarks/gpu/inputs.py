@@ -113,7 +113,10 @@ def model_folder(setup: Setup, model: str = "tiny") -> Path:
     if folder.exists():
         return folder
     if model in FAMILIES:
-        return make_family(new_folder(setup), model).rename(folder)
+        # Rounding can change a router's choice, which would swamp any other error. So a token meets all experts.
+        experts = FAMILIES[model][1].get("num_local_experts")
+        changes = {"num_experts_per_tok": experts} if experts else {}
+        return make_family(new_folder(setup), model, **changes).rename(folder)
     shape = shape_of(setup, model)
     architecture = Qwen2Config(
         num_hidden_layers=shape.layers,
