@@ -1,4 +1,4 @@
-# One GPU of 24 GB or more, shared: the learner gets 65% of its memory and vLLM the rest.
+# 1 GPU of 24 GiB or more, shared: the learner gets 65% of its memory and vLLM the rest.
 # No result has been measured. Not yet run on a GPU: try it with `rlray check 1gpu --smoke` first.
 model: Qwen/Qwen2.5-0.5B-Instruct
 output: runs/1gpu

@@ -1,4 +1,4 @@
-# Two nodes of 8 GPUs of 80 GB: the learner fills one, and 4 generators of 2 GPUs each the other.
+# 16 GPUs of 80 GiB on two nodes: the learner fills one, and 4 generators of 2 GPUs each the other.
 # Set `output` to a folder that the head and the learner's node share, or to an s3:// or gs:// URI.
 # No result has been measured. Not yet run on a GPU: try it with `rlray check 2nodes --smoke` first.
 model: Qwen/Qwen2.5-14B-Instruct

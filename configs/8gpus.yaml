@@ -1,4 +1,4 @@
-# One node of 8 GPUs of 80 GB: 4 learner ranks, and a generator on each of the other 4.
+# One node of 8 GPUs of 80 GiB: 4 learner ranks, and a generator on each of the other 4.
 # No result has been measured. Not yet run on a GPU: try it with `rlray check 8gpus --smoke` first.
 model: Qwen/Qwen2.5-7B-Instruct
 output: runs/8gpus

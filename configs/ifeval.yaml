@@ -1,4 +1,5 @@
 # Verifiable instructions (Zhou et al. 2023), on the GPUs that there are. No result has been measured.
+# It needs 1 GPU of 40 GiB, or 2 GPUs of 24 GiB.
 # These 541 prompts are the benchmark itself: after training on them, only the held-out share says anything.
 #   Local files:  env.path=input_data.jsonl, with the columns `prompt`, `instruction_id_list` and `kwargs`
 #   Synchronous:  train.max_staleness=0
@@ -13,5 +14,4 @@ sampling: {temperature: 1.0, max_tokens: 1024}
 train: {steps: 100, groups_per_step: 16, group_size: 8, max_staleness: 2, lr: 1.0e-6, max_grad_norm: 1.0}
 eval: {every: 20, tasks: 108, sampling: {temperature: 0}}
 checkpoint: {every: 20}
-generators: {count: auto, batching: {max_size: 256}}
-learner: {micro_batch_tokens: 4096, activation_checkpointing: true}
+generators: {count: auto}

@@ -15,6 +15,8 @@ from rlray.cluster.job_context import take_secrets
 from rlray.config import Config, load_config
 from rlray.errors import RunError, UserError
 from rlray.extras import broken_install
+from rlray.planning.hardware import GIB, Hardware
+from rlray.planning.workload import PROMPT_TOKENS
 from rlray.text import printable
 
 Handler = Callable[[argparse.Namespace], int]
@@ -63,6 +65,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_config_arguments(add_command("train", "train, or resume the run in the config's output", _train))
     _add_config_arguments(add_command("eval", "evaluate the config's model without training", _eval))
     _add_check_arguments(add_command("check", "check a config without loading weights", _check))
+    _add_plan_arguments(add_command("plan", "size a run for some GPUs, without a GPU or weights", _plan))
     _add_score_arguments(add_command("score", "score the `completion` column of a file", _score))
     _add_submit_arguments(add_command("submit", "train as a job on a Ray cluster", _submit))
     _add_status_arguments(add_command("status", "show a run's state, actors, bottleneck and warnings", _status))
@@ -104,6 +107,17 @@ def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--tasks", action="store_true", help="only print the dataset's rows as parsed, as JSON lines")
     mode.add_argument("--smoke", action="store_true", help="run two steps at full length, and report what they need")
+
+
+def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_config_arguments(parser)
+    parser.add_argument("--gpus", metavar="N", type=int, required=True, help="for the learner and the generators")
+    parser.add_argument("--gpu-memory", metavar="GIB", type=float, required=True, help="of each GPU")
+    parser.add_argument("--gpus-per-node", metavar="N", type=int, default=8, help="by default 8")
+    parser.add_argument(
+        "--prompt-tokens", metavar="N", type=int, default=PROMPT_TOKENS, help="of the longest prompt, by default 1024"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _add_score_arguments(parser: argparse.ArgumentParser) -> None:
@@ -168,6 +182,20 @@ def _check(arguments: argparse.Namespace) -> int:
         from rlray.commands.check import check
 
         check(config, _print_line)
+    return 0
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    limits = {"gpus": 4096, "gpu_memory": 4096, "gpus_per_node": 4096, "prompt_tokens": 2**24}
+    for name, limit in limits.items():
+        if not 1 <= vars(arguments)[name] <= limit:
+            raise UserError(f"--{name.replace('_', '-')} should be from 1 to {limit}")
+    from rlray.commands.plan import as_json, as_lines, plan_run
+
+    hardware = Hardware.uniform(arguments.gpus, arguments.gpu_memory * GIB, arguments.gpus_per_node)
+    advice = plan_run(arguments.config, hardware, arguments.prompt_tokens)
+    for line in [json.dumps(as_json(advice))] if arguments.json else as_lines(advice):
+        _print_line(line)
     return 0
 
 

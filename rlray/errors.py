@@ -9,6 +9,10 @@ class RunError(Exception):
     """The run cannot go on, and restarting an actor would not help. The command exits with status 1."""
 
 
+class UnavailableError(RunError):
+    """A process cannot get a service, or memory, just now. An actor is restarted; a command exits with status 1."""
+
+
 class TaskError(Exception):
     """One task failed. It is retried, and set aside if it keeps failing."""
 

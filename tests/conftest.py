@@ -1,20 +1,16 @@
-import contextlib
 import json
 import math
 import os
-import socket
-import subprocess
-import sys
 import uuid
 from pathlib import Path
 
 import pytest
-import requests
 
 from rlray import Config
 from rlray.buffer.pacer import Pacer
 from rlray.envs.openenv.server import Server
-from tests.runs import GAMES, REWARDS, wait_for
+from tests.runs import GAMES, REWARDS
+from tests.store.s3_server import serving_s3
 from tests.tiny import make_model
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # For child processes: they are tiny, and share few cores.
@@ -94,28 +90,8 @@ def configure(tiny, dataset, tmp_path):
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     """A real S3-compatible server on loopback, with a bucket `runs`. Gives the variables that lead to it."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "a-secret-of-the-tests",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with (tmp_path_factory.mktemp("s3") / "log").open("w") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
-
-    def created():
-        with contextlib.suppress(requests.ConnectionError):
-            return requests.put(f"http://127.0.0.1:{port}/runs", timeout=60).ok
-
-    try:
-        wait_for(created, 120)
+    with serving_s3(tmp_path_factory.mktemp("s3") / "log") as variables:
         yield variables
-    finally:
-        server.kill()
-        server.wait()
 
 
 @pytest.fixture

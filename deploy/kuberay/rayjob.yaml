@@ -14,11 +14,12 @@ spec:
     - from:
         - podSelector:
             matchLabels: {app: rlray-job}
-    # The operator follows the job through the dashboard's API, with the token.
+    # The operator follows the job through the dashboard's API, with the token. Helm and kustomize give its pod
+    # different names, and the same component.
     - from:
         - namespaceSelector: {}
           podSelector:
-            matchLabels: {app.kubernetes.io/name: kuberay-operator}
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
       ports:
         - port: 8265
 ---

@@ -1,4 +1,5 @@
 # Holds the runs. The head and the learner's nodes mount it at once, so its storage class must allow ReadWriteMany.
+# A run of an 8B model takes up to 400 GiB. `rlray plan` gives the figure for yours.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -6,4 +7,4 @@ metadata:
 spec:
   accessModes: [ReadWriteMany]
   resources:
-    requests: {storage: 200Gi}
+    requests: {storage: 1Ti}

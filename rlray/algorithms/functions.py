@@ -5,7 +5,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from rlray.data.trajectory import TOKEN_COLUMNS, Group
+from rlray.data.segment import UNSAMPLED, Segment
+from rlray.data.trajectory import Group
 from rlray.errors import UserError
 from rlray.user_code import find_callable
 
@@ -41,8 +42,22 @@ class ListSegment:
 def with_list_segments(group: Group) -> Group:
     trajectories = []
     for trajectory in group.trajectories:
-        segments: list[Any] = []
-        for segment in trajectory.segments:
-            segments.append(ListSegment(**{name: vars(segment)[name].tolist() for name in TOKEN_COLUMNS}))
+        segments: list[Any] = _as_lists(trajectory.segments)
         trajectories.append(dataclasses.replace(trajectory, segments=segments))
     return dataclasses.replace(group, trajectories=trajectories)
+
+
+def _as_lists(segments: list[Segment]) -> list[ListSegment]:
+    """For the tokens that a segment shares, its lists repeat existing objects. New ones would take three times more."""
+    ids_by_segment: dict[int, list[int]] = {}
+    converted = []
+    for segment in segments:
+        shared = segment.shared
+        own = {name: column.tolist() for name, column in segment.own.items()}
+        parent_ids = ids_by_segment.get(id(segment.parent)) or segment.first_ids(shared).tolist()
+        token_ids = parent_ids[:shared] + own["token_ids"]
+        ids_by_segment[id(segment)] = token_ids
+        loss_mask = [False] * shared + own["loss_mask"]
+        logprobs = [0.0] * shared + own["logprobs"]
+        converted.append(ListSegment(token_ids, loss_mask, logprobs, [UNSAMPLED] * shared + own["versions"]))
+    return converted

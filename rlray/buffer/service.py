@@ -22,7 +22,7 @@ from rlray.buffer.messages import (
     StepReport,
 )
 from rlray.buffer.writer import RunWriter
-from rlray.data.packed import PackedGroup
+from rlray.data.packed import PackedGroup, PackedSegments
 from rlray.data.task import PreflightTask
 from rlray.errors import RunError
 from rlray.store.checkpoints import Checksums
@@ -123,7 +123,7 @@ class BufferService:
         counts = {group_id: packed.counts for group_id, packed in self._delivered.items()}
         return Delivery(BatchPart(step, groups, counts, is_last=buffer.has_batch()), buffer.awaited(None))
 
-    async def tokens(self, episodes: Sequence[tuple[int, int]]) -> list[bytes]:
+    async def tokens(self, episodes: Sequence[tuple[int, int]]) -> list[PackedSegments]:
         """The packed segments of some episodes of the last delivery, each given as its group id and its index."""
         return [self._delivered[group_id].tokens[index] for group_id, index in episodes]
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from rlray.chat.call_formats import FORMATS, LFM_START, declared_formats, lfm_call_text
@@ -104,6 +105,13 @@ class ChatTemplate:
                 return self._apply(joined, tools, now, add_generation_prompt)
         joined = _join_same_role(_system_as_user(messages, keep_first=False))
         return self._apply(joined, tools, now, add_generation_prompt)
+
+    @functools.cached_property
+    def largest_number(self) -> int:
+        """The largest whole number in the template's code or its variables. It cannot count messages any further."""
+        tokens = jinja2.Environment().lexer.tokenize(self.source)
+        values = [token.value for token in tokens if token.type == "integer"] + list(self._arguments.values())
+        return max((value for value in values if isinstance(value, int)), default=0)
 
     @property
     def renders_calls(self) -> bool:

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from rlray.chat.call_formats import HERMES
@@ -17,6 +19,9 @@ from rlray.chat.tool_calls import CallParser, as_plain_messages, complete_schema
 from rlray.data.history import History, Message, assistant, tool_result
 from rlray.errors import TaskError
 from rlray.models.template import PLAIN, PLAIN_WITH_BOS, SENTINEL, apply_template, leading_ids
+
+# A group's episodes start together, so only the latest first prompts are asked for again.
+CACHED_FIRST_PROMPTS = 16
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,15 @@ class Renderer:
         self._added_tokens = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items()}
         self._hidden_ids = _hidden_ids(tokenizer, self._thinking_format)
         self._fallback_call_parser = CallParser(HERMES, self._thinking_format)
+        self.encode_first_prompt = functools.lru_cache(CACHED_FIRST_PROMPTS)(self._encode_read_only)
+        """Encodes a prompt once for all episodes of a group."""
+        self.allows_shortcuts = True
+        """Whether a long conversation may be rendered from its end, as `incremental.render` does."""
+
+    @property
+    def template_reach(self) -> int:
+        """How many messages before a change the template may rewrite by counting, in turns or in messages."""
+        return 4 + 2 * self._template.largest_number
 
     def prompt(self, history: History, now: datetime | None = None) -> Prompt:
         """Returns the prompt for the next reply. A template that prints the date gets `now`."""
@@ -143,17 +157,20 @@ class Renderer:
         visible_text = self._hidden_pattern.sub("", parsed.text)
         return Message("assistant", self._thinking_format.to_tags(visible_text).strip(), parsed.calls)
 
-    def restated(self, history: History, prompt: Prompt, reply: Message, stop: str, now: datetime) -> str | None:
+    def restated(
+        self, history: History, prompt: Prompt, reply: Message, stop: str, render: Callable[[History], Prompt]
+    ) -> str | None:
         """Returns the prompt and a reply with tool calls, up to the reply's `stop` token, as later prompts spell them.
 
         A template writes calls in its own spacing, so this may differ from the text that was sampled. The result is
-        None if the template then changes the prompt, or leaves out what the reply thought or said.
+        None if the template then changes the prompt, or leaves out what the reply thought or said. `render` makes
+        the later prompts.
         """
         continued = History(history, history.tools)
         continued.append(reply)
         continued.extend(tool_result(call, RESULT_SENTINEL) for call in reply.tool_calls)
         try:
-            later_text = self.prompt(continued, now).text
+            later_text = render(continued).text
         except TaskError:
             return None
 
@@ -176,6 +193,11 @@ class Renderer:
             if first == after:
                 return rest
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _encode_read_only(self, text: str) -> NDArray[np.int32]:
+        token_ids = np.array(self.encode(text), np.int32)
+        token_ids.flags.writeable = False
+        return token_ids
 
     def decode(self, token_ids: Sequence[int], keep_leading_space: bool = False) -> str:
         """Returns the text of token ids, including special tokens. With `keep_leading_space`, a leading space is kept.

@@ -15,9 +15,11 @@ import ray
 
 from rlray.cluster.links import BufferLink
 from rlray.cluster.messages import ActorSpec, Event, Exit, Health, State
-from rlray.errors import RunError, UserError
+from rlray.errors import RunError, UnavailableError, UserError
 from rlray.extras import broken_install
 from rlray.monitor.memory import peak_memory
+from rlray.planning.out_of_memory import is_out_of_memory, out_of_memory
+from rlray.watchdog import progress_count
 
 logger = logging.getLogger(__name__)
 # The least time between two lines on an actor's state in its log.
@@ -38,6 +40,7 @@ class _EventHandler(logging.Handler):
 class Actor:
     """The base class of all actors. A subclass does its job in `_work` and describes it in `_state`."""
 
+    _role = "buffer"
     _version_word = "version"  # What the log calls `State.version`.
     _name = "not started"  # Ray asks for the repr even if it could not read the constructor's arguments.
 
@@ -75,11 +78,15 @@ class Actor:
         traceback.print_exception(error)
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
+        if isinstance(error, UnavailableError):
+            return Exit("crash", error)
         if isinstance(error, UserError | RunError):
             return Exit("error", error)
         # Once other actors have started, a failed import may be one node's fault, and a restart may land on another.
         if isinstance(error, ImportError) and starting and self._spec.checks:
             return Exit("error", broken_install(error))
+        if is_out_of_memory(f"{error!r}{logged_error}"):
+            return Exit("crash", RunError(out_of_memory(self._role, self._config, str(logged_error or error))))
         return Exit("crash", RunError("".join(traceback.format_exception(error)).rstrip() + logged_error))
 
     async def health(self) -> Health:
@@ -87,7 +94,8 @@ class Actor:
         state = self._state()
         self._log_state(state)
         events = [self._events.popleft() for _ in range(len(self._events))]
-        return Health(os.getpid(), self._node, os.environ.get("CUDA_VISIBLE_DEVICES", ""), state, events)
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        return Health(os.getpid(), self._node, gpus, state, events, progress_count())
 
     def _log_state(self, state: State) -> None:
         """Logs a changed state. The log is all that an actor can keep current on its page of Ray's dashboard.

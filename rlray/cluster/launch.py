@@ -12,11 +12,12 @@ from typing import Any
 from rlray.cluster.job_context import secret_values
 from rlray.cluster.messages import Mode
 from rlray.cluster.ray_supervisor import RaySupervisor
-from rlray.cluster.session import on_a_cluster, ray_session, several_nodes
+from rlray.cluster.session import on_a_cluster, ray_session
+from rlray.cluster.sizing import sized_on_ray
 from rlray.config import Config, check_extras
-from rlray.envs.openenv.server import run_servers
+from rlray.envs.openenv.server import run_servers, with_addresses
 from rlray.envs.preflight import check_env, check_reachable_servers
-from rlray.errors import UserError
+from rlray.errors import UnavailableError, UserError
 from rlray.models.source import with_commits, with_local_base
 from rlray.store.run_folder import RunFolder
 
@@ -44,13 +45,17 @@ def launch(
         if mode == "train":
             folder.record_settings(config)
         config = with_local_base(config)
-        config, servers = stack.enter_context(run_servers(config, logs))
+        # Servers listen on loopback. Where generators may be on other nodes, each launches its own.
+        may_span_nodes = on_a_cluster() or config.cluster.wait > 0
+        launched, servers = stack.enter_context(run_servers(config, logs))
         config = stack.enter_context(ray_session(config, logs))
-        if servers and (several_nodes() or config.cluster.wait):
-            raise UserError("env.server listens on this machine alone. On several nodes, run it yourself: set env.url.")
+        if mode != "eval":
+            config = sized_on_ray(config, shared_cluster=on_a_cluster())
+        generators_env = config.env if may_span_nodes else None
+        config = with_addresses(config, launched)
         for server in servers:
             server.wait_until_up()
-        supervisor = RaySupervisor(config, mode, folder.claim, servers, report)
+        supervisor = RaySupervisor(config, mode, folder.claim, servers, report, generators_env)
         stack.callback(supervisor.close)
         supervisor.start()
         yield supervisor
@@ -62,7 +67,7 @@ def _with_commits_if_found(config: Config) -> Config:
         return config
     try:
         return with_commits(config, weights=False)
-    except UserError as error:
+    except (UserError, UnavailableError) as error:
         logger.warning("No commit is pinned, so each node takes the one that it has. On the driver's node: %s", error)
         return config
 

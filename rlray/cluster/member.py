@@ -27,6 +27,8 @@ class Member:
         """The restart id of the buffer that the actor has been told to use."""
         self.may_start_engine = False
         """Whether a generator on a shared GPU has been given its turn to start its engine."""
+        self.made_progress = False
+        """Whether the latest poll showed progress in a transfer or a step."""
         self.stop_deadline: float | None = None
         self._recovery = recovery
         self._starting_since = now
@@ -50,6 +52,8 @@ class Member:
         return self.stop_deadline is not None
 
     def record(self, poll: Poll, now: float) -> None:
+        progress_before = self.health.progress if self.health else 0
+        self.made_progress = poll.health is not None and poll.health.progress != progress_before
         if poll.health is not None:
             self.health = poll.health
             self.answers += 1

@@ -75,6 +75,8 @@ class Health:
     state: State
     events: list[Event]
     """What the actor has reported since its previous answer."""
+    progress: int = 0
+    """A count that changes while the actor transfers files or computes passes. See `rlray.watchdog`."""
 
 
 @dataclass(frozen=True)

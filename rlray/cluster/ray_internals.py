@@ -63,6 +63,11 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
     return state.available_resources_per_node()
 
 
+def log_folder() -> Path:
+    """The folder of Ray's logs on this node, which the dashboard shows."""
+    return Path(worker.global_worker.node.get_logs_dir_path())
+
+
 def token_auth_enabled() -> bool:
     return authentication_utils.is_token_auth_enabled()
 

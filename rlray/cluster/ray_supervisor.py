@@ -4,6 +4,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, assert_never
 
 import ray
@@ -19,7 +20,7 @@ from rlray.cluster.placement import SETTLING_SECONDS, Placement, Reservation, on
 from rlray.cluster.resources import fit_config
 from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, GeneratorActor, LearnerActor
 from rlray.cluster.supervisor import Supervisor
-from rlray.config import Config
+from rlray.config import Config, EnvConfig
 from rlray.envs.openenv.server import Server
 from rlray.monitor.gauges import run_label
 
@@ -73,8 +74,16 @@ class RaySupervisor:
     """Runs a `Supervisor` on a real cluster and the real clock."""
 
     def __init__(
-        self, config: Config, mode: Mode, claim: str, servers: list[Server], report: Callable[[dict[str, Any]], None]
+        self,
+        config: Config,
+        mode: Mode,
+        claim: str,
+        servers: list[Server],
+        report: Callable[[dict[str, Any]], None],
+        generators_env: EnvConfig | None = None,
     ) -> None:
+        """`generators_env` takes the place of `config.env` for the generators, if they cannot reach `servers`."""
+        self._generators_env = generators_env
         self._placement = Placement(config, training=mode != "eval")
         self._needs = self._placement.needs
         self._config = fit_config(config, self._needs)
@@ -209,6 +218,8 @@ class RaySupervisor:
         self._actors[spec.name] = RemoteActor(LearnerActor, spec, options, rank, rendezvous_address)
 
     def _start_generator(self, spec: ActorSpec) -> None:
+        if self._generators_env is not None:
+            spec = replace(spec, config=spec.config.model_copy(update={"env": self._generators_env}))
         reservation = Reservation(self._needs.generator)
         self._generator_reservations[spec.name] = reservation
         self._actors[spec.name] = RemoteActor(GeneratorActor, spec, reservation.actor_options())

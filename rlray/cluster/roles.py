@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.service import BufferService
 from rlray.buffer.writer import RunWriter
+from rlray.cluster import ray_internals
 from rlray.cluster.actor import Actor, ActorSpec, State
 from rlray.cluster.links import BufferLink, GeneratorLinks, RayObjects
 from rlray.cluster.metrics import stat_logger
+from rlray.cluster.own_servers import own_servers
 from rlray.envs.tasks import RunTasks
 from rlray.errors import UserError
 from rlray.host import Tether
@@ -95,6 +97,7 @@ class EvaluatingBufferActor(BufferActor):
 class LearnerActor(Actor):
     """Hosts the `LearnerLoop` of one rank."""
 
+    _role = "learner"
     _loop: "LearnerLoop | None" = None
     _activity = "checking the run's folder"
     _version_word = "step"
@@ -102,6 +105,10 @@ class LearnerActor(Actor):
     def __init__(self, spec: ActorSpec, rank: int, address: Address | None) -> None:
         """Ranks above 0 get the `address` of rank 0."""
         super().__init__(spec)
+        # Every pass has another size, which would fragment the GPU's memory. Such segments cannot be shared through
+        # CUDA IPC everywhere, so generators do without. Every transport takes the learner's weights from host memory.
+        if "PYTORCH_ALLOC_CONF" not in os.environ:
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         self._rank = rank
         self._receivers = GeneratorLinks()
         self._rendezvous: Rendezvous | Address | None = address
@@ -148,6 +155,7 @@ class LearnerActor(Actor):
 class GeneratorActor(Actor):
     """Hosts a `Generator` and its engine."""
 
+    _role = "generator"
     _generator: "Generator | None" = None
     _checked = False
 
@@ -183,17 +191,20 @@ class GeneratorActor(Actor):
         stats = None
         if spec.mode == "train":
             stats = partial(stat_logger, run=run_label(spec.config), generator=spec.name)
-        async with build.open_generator(
-            spec.name,
-            spec.config,
-            self._link.service,
-            self._receiver,
-            spec.gpus,
-            checks=spec.checks,
-            before_loading=self._before_loading,
-            smoke=spec.mode == "smoke",
-            stats=stats,
-        ) as generator:
+        async with (
+            own_servers(spec, ray_internals.log_folder(), lambda: self._state().version) as config,
+            build.open_generator(
+                spec.name,
+                config,
+                self._link.service,
+                self._receiver,
+                spec.gpus,
+                checks=spec.checks,
+                before_loading=self._before_loading,
+                smoke=spec.mode == "smoke",
+                stats=stats,
+            ) as generator,
+        ):
             self._generator = generator
             await generator.run()
         return False

@@ -75,7 +75,7 @@ class Supervisor:
 
         self._startup_lines: set[str] = set()
         self._furthest_step = 0
-        self._progress_at = 0.0  # When a step or an evaluation last ended.
+        self._progress_at = 0.0  # When the core last made progress, or a step or an evaluation ended.
         self._capacity_at = 0.0  # When the learner and one generator last had their resources.
         self._final_exit: Exit | None = None  # The exit that ends the run, once there is one.
         self._final_buffer_answer = 0
@@ -135,6 +135,7 @@ class Supervisor:
         self._learner_placed = observation.learner_placed
         for member in self.members:
             self._record(member, observation.polls.get(member.name, Poll()), now)
+        self._extend_deadlines(now)
         self._find_final_exit(now)
         if self._final_exit is not None:
             self._end_after_last_metrics(self._final_exit, now)
@@ -217,6 +218,21 @@ class Supervisor:
         for slot, generator in self._generators.items():
             if generator.state.version is not None:
                 self._budget.reset(_generator_part(slot))
+
+    def _extend_deadlines(self, now: float) -> None:
+        """Counts deadlines from the latest progress, so that they hold for a model of any size.
+
+        One actor's progress counts for others, which may be waiting for it: ranks for each other and for the buffer,
+        and the actors of a node for the one that downloads the model.
+        """
+        starting = [member for member in self.members if not member.ready]
+        if any(member.made_progress for member in starting):
+            for member in starting:
+                member.reset_start_deadline(now)
+        if any(member.made_progress for member in self._core):
+            self._progress_at = now
+            if self._leader.stopping:
+                self._leader.set_stop_deadline(now)
 
     def _find_final_exit(self, now: float) -> None:
         """Looks for an exit that ends the run: any actor's error, or else the leader's finished work."""

@@ -21,6 +21,7 @@ from rlray.cluster.job_context import secret_values, with_lasting_paths
 from rlray.cluster.placement import Placement
 from rlray.cluster.resources import Needs, Node, describe_needs, make_layout, needs_of
 from rlray.cluster.session import on_a_cluster, ray_session
+from rlray.cluster.sizing import find_hardware, sized, sized_on_ray
 from rlray.config import DEFAULT_SET, UNMIXED, Config, check_extras, check_trainable, members
 from rlray.config.paths import resolve
 from rlray.data.history import History
@@ -35,8 +36,10 @@ from rlray.extras import require
 from rlray.generator.build import uses_vllm
 from rlray.generator.env_runner import EnvRunner, open_env_runners
 from rlray.generator.preflight import check_tasks
+from rlray.models.footprint import model_sizes
 from rlray.models.forward import sharing_obstacle
 from rlray.models.spec import ModelSpec
+from rlray.monitor.memory import smallest_card
 from rlray.monitor.progress import Progress
 from rlray.monitor.trackers.feeds import check_trackers
 from rlray.store.run_folder import RunFolder
@@ -64,7 +67,7 @@ def check(config: Config, say: Callable[[str], None]) -> None:
         # These import the user's own advantage and objective.
         make_estimator(config.loss)
         Loss(config.loss)
-        needs, generator_count = _check_resources(config, scratch)
+        config, needs, generator_count = _fit_to_cluster(config, scratch) if on_a_cluster() else _fit_here(config)
         say(f"Resources: {describe_needs(needs, generator_count)}")
 
         config, servers = stack.enter_context(run_servers(config, scratch))
@@ -100,27 +103,35 @@ def parsed_rows(config: Config) -> Iterator[dict[str, Any]]:
                 yield {column: task.prompt} | task.payload
 
 
-def _check_resources(config: Config, scratch: Path) -> tuple[Needs, int]:
-    """Refuses a run that does not fit. Returns what its actors need, and how many generators it would start."""
+def _fit_to_cluster(config: Config, scratch: Path) -> tuple[Config, Needs, int]:
+    """Refuses a run that does not fit. Returns its config as sized, what its actors need, and how many generate."""
+    with ray_session(config, scratch) as shipped:
+        planned = sized_on_ray(shipped, shared_cluster=True)
+        placement = Placement(planned, training=True)
+    config = config.model_copy(update={"learner": planned.learner, "generators": planned.generators})
     count = config.generators.count
-    if on_a_cluster():
-        with ray_session(config, scratch):
-            placement = Placement(config, training=True)
-        if count == "auto":
-            count = placement.capacity.automatic_count
-        return placement.needs, count
+    return config, placement.needs, placement.capacity.automatic_count if count == "auto" else count
 
+
+def _fit_here(config: Config) -> tuple[Config, Needs, int]:
+    """As `_fit_to_cluster`, for this machine. Its labels are known only to a running Ray, so they are not checked."""
     check_extras(config)
     nodes = [Node("", os.cpu_count() or 1, torch.cuda.device_count())]
     needs = needs_of(config, nodes, training=True)
     if config.generators.engine == "auto" and needs.generator.gpus:
         require("vllm")
+    card = smallest_card() if nodes[0].gpus else None
+    hardware = find_hardware(needs.anywhere(), nodes, [card])
+    if card and hardware:
+        config = sized(config, model_sizes(config, card.has_bf16), hardware, shared_cluster=False)
+        needs = needs_of(config, nodes, training=True)
+
+    count = config.generators.count
     required_count = 1 if count == "auto" else count
-    # This machine's labels are known only to a running Ray, so they are not checked.
     layout = make_layout(needs.anywhere(), nodes, required_count)
     if count == "auto" and needs.generator.gpus:
-        return needs, len(layout.generators)
-    return needs, required_count
+        return config, needs, len(layout.generators)
+    return config, needs, required_count
 
 
 async def _check_model_and_tasks(config: Config, tasks: RunTasks, gpus: float, say: Callable[[str], None]) -> None:

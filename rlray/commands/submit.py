@@ -38,7 +38,8 @@ def submit(
             package.include(path)
         shipped_config = package.take(with_local_base(config))
         texts = {CONFIG_NAME: yaml.safe_dump(shipped_config.to_dict(), sort_keys=False)}
-        grace = config.recovery.stop_timeout + 30  # A stopped job needs time for its checkpoint.
+        # A stopped job gets time for a large checkpoint. The driver gives up by itself if that makes no progress.
+        grace = config.recovery.stop_timeout + 1800
         job = jobs.submit([*command, CONFIG_NAME], package, texts, settings, secrets, grace)
         logger.info("Submitted %s. To stop it: ray job stop %s --address %s", job, job, jobs.address)
         if not wait:

@@ -24,6 +24,7 @@ from rlray.config.evaluation import DEFAULT_SET, EvalConfig, EvalSet, EvalSetCon
 from rlray.config.load import load_config
 from rlray.config.rewards import ENV_PART, OVERLONG_PART, RewardFunction, RewardSettings
 from rlray.config.runtime import (
+    PLANNED_KEYS,
     BatchingConfig,
     GeneratorsConfig,
     LearnerConfig,
@@ -31,7 +32,15 @@ from rlray.config.runtime import (
     Resources,
     WeightsConfig,
 )
-from rlray.config.schema import Config, check_extras, check_trainable, run_location
+from rlray.config.schema import (
+    Config,
+    check_extras,
+    check_trainable,
+    left_to_the_plan,
+    run_location,
+    value_of,
+    with_settings,
+)
 from rlray.config.section import VARIABLE, Count, PathKind, Section
 from rlray.config.tools import FunctionTool, InterpreterTool, McpTool, ToolSettings
 from rlray.config.training import BUILT_IN, PRESETS, ChatConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
@@ -42,6 +51,7 @@ __all__ = [
     "ENV_PART",
     "OVERLONG_PART",
     "PLACEHOLDER",
+    "PLANNED_KEYS",
     "PRESETS",
     "UNMIXED",
     "VARIABLE",
@@ -85,8 +95,11 @@ __all__ = [
     "check_extras",
     "check_trainable",
     "is_hub",
+    "left_to_the_plan",
     "load_config",
     "members",
     "run_location",
+    "value_of",
     "with_members",
+    "with_settings",
 ]

@@ -2,9 +2,23 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from rlray.config.section import Count, Seconds, Section
+
+PLANNED_KEYS = (
+    "learner.workers",
+    "learner.gpus",
+    "learner.micro_batch_tokens",
+    "learner.tree_headroom",
+    "learner.activation_checkpointing",
+    "learner.offload",
+    "generators.count",
+    "generators.gpus",
+    "generators.max_episodes",
+    "generators.batching.max_size",
+)
+"""On GPUs, those of these that a config leaves out follow the plan. So a saved config leaves them out too."""
 
 # `generators.vllm` may not hold these: exact log-probs and weight updates depend on them, or another key sets them.
 OWN_VLLM_ARGUMENTS = frozenset(
@@ -49,7 +63,7 @@ class BatchingConfig(Section):
     """How an engine batches requests."""
 
     max_size: Count = 64
-    """The most requests decoded together."""
+    """The most requests decoded together. Where there is no plan, vLLM on a GPU keeps its own default."""
     min_size: Count = 1
     """An idle Transformers engine waits for this many requests."""
     max_wait: Seconds = 0.01
@@ -102,13 +116,26 @@ class LearnerConfig(Resources):
     workers: Count = 1
     """The number of ranks. With more than one, the model and the optimizer are sharded over them with FSDP2."""
     micro_batch_tokens: Count = 2048
-    """Tokens per forward pass on each rank, shared prefixes counted once. A longer segment runs alone."""
+    """Tokens per forward pass on each rank, shared prefixes counted once. A segment is never split."""
+    tree_headroom: float = Field(0.4, ge=0)
+    """To share a long prefix, a pass may exceed that: up to the longest segment, plus this share of it."""
     stream: bool = True
     """Train a step's groups as they finish. Without it a step waits for all, so timing cannot change its rounding."""
-    activation_checkpointing: bool = False
-    """Keep only each layer's input and compute the layer again in the backward pass."""
+    activation_checkpointing: bool | Literal["long"] = False
+    """Compute each layer again in the backward pass, to save memory. `long` does so only above `micro_batch_tokens`."""
+    offload: Literal["none", "optimizer"] = "none"
+    """`optimizer` keeps Adam's moments in host memory: 8 of a trained weight's 16 bytes. The update is the same."""
     compile: bool = False
     """Run the layers' norms and feed-forward blocks through `torch.compile`. The first step takes longer."""
+
+    @field_validator("activation_checkpointing", mode="wrap")
+    @classmethod
+    def _switch_or_long(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Gives one error message, where the union would give one for each of its types."""
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("should be true, false or long") from None
 
     @model_validator(mode="after")
     def _one_gpu_a_rank(self) -> Self:
@@ -148,20 +175,20 @@ class ClusterConfig(Section):
 
 
 class RecoveryConfig(Section):
-    """Deadlines and the restart budget."""
+    """The restart budget, and [deadlines](clusters.md#deadlines), which long work extends while it makes progress."""
 
     max_restarts: int = Field(3, ge=0)
     """Restarts of one actor without progress in between."""
     heartbeat_timeout: float = Field(60, ge=2)
     """Seconds of silence after which an actor counts as frozen and its leases expire."""
     start_timeout: Seconds = 1800
-    """Seconds for an actor to start and load its model."""
+    """Seconds for an actor to start and load its model, counted from the latest progress of a transfer."""
     engine_timeout: Seconds = 600
     """Seconds for an engine to answer a health check or to load a weight update."""
     progress_timeout: Seconds = 7200
-    """Seconds that the run may go without finishing a step or an evaluation."""
+    """Seconds that the run may go without a pass of the learner, a transfer, or the end of a step or evaluation."""
     stop_timeout: Seconds = 120
-    """Seconds for a checkpoint on Ctrl-C or SIGTERM, a leaving generator's work, or a failed run's last records."""
+    """Seconds that a stopped or failed run's last writes may go without progress, and a leaving generator's time."""
 
 
 class CheckpointConfig(Section):

@@ -3,15 +3,18 @@
 docs/configuration.md is generated from the section classes.
 """
 
+import functools
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
 from rlray.config.env import EnvConfig, members
 from rlray.config.evaluation import EvalConfig, EvalSet, eval_sets
 from rlray.config.runtime import (
+    PLANNED_KEYS,
     CheckpointConfig,
     ClusterConfig,
     GeneratorsConfig,
@@ -25,6 +28,8 @@ from rlray.config.section import OnResume, PathKind, Section
 from rlray.config.training import ChatConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
 from rlray.errors import UserError
 from rlray.extras import require
+
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 def run_location(run: Path | str) -> Path | str:
@@ -112,13 +117,40 @@ class Config(Section):
         return eval_sets(self.eval, self.env, self.sampling)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every setting as plain data. What evaluation inherits is left out, so that it follows a later change."""
+        """The settings as plain data, without what evaluation inherits or the plan chooses: those follow a change."""
         data = self.model_dump(mode="json")
+        for key in left_to_the_plan(self):
+            *sections, name = key.split(".")
+            del functools.reduce(dict.__getitem__, sections, data)[name]
         data["eval"]["sampling"] = self.eval.sampling.model_dump(exclude_unset=True)
         data["eval"]["sets"] = {
             name: entry.model_dump(mode="json", exclude_unset=True) for name, entry in self.eval.sets.items()
         }
         return data
+
+
+def value_of(config: Config, key: str) -> Any:
+    """Returns the setting or the section with that dotted key."""
+    return functools.reduce(getattr, key.split("."), config)
+
+
+def with_settings(section: AnySection, settings: Mapping[str, Any]) -> AnySection:
+    """Returns a copy with these values, by dotted key. They are not validated."""
+    for key, value in settings.items():
+        name, _, rest = key.partition(".")
+        changed = with_settings(getattr(section, name), {rest: value}) if rest else value
+        section = section.model_copy(update={name: changed})
+    return section
+
+
+def left_to_the_plan(config: Config) -> list[str]:
+    """The PLANNED_KEYS that the user has not set."""
+    keys = []
+    for key in PLANNED_KEYS:
+        section, _, name = key.rpartition(".")
+        if name not in value_of(config, section).model_fields_set or value_of(config, key) is None:
+            keys.append(key)
+    return keys
 
 
 def check_trainable(config: Config) -> None:

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from rlray.data.history import History
 from rlray.data.packed import PackedGroup, chunks_of_tokens, unpack_segments
-from rlray.data.trajectory import TOKEN_COLUMNS, Advantage, Advantages, Group, Segment, Trajectory, Turn, by_turn
+from rlray.data.segment import TOKEN_COLUMNS, Segment
+from rlray.data.trajectory import Advantage, Advantages, Group, Trajectory, Turn, by_turn
 
 # Rows are converted and compressed about this many tokens at a time, so that a batch is never in memory twice.
 TABLE_TOKENS = 2**18
@@ -65,7 +66,10 @@ SCHEMA = pa.schema(
 def group_rows(
     packed: PackedGroup, step: int | None = None, advantages: Advantages | None = None, filtered: bool = False
 ) -> list[dict[str, Any]]:
-    """The rows of a group. `step` and `advantages` are those of its first training step, if it has had one."""
+    """The rows of a group. `step` and `advantages` are those of its first training step, if it has had one.
+
+    A row has Segments, whose shared tokens are spelled out only in `to_table`.
+    """
     group = packed.summary
     of_group = {
         "task_id": group.task_id,
@@ -98,7 +102,7 @@ def group_rows(
             "advantage": advantage[0] if isinstance(advantage, list) else advantage,
             "messages": packed.messages[index],
             "turns": _turn_rows(trajectory, advantage),
-            "segments": [vars(segment) for segment in unpack_segments(packed.tokens[index])],
+            "segments": unpack_segments(packed.tokens[index]),
             "ending": trajectory.ending,
             "seed": trajectory.seed,
             "extras": json.dumps(trajectory.extras),
@@ -118,14 +122,15 @@ def _turn_rows(trajectory: Trajectory, advantage: Advantage | None) -> list[dict
 
 
 def to_table(rows: Iterable[dict[str, Any]]) -> pa.Table:
-    return pa.Table.from_pylist(list(rows), schema=SCHEMA)
+    in_full = [row | {"segments": [segment.columns() for segment in row["segments"]]} for row in rows]
+    return pa.Table.from_pylist(in_full, schema=SCHEMA)
 
 
 def to_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
     """Yields the rows as tables of about TABLE_TOKENS tokens each."""
 
     def tokens_of(row: dict[str, Any]) -> int:
-        return sum(len(segment["token_ids"]) for segment in row["segments"])
+        return sum(segment.length for segment in row["segments"])
 
     return map(to_table, chunks_of_tokens(rows, tokens_of, TABLE_TOKENS))
 
@@ -170,11 +175,16 @@ def _rows(tables: Iterable[pa.Table]) -> Iterator[dict[str, Any]]:
     for table in tables:
         rows = table.drop_columns("segments").to_pylist()
         for row, segments in zip(rows, table["segments"], strict=True):
-            yield row | {"segments": [_segment(segment) for segment in segments]}
+            yield row | {"segments": _segments(segments)}
 
 
-def _segment(columns: pa.StructScalar) -> Segment:
-    return Segment(**{name: columns[name].values.to_numpy(zero_copy_only=False) for name in TOKEN_COLUMNS})
+def _segments(stored: pa.ListScalar) -> list[Segment]:
+    segments: list[Segment] = []
+    for columns in stored:
+        segment = Segment(**{name: columns[name].values.to_numpy(zero_copy_only=False) for name in TOKEN_COLUMNS})
+        # Even the first is copied, since a view would keep the entire table in memory.
+        segments.append(segment.sharing_with(segments[-1] if segments else Segment()))
+    return segments
 
 
 def _trajectory(row: dict[str, Any]) -> Trajectory:

@@ -1,19 +1,33 @@
 """A group as it travels from a generator to the buffer, with each episode's tokens as one block of bytes.
 
-The buffer can then give each learner rank the tokens of its own episodes without decoding them.
+The buffer can then give each learner rank the tokens of its own episodes without decoding them. Context that segments
+share is packed once: the group's prompt, and what an episode's later segments repeat of its earlier ones.
 """
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from rlray.data.history import History
-from rlray.data.trajectory import TOKEN_COLUMNS, Group, Segment
+from rlray.data.segment import TOKEN_COLUMNS, Segment, common_prefix
+from rlray.data.trajectory import Group
 
 T = TypeVar("T")
+# Among the numbers of an episode's segments, this one stands for the group's prompt.
+_PROMPT = -1
+
+
+class PackedSegments(NamedTuple):
+    """The segments of one episode."""
+
+    prompt: bytes
+    """The ids that all episodes of the group start with. They have the same object, so a message holds it once."""
+    data: bytes
+    """As int32, the number of segments and each one's parent, shared tokens and own tokens. Then each own column of
+    all segments, end to end."""
 
 
 @dataclass(frozen=True)
@@ -33,20 +47,21 @@ class PackedGroup:
     summary: Group
     """The group without its segments and messages. It has the rewards and the turns, and is small."""
     counts: TokenCounts
-    tokens: list[bytes]
-    """Each episode's segments, from `pack_segments`."""
+    tokens: list[PackedSegments]
     messages: list[str]
     """Each episode's conversation, as JSON."""
 
 
 def pack_group(group: Group) -> PackedGroup:
     """Packs a group. The environment's raw observations can be large, and are left out."""
+    prompt = _common_prompt(group)
+    prompt_bytes = prompt.token_ids.tobytes()
     summaries = []
     tokens = []
     messages = []
     for trajectory in group.trajectories:
         summaries.append(replace(trajectory, history=History(), segments=[], env_steps=[]))
-        tokens.append(pack_segments(trajectory.segments))
+        tokens.append(PackedSegments(prompt_bytes, _pack_segments(trajectory.segments, prompt)))
         messages.append(json.dumps(trajectory.history.to_dicts(), ensure_ascii=False))
     return PackedGroup(replace(group, trajectories=summaries), count_tokens(group), tokens, messages)
 
@@ -59,26 +74,55 @@ def unpack_group(packed: PackedGroup) -> Group:
     return replace(packed.summary, trajectories=trajectories)
 
 
-def pack_segments(segments: Sequence[Segment]) -> bytes:
-    """Writes the number of segments and their lengths as int32, and then each column of all segments end to end."""
-    lengths = [len(segment.token_ids) for segment in segments]
-    parts = [np.array([len(segments), *lengths], np.int32).tobytes()]
+def _common_prompt(group: Group) -> Segment:
+    """The context that the first segments of all episodes start with."""
+    firsts = [trajectory.segments[0] for trajectory in group.trajectories if trajectory.segments]
+    contexts = [segment.first_ids(segment.context_length) for segment in firsts]
+    prompt = Segment()
+    if contexts:
+        prompt.add_context(contexts[0][: min(common_prefix(contexts[0], context) for context in contexts)])
+    return prompt
+
+
+def _pack_segments(segments: Sequence[Segment], prompt: Segment) -> bytes:
+    """A segment whose parent is not among the earlier ones shares what it can with the segment before it."""
+    numbers: dict[int, int] = {}  # By a segment's identity.
+    header = [len(segments)]
+    own_columns = []
+    for number, segment in enumerate(segments):
+        if id(segment.parent) in numbers:
+            parent = numbers[id(segment.parent)]
+            packed = segment
+        else:
+            parent = number - 1 if number else _PROMPT
+            packed = segment.sharing_with(segments[parent] if number else prompt)
+        numbers[id(segment)] = number
+        header += [parent, packed.shared, packed.length - packed.shared]
+        own_columns.append(packed.own)
+
+    parts = [np.array(header, np.int32).tobytes()]
     for name in TOKEN_COLUMNS:
-        parts += [vars(segment)[name].tobytes() for segment in segments]
+        parts += [columns[name].tobytes() for columns in own_columns]
     return b"".join(parts)
 
 
-def unpack_segments(data: bytes) -> list[Segment]:
-    """Reads what `pack_segments` wrote. The arrays are read-only views of `data`."""
-    count = int(np.frombuffer(data, np.int32, 1)[0])
-    header = np.frombuffer(data, np.int32, 1 + count)
+def unpack_segments(packed: PackedSegments) -> list[Segment]:
+    """The segments' own arrays are read-only views of the packed bytes."""
+    count = int(np.frombuffer(packed.data, np.int32, 1)[0])
+    header = np.frombuffer(packed.data, np.int32, 1 + 3 * count)
+    parents, shared, lengths = header[1:].reshape(count, 3).T.tolist()
     offset = header.nbytes
-    columns: list[dict[str, np.ndarray]] = [{} for _ in range(count)]
+    own_columns: list[dict[str, np.ndarray]] = [{} for _ in range(count)]
     for name, dtype in TOKEN_COLUMNS.items():
-        for of_segment, length in zip(columns, header[1:].tolist(), strict=True):
-            of_segment[name] = np.frombuffer(data, dtype, length, offset)
-            offset += of_segment[name].nbytes
-    return [Segment(**of_segment) for of_segment in columns]
+        for columns, length in zip(own_columns, lengths, strict=True):
+            columns[name] = np.frombuffer(packed.data, dtype, length, offset)
+            offset += columns[name].nbytes
+
+    prompt = Segment(np.frombuffer(packed.prompt, np.int32))  # A parent needs only its ids.
+    segments: list[Segment] = []
+    for parent, shared_tokens, columns in zip(parents, shared, own_columns, strict=True):
+        segments.append(Segment.after(prompt if parent == _PROMPT else segments[parent], shared_tokens, **columns))
+    return segments
 
 
 def count_tokens(group: Group) -> TokenCounts:
@@ -87,14 +131,15 @@ def count_tokens(group: Group) -> TokenCounts:
     overlaps: list[int] = []  # Of each segment with the one before it.
     previous = None
     for trajectory in group.trajectories:
-        length = sum(len(segment.token_ids) for segment in trajectory.segments)
+        length = sum(segment.length for segment in trajectory.segments)
         repeated = 0
         for index, segment in enumerate(trajectory.segments):
+            token_ids = segment.token_ids
             if previous is not None:
-                overlaps.append(common_prefix(previous, segment.token_ids))
+                overlaps.append(common_prefix(previous, token_ids))
             if index > 0:
-                repeated += overlaps[-1]
-            previous = segment.token_ids
+                repeated += max(overlaps[-1], segment.shared)
+            previous = token_ids
         distinct.append(length - repeated)
         total.append(length)
     return TokenCounts(min(overlaps, default=0), distinct, total)
@@ -113,10 +158,3 @@ def chunks_of_tokens(items: Iterable[T], tokens_of: Callable[[T], int], limit: i
             tokens = 0
     if waiting:
         yield waiting
-
-
-def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    """The number of tokens at the start of two sequences that are equal."""
-    length = min(len(a), len(b))
-    differs = a[:length] != b[:length]
-    return int(differs.argmax()) if differs.any() else length

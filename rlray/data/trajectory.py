@@ -6,17 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from rlray.data.history import History
 from rlray.data.observation import EnvStep
+from rlray.data.segment import Segment
 
 FinishReason = Literal["stop", "length"]
 # "done" is the environment's own end. The others are truncations.
 Ending = Literal["done", "max_turns", "max_tokens", "context"]
-# The weight version of a token that the model did not sample.
-UNSAMPLED = -1
 # What a group's time is spent on.
 WAITS = ("generation", "environment", "reward", "weights")
 # Each function's unweighted reward as `name`, None where it gave none, and its named parts as `name/part`.
@@ -31,48 +27,6 @@ def mean_by_name(metrics: Iterable[Mapping[str, float | None]]) -> dict[str, flo
             if value is not None:
                 values[name].append(value)
     return {name: statistics.fmean(numbers) for name, numbers in values.items()}
-
-
-# The arrays of a Segment, and their types: 13 bytes a token.
-TOKEN_COLUMNS = {"token_ids": np.int32, "logprobs": np.float32, "versions": np.int32, "loss_mask": np.bool_}
-
-
-class Segment:
-    """One token sequence, as arrays of equal length. Position i of each describes token i."""
-
-    def __init__(
-        self, token_ids: ArrayLike = (), loss_mask: ArrayLike = (), logprobs: ArrayLike = (), versions: ArrayLike = ()
-    ) -> None:
-        self.token_ids = np.asarray(token_ids, np.int32)
-        self.loss_mask = np.asarray(loss_mask, np.bool_)
-        """True where the model sampled the token. Only those tokens are trained."""
-        self.logprobs = np.asarray(logprobs, np.float32)
-        """The sampler's log-prob of each sampled token, and 0 elsewhere."""
-        self.versions = np.asarray(versions, np.int32)
-        """The weight version that sampled each token, and UNSAMPLED elsewhere."""
-
-    def add_context(self, token_ids: ArrayLike) -> None:
-        """Appends tokens that the model reads but did not sample."""
-        count = np.size(token_ids)
-        self._extend(Segment(token_ids, np.zeros(count), np.zeros(count), np.full(count, UNSAMPLED)))
-
-    def add_sampled(self, token_ids: ArrayLike, logprobs: ArrayLike, versions: ArrayLike) -> None:
-        """Appends a reply of the model."""
-        self._extend(Segment(token_ids, np.ones(np.size(token_ids)), logprobs, versions))
-
-    def _extend(self, more: "Segment") -> None:
-        self.token_ids = np.concatenate([self.token_ids, more.token_ids])
-        self.loss_mask = np.concatenate([self.loss_mask, more.loss_mask])
-        self.logprobs = np.concatenate([self.logprobs, more.logprobs])
-        self.versions = np.concatenate([self.versions, more.versions])
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Segment):
-            return NotImplemented
-        return all(np.array_equal(vars(self)[name], vars(other)[name]) for name in TOKEN_COLUMNS)
-
-    def __repr__(self) -> str:
-        return f"Segment({self.token_ids}, {self.loss_mask}, {self.logprobs}, {self.versions})"
 
 
 @dataclass
@@ -156,7 +110,7 @@ class Group:
         versions: list[int] = []
         for trajectory in self.trajectories:
             for segment in trajectory.segments:
-                sampled = np.compress(segment.loss_mask, segment.versions)
+                sampled = segment.own["versions"][segment.own["loss_mask"]]
                 if len(sampled):
                     versions += [int(sampled.min()), int(sampled.max())]
         return (min(versions), max(versions)) if versions else None

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlray.data.packed import common_prefix
+from rlray.data.segment import common_prefix
 from rlray.models.attention import AttentionRules, attention
 from rlray.models.recurrent import Mixer, State
 

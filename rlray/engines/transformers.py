@@ -234,6 +234,8 @@ class TransformersEngine:
             if len(batch) == 1:
                 # If a trivial input fails too, the engine is broken: `ping` raises that error, and no task is blamed.
                 self._score(np.zeros(2, np.int32))
+                if isinstance(error, torch.OutOfMemoryError):
+                    return [TaskError("The engine ran out of memory on a request. Lower generators.max_context.")]
                 return [TaskError(f"The engine failed on a request: {error!r}")]
         return [self._step([request])[0] for request in batch]
 

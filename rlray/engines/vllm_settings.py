@@ -59,7 +59,6 @@ def engine_arguments(
         "trust_remote_code": spec.trust_remote_code,
         "dtype": str(spec.dtype).removeprefix("torch."),
         "max_model_len": spec.context,
-        "max_num_seqs": config.batching.max_size,
         "tensor_parallel_size": max(int(gpus), 1),
         "gpu_memory_utilization": _gpu_memory_utilization(spec, gpus, spare_bytes),
         "enable_prefix_caching": True,
@@ -70,6 +69,8 @@ def engine_arguments(
         "disable_log_stats": True,
         "worker_extension_cls": WORKER_EXTENSION,
     }
+    if spec.device == "cpu" or "max_size" in config.batching.model_fields_set:
+        arguments["max_num_seqs"] = config.batching.max_size
     if not served.has_weights:
         arguments["load_format"] = "dummy"
     if served.has_towers:
@@ -85,7 +86,7 @@ def engine_arguments(
             "max_num_batched_tokens": max(spec.context, 2048),
         }
     arguments |= config.vllm
-    if isinstance(arguments["max_num_seqs"], int):  # Anything else is for vLLM to refuse.
+    if isinstance(arguments.get("max_num_seqs"), int):  # Anything else is for vLLM to refuse.
         arguments["max_num_seqs"] += 1  # For `score`. vLLM admits nothing to a full batch, whatever its priority.
     overrides = _config_overrides(spec)
     if overrides:

@@ -1,23 +1,27 @@
 """Samples an episode's replies, and records every token in the context in which it was sampled."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rlray.chat import incremental
 from rlray.chat.renderer import Prompt, Renderer
 from rlray.config import SamplingConfig
 from rlray.data.history import History, Message, ToolCall
+from rlray.data.segment import Segment, common_prefix
 from rlray.data.task import derive_seed
-from rlray.data.trajectory import Segment, Turn
+from rlray.data.trajectory import Turn
 from rlray.engines.base import Completion, TokenIds
 from rlray.errors import ContextFullError
 
 # The form of a tool call's id that the strictest templates demand.
 _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
+# An agent may hold several conversations at once. The last prompts of this many are kept, for the next to build on.
+KEPT_CONVERSATIONS = 8
 
 
 class Sampler(Protocol):
@@ -28,17 +32,47 @@ class Sampler(Protocol):
 
 @dataclass(frozen=True)
 class _SegmentText:
-    """What a segment's tokens spell, in the form of a Prompt: any leading ids, and the text after them."""
+    """Recognises the prompts that extend a segment. All segments' texts together would be quadratic in the turns."""
 
-    start: tuple[int, ...]
-    text: str
+    length: int
+    last_reply: str
+    """The end of the text. Comparing it rules out most prompts, without hashing them."""
+    hash: int
+    """Of the prompt's leading ids and the text after them."""
+
+    @classmethod
+    def of(cls, prompt: Prompt, text: str) -> Self:
+        """`text` is the prompt's text with the reply."""
+        return cls(len(text), text[len(prompt.text) :], hash((prompt.start, text)))
+
+    def is_start_of(self, prompt: Prompt) -> bool:
+        if not prompt.text.endswith(self.last_reply, 0, self.length):
+            return False
+        return hash((prompt.start, prompt.text[: self.length])) == self.hash
+
+
+@dataclass(eq=False)
+class _Conversation:
+    """What a conversation's next turn can reuse of its last one."""
+
+    rendered: incremental.Rendered | None = None
+    encoded: incremental.Encoded | None = None
+    """The last prompt that extended no segment."""
+    segment: Segment = field(default_factory=Segment)
+    segment_ids: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+    """That segment's ids up to the end of the last turn."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.rendered.messages if self.rendered else []
 
 
 class EpisodeRecorder:
     """The model as one episode sees it: a conversation goes in, a reply comes out, and the tokens are recorded.
 
     If a prompt extends the text of a segment, the segment's ids are kept and only the rest is encoded. Otherwise the
-    earlier context has changed, as when a template drops old thinking, and a new segment starts.
+    earlier context has changed, as when a template drops old thinking, and a new segment starts. It shares its
+    unchanged start with the conversation's last segment, and that start is neither rendered nor encoded again.
     """
 
     def __init__(self, sampler: Sampler, renderer: Renderer, context: int, sampling: SamplingConfig, seed: int) -> None:
@@ -50,6 +84,7 @@ class EpisodeRecorder:
         self._renderer = renderer
         self._context = context
         self._segment_texts: list[_SegmentText] = []
+        self._conversations = [_Conversation()]
         self._requests = 0
         self._now = datetime.now()  # A template that prints the date prints the same one in every turn.
 
@@ -66,53 +101,78 @@ class EpisodeRecorder:
         if max_tokens is not None:
             sampling = sampling.model_copy(update={"max_tokens": min(max_tokens, sampling.max_tokens)})
         history = History(history, history.tools)  # The caller may change its own while the engine samples.
-        prompt = self._renderer.prompt(history, self._now)
+        conversation = self._conversation_of(history)
+        rendered = incremental.render(self._renderer, history, self._now, conversation.rendered)
+        conversation.rendered = rendered
+        prompt = rendered.prompt
         index = self._segment_extended_by(prompt)
-        kept_ids, new_ids = self._encode(prompt, index)
-        prompt_ids = np.concatenate([kept_ids, np.array(new_ids, np.int32)])
+        kept_ids, new_ids = self._encode(prompt, index, conversation)
+        prompt_ids = np.concatenate([kept_ids, new_ids])
         if len(prompt_ids) >= self._context:
             raise ContextFullError(f"the prompt has {len(prompt_ids)} tokens, and the context holds {self._context}")
 
         seed = derive_seed(self.seed, self._requests)
         self._requests += 1
         completion = await self._sampler.generate(prompt_ids, sampling, seed)
-        reply, text = self._decode(history, prompt, completion, seed)
+        reply, text = self._decode(history, rendered, completion, seed)
 
         # A concurrent call may have extended the segment meanwhile. This turn then needs a segment of its own.
-        if index is None or len(self.segments[index].token_ids) != len(kept_ids):
+        if index is None or self.segments[index].length != len(kept_ids):
             index = len(self.segments)
-            self.segments.append(Segment())
-            self._segment_texts.append(_SegmentText(prompt.start, text))
+            shared = common_prefix(conversation.segment_ids, prompt_ids)
+            self.segments.append(Segment.after(conversation.segment, shared))
+            self._segment_texts.append(_SegmentText.of(prompt, text))
         else:
-            self._segment_texts[index] = _SegmentText(prompt.start, text)
+            self._segment_texts[index] = _SegmentText.of(prompt, text)
         segment = self.segments[index]
-        segment.add_context(prompt_ids[len(segment.token_ids) :])
+        segment.add_context(prompt_ids[segment.length :])
         segment.add_sampled(completion.token_ids, completion.logprobs, completion.versions)
-        self.turns.append(Turn(index, len(prompt_ids), len(segment.token_ids), completion.finish_reason))
+        conversation.segment = segment
+        conversation.segment_ids = np.concatenate([prompt_ids, completion.token_ids])
+        self.turns.append(Turn(index, len(prompt_ids), segment.length, completion.finish_reason))
         return reply
+
+    def _conversation_of(self, history: History) -> _Conversation:
+        """Returns the conversation that `history` continues. If it only branches off one, that one is copied."""
+        messages = list(history)
+        common = {each: incremental.common_length(each.messages, messages) for each in self._conversations}
+        closest = max(reversed(common), key=lambda each: common[each])
+        if common[closest] == len(closest.messages):
+            self._conversations.remove(closest)
+        else:
+            closest = replace(closest)
+        self._conversations = [*self._conversations, closest][-KEPT_CONVERSATIONS:]
+        return closest
 
     def _segment_extended_by(self, prompt: Prompt) -> int | None:
         """Returns the index of the longest segment that the prompt starts with. Of equal ones, the latest."""
-        matches = [
-            (len(known.text), index)
-            for index, known in enumerate(self._segment_texts)
-            if known.start == prompt.start and prompt.text.startswith(known.text)
-        ]
+        texts = enumerate(self._segment_texts)
+        matches = [(known.length, index) for index, known in texts if known.is_start_of(prompt)]
         if not matches:
             return None
         _, index = max(matches)
         return index
 
-    def _encode(self, prompt: Prompt, index: int | None) -> tuple[NDArray[np.int32], list[int]]:
-        """Returns a prompt's ids in two parts: those kept from segment `index` as they are, and the newly encoded."""
+    def _encode(
+        self, prompt: Prompt, index: int | None, conversation: _Conversation
+    ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Returns a prompt's ids in two parts: those kept from segment `index` as they are, and the encoded rest."""
         if index is None:
-            return np.array(prompt.start, np.int32), self._renderer.encode(prompt.text)
+            conversation.encoded = incremental.encode(self._renderer, prompt.text, conversation.encoded)
+            return np.array(prompt.start, np.int32), conversation.encoded.ids
         kept_ids = self.segments[index].token_ids
-        new_text = prompt.text[len(self._segment_texts[index].text) :]
-        return kept_ids, self._renderer.encode(new_text, after=int(kept_ids[-1]))
+        new_text = prompt.text[self._segment_texts[index].length :]
+        return kept_ids, np.array(self._renderer.encode(new_text, after=int(kept_ids[-1])), np.int32)
 
-    def _decode(self, history: History, prompt: Prompt, completion: Completion, seed: int) -> tuple[Message, str]:
+    def _decode(
+        self, history: History, rendered: incremental.Rendered, completion: Completion, seed: int
+    ) -> tuple[Message, str]:
         """Returns the reply, and the text with which later prompts will spell this prompt and this reply."""
+
+        def later_prompt(continued: History) -> Prompt:
+            return incremental.render(self._renderer, continued, self._now, rendered).prompt
+
+        prompt = rendered.prompt
         sampled_ids = completion.token_ids.tolist()  # The tokenizer takes lists.
         stopped = completion.finish_reason == "stop"
         reply_ids = sampled_ids[:-1] if stopped else sampled_ids
@@ -122,7 +182,7 @@ class EpisodeRecorder:
             stop_text = self._renderer.decode(sampled_ids[-1:])
             if stop_text:
                 # The template writes a tool call in its own spacing. Its text then stands for the sampled ids.
-                text = self._renderer.restated(history, prompt, reply, stop_text, self._now) or text
+                text = self._renderer.restated(history, prompt, reply, stop_text, later_prompt) or text
         return reply, text
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from rlray.watchdog import progress_count
+
 
 class Background:
     """Runs one job at a time and has no queue, so at most one staged copy waits for it.
@@ -29,6 +31,12 @@ class Background:
             self.wait()
 
     def close(self, timeout: float) -> None:
-        """Lets the latest job end, however it does. After a failure it may be waiting for a rank that never comes."""
-        wait([self.job], timeout)
+        """Lets the latest job end, however it does, unless it makes no progress for `timeout` seconds.
+
+        After a failure it may be waiting for a rank that never comes.
+        """
+        count = None
+        while not self.job.done() and count != progress_count():
+            count = progress_count()
+            wait([self.job], timeout)
         self._thread.shutdown(wait=False)

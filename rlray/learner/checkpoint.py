@@ -14,7 +14,6 @@ Their adapters may have factors for a vision tower, which no gradient ever reach
 import fnmatch
 import json
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +28,8 @@ from transformers import PreTrainedModel
 from rlray.config import Config
 from rlray.errors import UserError
 from rlray.learner import sharding
-from rlray.learner.model_writer import Write, stage_adapter, stage_full_model, stage_merged
+from rlray.learner.model_writer import Write, split_by_size, stage_adapter, stage_full_model, stage_merged
+from rlray.learner.optimizer import AdamW
 from rlray.learner.ranks import Ranks
 from rlray.learner.tensor_files import TensorFiles
 from rlray.models.hub import ADAPTER_WEIGHTS
@@ -37,6 +37,7 @@ from rlray.models.spec import ModelSpec
 from rlray.models.wrappers import text_name
 from rlray.store.checkpoints import Checkpoint, Checkpoints, Checksums, add_files
 from rlray.store.location import Location
+from rlray.watchdog import note_progress
 
 # PyTorch builds each file in host memory before it writes it, so a rank's moments are split into files of this size.
 MOMENT_FILE_BYTES = 2**28
@@ -137,29 +138,47 @@ def restore(checkpoint: Location, state: TrainingState) -> None:
     if state.spec.lora.rank:
         with TensorFiles([checkpoint / "adapter" / ADAPTER_WEIGHTS]) as files:
             stored_names = {text_name(name): name for name in files.names()}
+            targets = []
             for name, factor in state.parameters.items():
                 if text_name(name) not in stored_names:
                     raise UserError(f"The adapter in {checkpoint} lacks {name}. Resume with the run's lora settings.")
-                sharding.read_shard(factor, files.read, stored_names[text_name(name)])
-    if state.config.train.optimizer != "sgd":
-        _read_moments(checkpoint, state)
+                stored_name = stored_names[text_name(name)]
+                targets.append(sharding.Target(stored_name, sharding.local(factor.detach()), sharding.own_rows(factor)))
+            sharding.fill(targets, files.read)
+    if isinstance(state.optimizer, AdamW):
+        _read_moments(checkpoint, state.parameters, state.optimizer)
     _read_counts_and_random_state(checkpoint, state)
 
 
+@torch.no_grad()
 def _copy_moments(state: TrainingState, rank: int) -> dict[str, Tensor]:
     """Copies this rank's shards of the optimizer's state to host memory, under the keys "parameter:moment"."""
     tensors = {}
     for name, parameter in state.parameters.items():
         for moment, tensor in state.optimizer.state.get(parameter, {}).items():
-            # What is not sharded, such as Adam's step count, is the same on every rank.
-            is_own = tensor.to_local().numel() > 0 if isinstance(tensor, DTensor) else rank == 0
+            own = sharding.local(tensor)
+            is_sharded = isinstance(parameter, DTensor) and moment != "step"
+            # What is not sharded is the same on every rank.
+            is_own = own.numel() > 0 if is_sharded else rank == 0
             if is_own:
-                tensors[f"{name}:{moment}"] = tensor.to("cpu", copy=True)
+                # An offloaded moment is a plain tensor, and the writer has to know which rows it is.
+                copy = torch.empty_like(parameter if is_sharded else own, device="cpu")
+                sharding.local(copy).copy_(own)
+                tensors[f"{name}:{moment}"] = copy
+                note_progress()
     return tensors
 
 
 def _write_moments(folder: Path, tensors: dict[str, Tensor], rank: int) -> None:
-    writer = dcp.HuggingFaceStorageWriter(str(folder), _file_numbers(tensors), save_distributed=True)
+    sizes = {key: sharding.local(tensor).nbytes for key, tensor in tensors.items()}
+    for number, keys in enumerate(split_by_size(sizes, MOMENT_FILE_BYTES), start=1):
+        _write_shards(folder / f"rank-{rank:05d}-part-{number:05d}.safetensors", {key: tensors[key] for key in keys})
+        note_progress()
+
+
+def _write_shards(file: Path, tensors: dict[str, Tensor]) -> None:
+    scratch = file.with_suffix("")  # PyTorch chooses the file's name, which is the same on every rank.
+    writer = dcp.HuggingFaceStorageWriter(str(scratch), dict.fromkeys(tensors, 1), save_distributed=True)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -169,37 +188,22 @@ def _write_moments(folder: Path, tensors: dict[str, Tensor], rank: int) -> None:
     except dcp.CheckpointException as error:  # It is no Exception, so callers would miss a full disk inside it.
         cause, _ = error.failures[0]
         raise cause from None
-    # Without a common plan, every rank's files have the same names.
-    for number, file in enumerate(sorted(folder.iterdir()), start=1):
-        file.rename(folder / f"rank-{rank:05d}-part-{number:05d}.safetensors")
+    (written,) = scratch.iterdir()
+    written.rename(file)
+    scratch.rmdir()
 
 
-def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Assigns the tensors to files in order, counting from 1."""
-    numbers = {}
-    bytes_before = 0
-    for key, tensor in tensors.items():
-        numbers[key] = 1 + bytes_before // MOMENT_FILE_BYTES
-        bytes_before += sharding.local(tensor).nbytes
-    return numbers
-
-
-def _read_moments(checkpoint: Location, state: TrainingState) -> None:
-    indices = {text_name(name): index for index, name in enumerate(state.parameters)}
-    parameters = list(state.parameters.values())
-    moments: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
+def _read_moments(checkpoint: Location, parameters: Mapping[str, Tensor], optimizer: AdamW) -> None:
+    """Reads the moments to where the optimizer keeps them. Its settings stay the config's: a branch may differ."""
+    by_text_name = {text_name(name): parameter for name, parameter in parameters.items()}
     with TensorFiles(_moment_files(checkpoint)) as files:
+        targets = []
         for key in files.names():
             name, _, moment = key.rpartition(":")
-            index = indices[text_name(name)]
-            if moment == "step":
-                tensor = files.read(key)
-            else:
-                tensor = torch.empty_like(parameters[index])
-                sharding.read_shard(tensor, files.read, key)
-            moments[index][moment] = tensor
-    # The learning rate and the weight decay stay those of the config, which a branch may change.
-    state.optimizer.load_state_dict(state.optimizer.state_dict() | {"state": dict(moments)})
+            parameter = by_text_name[text_name(name)]
+            rows = None if moment == "step" else sharding.own_rows(parameter)
+            targets.append(sharding.Target(key, optimizer.own_state(parameter)[moment], rows))
+        sharding.fill(targets, files.read)
 
 
 def _moment_files(checkpoint: Location) -> list[Location]:
@@ -212,7 +216,7 @@ def _moment_files(checkpoint: Location) -> list[Location]:
 
 def _read_counts_and_random_state(checkpoint: Location, state: TrainingState) -> None:
     with (checkpoint / "learner.json").open() as file:
-        counts = json.loads(file.read())
+        counts = json.loads(file.read_at(file.size(), 0))
     state.updates = counts["updates"]
     state.skipped_in_a_row = counts["skipped_in_a_row"]
     with TensorFiles([checkpoint / "random.safetensors"]) as files:

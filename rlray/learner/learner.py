@@ -15,12 +15,13 @@ from torch import Tensor
 
 from rlray.algorithms.aggregation import Episode, weigh_episodes
 from rlray.algorithms.loss import Loss, summarise
-from rlray.config import Config, TrainConfig
+from rlray.config import Config
 from rlray.data.trajectory import Advantages, Group
 from rlray.errors import RunError
 from rlray.learner import sharding
 from rlray.learner.checkpoint import StagedFiles, TrainingState, restore, stage_checkpoint, stage_model
 from rlray.learner.model import PolicyModel
+from rlray.learner.optimizer import learning_rate, make_optimizer
 from rlray.learner.packing import Sample, Tree, episode_samples, per_token
 from rlray.learner.ranks import Ranks
 from rlray.learner.reference import load_reference, with_bonuses
@@ -78,7 +79,7 @@ class Learner:
         self._published: dict[str, Tensor] = dict(parameters) if spec.lora.rank else named_weights(module)
         """This rank's shards of the tensors that make a weight version."""
         self._unrounded = buffer_names(module)
-        optimizer = make_optimizer(parameters.values(), config.train)
+        optimizer = make_optimizer(parameters.values(), config.train, offload=config.learner.offload == "optimizer")
         self._state = TrainingState(module, spec, config, parameters, optimizer)
         if checkpoint:
             restore(checkpoint, self._state)
@@ -87,9 +88,8 @@ class Learner:
         settings = self._config.learner
         saved_model = checkpoint / "model" if checkpoint and not spec.lora.rank else None
         torch.manual_seed(self._config.seed)  # A new adapter is random.
-        model = PolicyModel(
-            spec, sharded=self.ranks.size > 1, recompute=settings.activation_checkpointing, saved_model=saved_model
-        )
+        recompute_above = {True: 0, "long": settings.micro_batch_tokens, False: math.inf}
+        model = PolicyModel(spec, self.ranks.size > 1, recompute_above[settings.activation_checkpointing], saved_model)
         if settings.compile:
             model.compile()
         cores = idle_cores(spec.device, settings.cpus)
@@ -278,7 +278,8 @@ class Learner:
 
         FSDP needs every rank in every pass, so a rank with fewer micro-batches than another gets padding.
         """
-        batches = self.model.micro_batches(samples, self._config.learner.micro_batch_tokens)
+        settings = self._config.learner
+        batches = self.model.micro_batches(samples, settings.micro_batch_tokens, settings.tree_headroom)
         passes = max(self.ranks.all_gather(len(batches)))
         for batch in batches:
             yield self.model.tree(batch), False
@@ -291,7 +292,7 @@ class Learner:
         split = [sample for sample in samples if segment_counts[int(sample.owner)] > 1]
         token_counts: Counter[int] = Counter()
         for sample in split:
-            token_counts[int(sample.owner)] += int(sample.segment.loss_mask.sum())
+            token_counts[int(sample.owner)] += int(sample.segment.own["loss_mask"].sum())
         temperature = self._config.sampling.temperature
         sums = self._log_ratio_sums(split, lambda tree: self.model.logprobs(tree, temperature))
         means = {owner: value / token_counts[owner] for owner, value in sums.items()}
@@ -344,21 +345,6 @@ class Learner:
             raise RunError(f"The gradient was NaN or infinite {MAX_SKIPS_IN_A_ROW} times in a row. Lower train.lr.")
         if self.ranks.rank == 0:
             logger.warning("The gradient was NaN or infinite, so this update was skipped.")
-
-
-def make_optimizer(parameters: Iterable[Tensor], train: TrainConfig) -> torch.optim.Optimizer:
-    if train.optimizer == "sgd":
-        return torch.optim.SGD(parameters, lr=train.lr, weight_decay=train.weight_decay)
-    return torch.optim.AdamW(parameters, lr=train.lr, betas=train.betas, weight_decay=train.weight_decay, fused=True)
-
-
-def learning_rate(train: TrainConfig, step: int) -> float:
-    """The rate depends on the step alone, so a checkpoint needs no state for it. It is never 0."""
-    if step <= train.warmup_steps:
-        return train.lr * step / train.warmup_steps
-    progress = (step - 1 - train.warmup_steps) / (train.steps - train.warmup_steps)
-    factors = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return train.lr * factors[train.schedule]
 
 
 def _metrics(sums: Counter[str], updates: int) -> Metrics:

@@ -24,9 +24,10 @@ from rlray.learner.publisher import Publisher
 from rlray.learner.ranks import Ranks
 from rlray.learner.saver import Saver
 from rlray.learner.shares import BufferTokens
-from rlray.models.spec import ModelSpec
+from rlray.models.spec import ModelSpec, layers
 from rlray.store.checkpoints import Checkpoint
 from rlray.store.run_folder import RunFolder
+from rlray.watchdog import note_progress
 from rlray.weights.update import PolicyVersion, Sender
 
 logger = logging.getLogger(__name__)
@@ -334,4 +335,8 @@ class LearnerLoop:
 
     def _load(self, spec: ModelSpec, checkpoint: Checkpoint | None) -> Learner:
         self.activity = "loading the model"
-        return Learner(self._config, spec, checkpoint.location if checkpoint else None, self._ranks)
+        learner = Learner(self._config, spec, checkpoint.location if checkpoint else None, self._ranks)
+        # A stop has to wait for the groups that are being trained, and long episodes take minutes.
+        for layer in layers(learner.model.module)[:1]:
+            layer.register_forward_hook(lambda *_: note_progress())
+        return learner

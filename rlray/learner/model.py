@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -61,13 +62,22 @@ class _TreeMixing:
 class PolicyModel:
     """Holds fp32 weights, or an fp32 adapter, and computes in the spec's dtype.
 
-    If it is sharded, all ranks make each pass together. With `recompute` it uses activation checkpointing.
+    If it is sharded, all ranks make each pass together.
     """
 
     def __init__(
-        self, spec: ModelSpec, sharded: bool = False, recompute: bool = False, saved_model: Location | None = None
+        self,
+        spec: ModelSpec,
+        sharded: bool = False,
+        recompute_above: float = math.inf,
+        saved_model: Location | None = None,
     ) -> None:
-        """The weights come from `saved_model`, a checkpoint's Hugging Face folder, or else from the spec's folder."""
+        """A pass of more than `recompute_above` tokens uses activation checkpointing.
+
+        The weights come from `saved_model`, a checkpoint's Hugging Face folder, or else from the spec's folder.
+        """
+        self._recompute_above = recompute_above
+        self._pass_tokens = 0
         self.spec = spec
         if sharded:
             self.module = _trainable(spec, empty=True)
@@ -87,10 +97,10 @@ class PolicyModel:
         """Whether a tree gives this model's exact log-probs. If not, each sample has a row of its own."""
         self._pads = not self.shares_prefixes and self._can_pad(samples)
         """Whether a pass may then have several rows."""
-        if recompute:
+        if recompute_above < math.inf:
             # Transformers' own switch works only in training mode, which would turn dropout on.
             for layer in layers(self.module):
-                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+                layer.forward = functools.partial(self._run_layer, layer.forward)
 
     def compile(self) -> None:
         """Compiles each layer's norms and feed-forward block. What mixes tokens is left out: it differs by tree."""
@@ -100,9 +110,9 @@ class PolicyModel:
                 if not is_attention and part not in recurrent_modules(layer):
                     part.compile(dynamic=True)
 
-    def micro_batches(self, samples: Iterable[Sample], budget: int) -> list[list[Sample]]:
+    def micro_batches(self, samples: Iterable[Sample], budget: int, headroom: float) -> list[list[Sample]]:
         if self.shares_prefixes:
-            return micro_batches(samples, budget)
+            return micro_batches(samples, budget, headroom)
         return padded_batches(samples, budget if self._pads else 0)
 
     def tree(self, samples: Sequence[Sample]) -> Tree:
@@ -137,6 +147,7 @@ class PolicyModel:
         return scores
 
     def _forward(self, tree: Tree, as_tree: bool, scoring: Scoring) -> Tensor:
+        self._pass_tokens = len(tree.token_ids)
         device = self.module.device
         token_ids = on_device(tree.token_ids, device)
         # Siblings' first tokens are predicted by the same node, whose logits are computed once.
@@ -150,6 +161,11 @@ class PolicyModel:
             else:
                 states = self._head.states(self.module, nodes, input_ids=token_ids.view(tree.rows, -1))
         return score_tokens(states, rows, on_device(tree.trained["token_ids"], device), scoring)
+
+    def _run_layer(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if self._pass_tokens > self._recompute_above:
+            return checkpoint(forward, *args, use_reentrant=False, **options)
+        return forward(*args, **options)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.spec.device, self.spec.dtype, enabled=self.spec.dtype != torch.float32)

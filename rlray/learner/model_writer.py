@@ -32,9 +32,12 @@ from rlray.models import adapter, lora
 from rlray.models.spec import ModelSpec, named_weights
 from rlray.models.wrappers import text_name
 from rlray.store.run_folder import locate
+from rlray.watchdog import note_progress
 
 # Writes staged files into a local folder.
 Write = Callable[[Path], None]
+# A rank's weights are split into files of this size, which are uploaded side by side and show progress one by one.
+MODEL_FILE_BYTES = 2**31
 
 # The original's files for its tokenizer, beyond those that Transformers saves today.
 _TOKENIZER_FILES = [
@@ -195,7 +198,7 @@ def _gather_to_writers(tensors: Mapping[str, Tensor], writers: Mapping[str, int]
 
 
 def _write_weights(folder: Path, own: dict[str, Tensor], original: ModelFiles, ranks: Ranks) -> None:
-    """Writes this rank's tensors and its share of the original's unused ones as one file, and on rank 0 the index."""
+    """Writes this rank's tensors and its share of the original's unused ones as files, and on rank 0 the index."""
     folder.mkdir(exist_ok=True)
     stored = original.as_stored(own)
     unused_sizes = {name: math.prod(original.stored.shape(name)) for name in original.unused}
@@ -204,23 +207,34 @@ def _write_weights(folder: Path, own: dict[str, Tensor], original: ModelFiles, r
             stored[name] = original.stored.read(name)
 
     sizes_by_rank = ranks.all_gather({name: tensor.nbytes for name, tensor in stored.items()})
-    writing_ranks = [rank for rank, sizes in enumerate(sizes_by_rank) if sizes]
-    count = len(writing_ranks)
-    file_names = {}
-    for number, rank in enumerate(writing_ranks, start=1):
-        file_names[rank] = SINGLE_FILE if count == 1 else f"model-{number:05d}-of-{count:05d}.safetensors"
+    files = []
+    for rank, sizes in enumerate(sizes_by_rank):
+        files += [(rank, names) for names in split_by_size(sizes, MODEL_FILE_BYTES)]
 
-    if stored:
-        contiguous = {name: tensor.contiguous() for name, tensor in stored.items()}
-        save_file(contiguous, folder / file_names[ranks.rank], {"format": "pt"})
-    if ranks.rank == 0 and count > 1:
-        weight_map: dict[str, str] = {}
-        total_size = 0
-        for rank, file_name in file_names.items():
-            weight_map |= dict.fromkeys(sizes_by_rank[rank], file_name)
-            total_size += sum(sizes_by_rank[rank].values())
+    weight_map: dict[str, str] = {}
+    for number, (rank, names) in enumerate(files, start=1):
+        file_name = SINGLE_FILE if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        weight_map |= dict.fromkeys(names, file_name)
+        if rank == ranks.rank:
+            save_file({name: stored[name].contiguous() for name in names}, folder / file_name, {"format": "pt"})
+            note_progress()
+    if ranks.rank == 0 and len(files) > 1:
+        total_size = sum(sum(sizes.values()) for sizes in sizes_by_rank)
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / INDEX_FILE).write_text(json.dumps(index))
+
+
+def split_by_size(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
+    """Divides names, in order, into lists whose sizes add up to at most `limit`. A larger one is alone in its list."""
+    lists: list[list[str]] = []
+    total = 0
+    for name, size in sizes.items():
+        if not lists or total + size > limit:
+            lists.append([])
+            total = 0
+        lists[-1].append(name)
+        total += size
+    return lists
 
 
 def _write_config(folder: Path, module: PreTrainedModel, dtype: torch.dtype) -> None:

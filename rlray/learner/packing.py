@@ -14,8 +14,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlray.algorithms.aggregation import Episode
-from rlray.data.packed import common_prefix
-from rlray.data.trajectory import Segment, Turn
+from rlray.data.segment import Segment, common_prefix
+from rlray.data.trajectory import Turn
 
 # Sequences are padded together only if the shortest is this share of the longest.
 SIMILAR_LENGTH = 0.75
@@ -38,11 +38,13 @@ class Sample:
     """Whether the weights that train it sampled all of it."""
 
     @property
+    def input_length(self) -> int:
+        """The number of tokens that have to pass through the model: all before the last trained one."""
+        return self.segment.length - 1 - int(self.segment.own["loss_mask"][::-1].argmax())
+
+    @property
     def inputs(self) -> np.ndarray:
-        """The tokens that have to pass through the model: all before the last trained one."""
-        mask = self.segment.loss_mask
-        last_trained = len(mask) - 1 - int(mask[::-1].argmax())
-        return self.segment.token_ids[:last_trained]
+        return self.segment.first_ids(self.input_length)
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def episode_samples(episode: Episode, segments: Sequence[Segment], number: int, 
     samples = []
     for segment, advantage in zip(segments, advantages, strict=True):
         # Versions only rise within a segment, so its first sampled token has the oldest.
-        fresh = bool(segment.versions[segment.loss_mask.argmax()] == version)
+        fresh = bool(segment.own["versions"][segment.own["loss_mask"].argmax()] == version)
         samples.append(Sample(segment, advantage, episode.weight, owner=number, fresh=fresh))
     return samples
 
@@ -106,14 +108,14 @@ def per_token(
     segments: Sequence[Segment], turns: Sequence[Turn], values: Sequence[float], dtype: type
 ) -> list[np.ndarray]:
     """Spreads a value for each turn over that turn's positions. Returns an array for each segment."""
-    rows: list[np.ndarray] = [np.zeros(len(segment.token_ids), dtype) for segment in segments]
+    rows: list[np.ndarray] = [np.zeros(segment.length, dtype) for segment in segments]
     for turn, value in zip(turns, values, strict=True):
         rows[turn.segment][turn.start : turn.end] = value
     return rows
 
 
-def pack(samples: Iterable[Sample], budget: int) -> Iterator[Tree]:
-    return map(build_tree, micro_batches(samples, budget))
+def pack(samples: Iterable[Sample], budget: int, headroom: float = 0) -> Iterator[Tree]:
+    return map(build_tree, micro_batches(samples, budget, headroom))
 
 
 def tree_of(sequences: Sequence[list[int]]) -> Tree:
@@ -122,19 +124,26 @@ def tree_of(sequences: Sequence[list[int]]) -> Tree:
     return tree
 
 
-def micro_batches(samples: Iterable[Sample], budget: int) -> list[list[Sample]]:
-    """Sorts samples into lists whose tree has at most `budget` nodes.
+def micro_batches(samples: Iterable[Sample], budget: int, headroom: float = 0) -> list[list[Sample]]:
+    """Sorts samples into lists whose tree has at most `budget` nodes, unless splitting it would repeat a long prefix.
 
-    A longer sample is alone in its list. Under a budget of 0, every sample is.
+    A sample that shares most of its tokens with a tree joins it beyond the budget. Such a tree is limited by the
+    longest sample, which has to fit anyway, plus the share `headroom` of that.
     """
+    # In lexicographic order, a sample shares its longest prefix with the one before it. Big-endian bytes sort so.
+    in_order = sorted(samples, key=lambda sample: sample.inputs.astype(">u4").tobytes())
+    longest = max((sample.input_length for sample in in_order), default=0)
+    budget_of_siblings = max(budget, (1 + headroom) * longest)
+
     batches: list[list[Sample]] = []
     nodes = 0
     previous = np.empty(0, np.int32)
-    # In lexicographic order, a sample shares its longest prefix with the one before it. Big-endian bytes sort so.
-    for sample in sorted(samples, key=lambda sample: sample.inputs.astype(">u4").tobytes()):
+    for sample in in_order:
         inputs = sample.inputs
-        nodes += len(inputs) - common_prefix(previous, inputs)
-        if not batches or nodes > budget:
+        shared = common_prefix(previous, inputs)
+        new = len(inputs) - shared
+        nodes += new
+        if not batches or nodes > (budget_of_siblings if shared >= new else budget):
             batches.append([])
             nodes = len(inputs)
         batches[-1].append(sample)
@@ -185,14 +194,14 @@ def similar_lengths(lengths: Sequence[int], budget: float = math.inf) -> list[li
 def padded_batches(samples: Iterable[Sample], budget: int) -> list[list[Sample]]:
     """`micro_batches` for a model that cannot run a tree."""
     listed = list(samples)
-    batches = similar_lengths([len(sample.inputs) for sample in listed], budget)
+    batches = similar_lengths([sample.input_length for sample in listed], budget)
     return [[listed[index] for index in indices] for indices in batches]
 
 
 def build_rows(samples: Sequence[Sample]) -> Tree:
     """Gives each sample a row of its own. A causal model needs no mask to ignore the padding, which is on the right."""
-    width = max(len(sample.inputs) for sample in samples)
-    token_ids = [np.pad(sample.inputs, (0, width - len(sample.inputs)), "edge") for sample in samples]
+    width = max(sample.input_length for sample in samples)
+    token_ids = [np.pad(sample.inputs, (0, width - sample.input_length), "edge") for sample in samples]
     nodes = torch.arange(len(samples) * width)
     paths = nodes.numpy().reshape(-1, width)
     table = _table([_trained_columns(sample, path) for sample, path in zip(samples, paths, strict=True)])
@@ -207,8 +216,9 @@ def _table(parts: Sequence[dict[str, np.ndarray]]) -> TensorDict:
 
 
 def _trained_columns(sample: Sample, path: np.ndarray) -> dict[str, np.ndarray]:
-    segment = sample.segment
-    trained = np.flatnonzero(segment.loss_mask)
+    own = sample.segment.own
+    own_trained = np.flatnonzero(own["loss_mask"])
+    trained = sample.segment.shared + own_trained
 
     def column(values: float | np.ndarray, dtype: type) -> np.ndarray:
         if isinstance(values, np.ndarray):
@@ -217,8 +227,8 @@ def _trained_columns(sample: Sample, path: np.ndarray) -> dict[str, np.ndarray]:
 
     return {
         "nodes": path[trained - 1],
-        "token_ids": column(segment.token_ids, np.int64),
-        "sampler_logprobs": column(segment.logprobs, np.float32),
+        "token_ids": own["token_ids"][own_trained].astype(np.int64),
+        "sampler_logprobs": own["logprobs"][own_trained],
         "advantages": column(sample.advantage, np.float32),
         "weights": column(sample.weight, np.float32),
         "owners": column(sample.owner, np.int64),

@@ -4,7 +4,8 @@ FSDP2 cuts every parameter along its first dimension, so a rank's shard is a ran
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,17 @@ from rlray.models import adapter
 from rlray.models.spec import ModelSpec, layers
 from rlray.store.location import Location
 from rlray.store.run_folder import locate
+from rlray.store.transfers import in_parallel
+from rlray.watchdog import note_progress
+
+
+class Target(NamedTuple):
+    """Where this rank's part of a stored tensor goes."""
+
+    name: str
+    tensor: Tensor
+    rows: range | None
+    """The rows of the stored tensor that `tensor` takes, or None for all of it."""
 
 
 def shard(
@@ -60,9 +72,11 @@ def _read_shards(module: PreTrainedModel, spec: ModelSpec, saved_model: Location
             weight = files.read(name, rows)
             return weight if saved_model else spec.start.applied(name, weight, rows)
 
+        targets = []
         for name, parameter in module.named_parameters():
             if id(parameter) not in factor_ids:
-                read_shard(parameter, read, _without_adapter(name))
+                targets.append(Target(_without_adapter(name), local(parameter), own_rows(parameter)))
+        fill(targets, read)
         _initialize_without_weights(skeleton)
         for name, buffer in module.named_buffers():
             base_name = _without_adapter(name)
@@ -118,14 +132,17 @@ def _scatter_from_rank_0(module: PreTrainedModel, load: Callable[[], PreTrainedM
 
 
 @torch.no_grad()
-def read_shard(target: Tensor, read: Callable[[str, range | None], Tensor], name: str) -> None:
-    """Fills this rank's part of `target` with `read(name, rows)`. For an unsharded tensor, `rows` is None."""
-    if not isinstance(target, DTensor):
-        target.copy_(read(name, None))
-        return
-    rows = local_rows(target)
-    if rows:
-        target.to_local().copy_(read(name, rows))
+def fill(targets: Sequence[Target], read: Callable[[str, range | None], Tensor]) -> None:
+    """Copies `read(name, rows)` into each target. Several are read at once, since one shard may be a single request."""
+    wanted = [target for target in targets if target.tensor.numel()]
+    values = in_parallel(lambda target: read(target.name, target.rows), wanted)
+    for target, value in zip(wanted, values, strict=True):
+        target.tensor.copy_(value)
+
+
+def own_rows(tensor: Tensor) -> range | None:
+    """As `local_rows`, but None for a tensor that is not sharded."""
+    return local_rows(tensor) if isinstance(tensor, DTensor) else None
 
 
 def local_rows(tensor: Tensor) -> range:
@@ -154,6 +171,7 @@ def gather_to(tensor: Tensor, destination: int) -> Tensor | None:
 
     A tensor that is not sharded is already on every rank, and is returned on each.
     """
+    note_progress()
     if not isinstance(tensor, DTensor):
         return tensor.detach().to("cpu", copy=True)
     own_shard = tensor.detach().to_local()  # type: ignore[attr-defined]

@@ -68,7 +68,7 @@ def split_into_calls(part: BatchPart, keys: Sequence[tuple[int, int]]) -> Iterat
 
     def tokens_of(key: tuple[int, int]) -> int:
         group_id, index = key
-        return part.counts[group_id].total[index]
+        return part.counts[group_id].distinct[index]
 
     return chunks_of_tokens(keys, tokens_of, TOKENS_PER_CALL)
 

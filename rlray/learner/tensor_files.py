@@ -10,14 +10,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from io import BufferedIOBase
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlray.errors import UserError
-from rlray.store.location import Location
+from rlray.store.location import Location, OpenFile
+from rlray.store.transfers import in_parallel, read_parts
 
 # A file starts with the length of its JSON header, in this many bytes. The tensors' bytes follow the header.
 _LENGTH_BYTES = 8
@@ -57,15 +58,16 @@ class _Shard:
 class TensorFiles:
     """The tensors of several files. Each is stored in full, or in shards along its first dimension.
 
-    Use it as a context manager: the files that were read from stay open until the block ends.
+    Use it as a context manager: the files that were read from stay open until the block ends. Several threads may
+    read at once.
     """
 
     def __init__(self, files: Iterable[Location]) -> None:
         self._shards: defaultdict[str, list[_Shard]] = defaultdict(list)
-        for file in files:
-            for name, shard in _read_header(file).items():
+        for header in in_parallel(_read_header, files):
+            for name, shard in header.items():
                 self._shards[name].append(shard)
-        self._open_files: dict[Location, BufferedIOBase] = {}
+        self._open_files: dict[Location, OpenFile] = {}
         self._closing = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -95,20 +97,23 @@ class TensorFiles:
             raise UserError(f"Cannot load {shards[0].file}: {name} has the unsupported dtype {shards[0].dtype}")
 
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
-        data = torch.empty(len(rows) * row_bytes, dtype=torch.uint8)
-        filled = 0
-        for shard in shards:
+        ranges = []
+        for shard in sorted(shards, key=lambda shard: shard.rows.start):
             overlap = range(max(rows.start, shard.rows.start), min(rows.stop, shard.rows.stop))
             if overlap:
-                start = (overlap.start - rows.start) * row_bytes
-                file = self._open(shard.file)
-                file.seek(shard.position + (overlap.start - shard.rows.start) * row_bytes)
-                filled += file.readinto(data[start : start + len(overlap) * row_bytes].numpy().data)
-        if filled != len(data):
+                start = shard.position + (overlap.start - shard.rows.start) * row_bytes
+                ranges.append((self._open(shard.file), range(start, start + len(overlap) * row_bytes)))
+        data = torch.empty(sum(len(span) for _, span in ranges), dtype=torch.uint8)
+        filled = 0
+        for _, part in read_parts(ranges):
+            data.numpy()[filled : filled + len(part)] = np.frombuffer(part, np.uint8)
+            filled += len(part)
+        if filled != len(data) or filled != len(rows) * row_bytes:
             raise UserError(f"Cannot load {shards[0].file}: a part of {name} is missing")
         return data.view(dtype).view((len(rows), *shape[1:]) if shape else ())
 
-    def _open(self, file: Location) -> BufferedIOBase:
+    def _open(self, file: Location) -> OpenFile:
+        # Two threads may both open a file, which costs less than making all of them wait for one.
         if file not in self._open_files:
             self._open_files[file] = self._closing.enter_context(file.open())
         return self._open_files[file]
@@ -117,8 +122,9 @@ class TensorFiles:
 def _read_header(file: Location) -> dict[str, _Shard]:
     """Returns where each tensor or shard of a file is, by the tensor's name."""
     with file.open() as opened:
-        length = int.from_bytes(opened.read(_LENGTH_BYTES), "little")
-        text = opened.read(length) if length <= _MAX_HEADER_BYTES else b""
+        length = int.from_bytes(opened.read_at(_LENGTH_BYTES, 0), "little")
+        is_plausible = length <= min(_MAX_HEADER_BYTES, opened.size() - _LENGTH_BYTES)
+        text = opened.read_at(length, _LENGTH_BYTES) if is_plausible else b""
     try:
         header = dict(json.loads(text))
     except (ValueError, TypeError):

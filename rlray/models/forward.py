@@ -172,6 +172,14 @@ def adopt_mixing(
     return False
 
 
+def use_mixing(model: PreTrainedModel) -> None:
+    """Switches a model to `Mixing` without any check. That is for a model whose tensors have no values."""
+    for layer in layers(model):
+        for module in recurrent_modules(layer):
+            _RecurrentRoute(layer, module).is_verified = True
+    set_text_attention(model, _IMPLEMENTATION)
+
+
 @contextlib.contextmanager
 def _attention_implementation(model: PreTrainedModel, name: str) -> Iterator[None]:
     original = model.config._attn_implementation

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, HTTPError, LocalEntryNotFoundError
-from huggingface_hub.utils import disable_progress_bars
 
 from rlray.errors import UserError
+from rlray.hub_download import download_snapshot
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -41,7 +41,7 @@ def model_folder(model: str, trust_remote_code: bool = False, weights: bool = Tr
         if at and not revision:
             raise UserError(f"model: {model} should have a branch, a tag or a commit after its @")
         wanted = commit or revision or None
-        folder = _find_in_cache(name, wanted, patterns) or _download(name, wanted, patterns)
+        folder = _find_in_cache(name, wanted, patterns) or _download(name, wanted, patterns, commit is not None)
 
     missing = _first_missing_file(folder, with_weights=weights or is_local)
     if missing:
@@ -117,15 +117,14 @@ def _find_in_cache(model: str, revision: str | None, patterns: list[str]) -> Pat
     return folder
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(model: str, revision: str | None, patterns: list[str], is_pinned: bool) -> Path:
+    """A commit is pinned once the run has found the model, so a hub that cannot be reached now is taken to be down."""
     try:
-        with disable_progress_bars():
-            path = snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns=_IGNORED_PATTERNS
-            )
+        return download_snapshot(
+            model, "model", revision, is_pinned, allow_patterns=patterns, ignore_patterns=_IGNORED_PATTERNS
+        )
     except (OSError, HTTPError) as error:
         cause = str(error).strip().partition("\n")[0]
         wanted = f"its revision {revision}" if revision else "it"
         advice = "Check its name, and for a gated model HF_TOKEN."
         raise UserError(f"model: {model} is no folder, and the hub did not give {wanted}. {advice} ({cause})") from None
-    return Path(path)

@@ -1,12 +1,26 @@
-"""Measures the peak memory of an actor's process."""
+"""Measures the peak memory of an actor's process, and the size of a node's GPUs."""
 
 import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+
+
+class Card(NamedTuple):
+    """One GPU."""
+
+    memory: int
+    has_bf16: bool
+
+
+def smallest_card() -> Card | None:
+    """The smallest of the GPUs that this process sees, or None if the driver tells of none."""
+    rows = re.findall(r"(\d+) MiB, (\d+)\.\d+", _query_gpus("memory.total,compute_cap"))
+    return min((Card(int(total) * 2**20, int(generation) >= 8) for total, generation in rows), default=None)
 
 
 def peak_memory() -> dict[str, int]:
@@ -35,9 +49,18 @@ def _gpu_bytes() -> list[tuple[int, int]]:
 
     torch and vLLM keep what they have once allocated, so what is in use now is the peak.
     """
-    devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not devices or not shutil.which("nvidia-smi"):
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         return []
-    query = ["nvidia-smi", f"--id={devices}", "--query-gpu=memory.used,memory.total", "--format=csv,noheader"]
-    output = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
-    return [(int(used) * 2**20, int(total) * 2**20) for used, total in re.findall(r"(\d+) MiB, (\d+) MiB", output)]
+    rows = re.findall(r"(\d+) MiB, (\d+) MiB", _query_gpus("memory.used,memory.total"))
+    return [(int(used) * 2**20, int(total) * 2**20) for used, total in rows]
+
+
+def _query_gpus(fields: str) -> str:
+    """Returns nvidia-smi's line for each visible GPU."""
+    if not shutil.which("nvidia-smi"):
+        return ""
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if devices:
+        query.append(f"--id={devices}")
+    return subprocess.run(query, capture_output=True, text=True, timeout=30).stdout

@@ -6,12 +6,13 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
 from rlray.errors import RunError, UserError
+from rlray.store.disk import Disk
 from rlray.store.location import Location
+from rlray.store.transfers import read_files
 
 logger = logging.getLogger(__name__)
 # Format 2 stores the optimizer's moments in shards. Format 1 can still be read.
@@ -19,8 +20,6 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 # For each file's path within a checkpoint, its "bytes" and its "crc32".
 Checksums = dict[str, dict[str, int]]
-# In a bucket each block is one request.
-_BLOCK_BYTES = 2**25
 
 
 def step_name(step: int) -> str:
@@ -39,23 +38,20 @@ def by_step(folder: Location) -> dict[int, Location]:
 
 def add_files(folder: Location, fill: Callable[[Path], None]) -> Checksums:
     """Adds the files that `fill` writes to an unfinished checkpoint. Each rank calls this for its own files."""
-    checksums = {}
     with folder.receiving() as local:
         fill(local)
-        for path in sorted(local.rglob("*")):
-            if path.is_file():
-                with path.open("rb") as file:
-                    checksums[str(path.relative_to(local))] = _checksum(file)
+        names = [str(path.relative_to(local)) for path in sorted(local.rglob("*")) if path.is_file()]
+        return _checksums(Disk(local, scratch=local), names)
+
+
+def _checksums(folder: Location, names: list[str]) -> Checksums:
+    """Reads those of the files that exist, and returns their checksums."""
+    checksums: Checksums = {}
+    for name, part in read_files(folder, names):
+        checksum = checksums.setdefault(name, {"bytes": 0, "crc32": 0})
+        checksum["bytes"] += len(part)
+        checksum["crc32"] = zlib.crc32(part, checksum["crc32"])
     return checksums
-
-
-def _checksum(file: BufferedIOBase) -> dict[str, int]:
-    size = 0
-    crc = 0
-    while block := file.read(_BLOCK_BYTES):
-        size += len(block)
-        crc = zlib.crc32(block, crc)
-    return {"bytes": size, "crc32": crc}
 
 
 @dataclass(frozen=True)
@@ -80,13 +76,12 @@ class Checkpoint:
         files: Checksums = manifest["files"]
         # Taking turns from the largest file down gives each rank about equally many bytes.
         names = sorted(files, key=lambda name: -files[name].get("bytes", 0))
-        for name in names[rank::ranks]:
-            try:
-                with (self.location / name).open() as file:
-                    found = _checksum(file)
-            except FileNotFoundError:
+        own_names = names[rank::ranks]
+        found = _checksums(self.location, own_names)
+        for name in own_names:
+            if name not in found:
                 return f"{name} is missing"
-            if found != files[name]:
+            if found[name] != files[name]:
                 return f"{name} does not match its checksum"
         return None
 

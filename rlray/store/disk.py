@@ -8,13 +8,24 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from io import BufferedIOBase
+from io import BufferedReader, FileIO
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from rlray.errors import RunError
 from rlray.store.location import LockedError
+from rlray.watchdog import note_progress
+
+
+class _LocalFile(BufferedReader):
+    """The `OpenFile` of a file system."""
+
+    def size(self) -> int:
+        return os.fstat(self.fileno()).st_size
+
+    def read_at(self, count: int, offset: int, /) -> bytes:
+        return os.pread(self.fileno(), count, offset)
 
 
 @dataclass(frozen=True)
@@ -33,16 +44,23 @@ class Disk:
     def __str__(self) -> str:
         return str(self.path)
 
+    @property
+    def impatient(self) -> "Disk":
+        return self
+
+    def check_reachable(self) -> None:
+        pass
+
     def read(self) -> bytes | None:
         try:
             return self.path.read_bytes()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
-    def open(self) -> BufferedIOBase:
+    def open(self) -> _LocalFile:
         if not self.path.is_file():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
-        return self.path.open("rb")
+        return _LocalFile(FileIO(self.path))
 
     def write(self, data: bytes, durable: bool = True) -> None:
         with self._temporary_path() as path:
@@ -69,6 +87,7 @@ class Disk:
             files = [path for path in folder.rglob("*") if path.is_file()]
             for file in files:
                 _rename(file, self.path / file.relative_to(folder))
+                note_progress()  # Syncing is where a slow disk takes its time.
 
     @contextlib.contextmanager
     def draft(self) -> Iterator["Disk"]:

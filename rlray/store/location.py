@@ -1,13 +1,21 @@
 """The interface to a file or a folder of a run. `Disk` implements it for folders, and `Remote` for buckets."""
 
 from contextlib import AbstractContextManager
-from io import BufferedIOBase
 from pathlib import Path
 from typing import Protocol, Self
 
 
 class LockedError(Exception):
     """Another process holds the lock."""
+
+
+class OpenFile(Protocol):
+    """A file that several threads can read at once."""
+
+    def size(self) -> int: ...
+
+    def read_at(self, count: int, offset: int, /) -> bytes:
+        """Returns `count` bytes, or fewer if the file ends before. `offset` must be within the file."""
 
 
 class Location(Protocol):
@@ -21,14 +29,21 @@ class Location(Protocol):
     def poll_seconds(self) -> float:
         """The time to leave between polls or rewrites of one file."""
 
+    @property
+    def impatient(self) -> Self:
+        """The same place, for polls. Its calls fail at once in an outage, which a bucket's otherwise wait out."""
+
     def __truediv__(self, name: str) -> Self:
         """The entry of this folder with that name."""
 
     def read(self) -> bytes | None:
         """Returns the file's content, or None if there is no such file."""
 
-    def open(self) -> AbstractContextManager[BufferedIOBase]:
-        """Opens the file for seeking and reading, or raises FileNotFoundError. Only what is read is transferred."""
+    def check_reachable(self) -> None:
+        """Raises an OSError at once if the storage's address leads nowhere, which other calls take for an outage."""
+
+    def open(self) -> AbstractContextManager[OpenFile]:
+        """Opens the file for reading, or raises FileNotFoundError. Only what is read is transferred."""
 
     def write(self, data: bytes, durable: bool = True) -> None:
         """Replaces the file atomically: readers see the old content or the new, whenever the writer stops."""

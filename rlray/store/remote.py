@@ -1,6 +1,7 @@
 """A run in an S3 or GCS bucket, through pyarrow's file systems. Writing a file is atomic; a folder is not."""
 
 import contextlib
+import errno
 import functools
 import json
 import os
@@ -11,26 +12,35 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
 import psutil
+import pyarrow as pa
 from pyarrow import fs
 
 from rlray.errors import UserError
-from rlray.store.location import LockedError
+from rlray.store.location import LockedError, OpenFile
+from rlray.store.transfers import CONNECTIONS, read_files
+from rlray.watchdog import note_progress
 
 # A lock is free once its holder has not renewed it for this long.
 LEASE_SECONDS = 20
-_CHUNK_BYTES = 2**25
+# The AWS SDK's default strategy waits 50 ms before its second retry, and twice as long before each further one. So the
+# last of these comes after 102 s. Its standard strategy would not do: all requests of a process share 100 retries.
+S3_RETRIES = 12
+GCS_RETRY_SECONDS = 120
+# Arrow uploads a file's parts of 10 MiB in parallel, and holds all that it is given until they are sent.
+_UPLOAD_BLOCK_BYTES = 8 * 10 * 2**20
+_UPLOADED_FILES = 4
 
 
 @functools.cache
-def _file_system(scheme: str, bucket: str) -> Any:
-    """Returns pyarrow's file system for a bucket.
+def _file_system(scheme: str, bucket: str, patient: bool) -> Any:
+    """Returns pyarrow's file system for a bucket. A `patient` one retries each request until an outage is over.
 
     By default both SDKs ask the cloud's metadata address for credentials. Here they do so only if the user allows it.
     """
@@ -42,19 +52,32 @@ def _file_system(scheme: str, bucket: str) -> Any:
                 f"gs://{bucket} needs credentials. Set GOOGLE_APPLICATION_CREDENTIALS, or, to use the machine's "
                 "service account, GCE_METADATA_ROOT=metadata.google.internal"
             )
-        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=60))
+        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=GCS_RETRY_SECONDS if patient else 2))
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
     if not region:
         region = "us-east-1" if endpoint else fs.resolve_s3_region(bucket)
+    pa.set_io_thread_count(max(pa.io_thread_count(), CONNECTIONS))  # These threads upload the parts.
     return fs.S3FileSystem(
         endpoint_override=endpoint,
         region=region,
         connect_timeout=10,
         request_timeout=60,
         allow_delayed_open=True,  # A small file then takes one request.
+        retry_strategy=fs.AwsDefaultS3RetryStrategy(S3_RETRIES if patient else 2),
     )
+
+
+@functools.cache
+def _check_reachable(scheme: str, bucket: str) -> None:
+    """Only success is cached, so once a bucket has answered, a lost connection counts as an outage."""
+    try:
+        _file_system(scheme, bucket, False).get_file_info(bucket)
+    except OSError as error:
+        # Arrow has one class for all errors. Any answer, also a refusal or a 503, shows that the address is right.
+        if "NETWORK_CONNECTION" in str(error):
+            raise
 
 
 def _scratch_prefix() -> str:
@@ -77,11 +100,12 @@ class Remote:
     """The `Location` of a file or a folder in a bucket."""
 
     uri: str
+    patient: bool = True
     atomic_folders = False
     poll_seconds = 2.0  # GCS takes one write a second to a file.
 
     def __truediv__(self, name: str) -> "Remote":
-        return Remote(f"{self.uri}/{name}")
+        return Remote(f"{self.uri}/{name}", self.patient)
 
     def __str__(self) -> str:
         return self.uri
@@ -91,21 +115,30 @@ class Remote:
         return self.uri.partition("://")[2]
 
     @property
+    def _bucket(self) -> tuple[str, str]:
+        """The scheme, and the bucket's name."""
+        return self.uri.partition("://")[0], self._key.partition("/")[0]
+
+    @property
     def _fs(self) -> Any:
-        scheme = self.uri.partition("://")[0]
-        bucket = self._key.partition("/")[0]
-        return _file_system(scheme, bucket)
+        return _file_system(*self._bucket, self.patient)
+
+    @property
+    def impatient(self) -> "Remote":
+        return replace(self, patient=False)
+
+    def check_reachable(self) -> None:
+        _check_reachable(*self._bucket)
 
     def read(self) -> bytes | None:
         try:
-            with self.open() as file:
+            with self._fs.open_input_file(self._key) as file:
                 return bytes(file.read())
         except FileNotFoundError:
             return None
 
-    def open(self) -> BufferedIOBase:
-        file: BufferedIOBase = self._fs.open_input_file(self._key)  # Each read is a request for that range.
-        return file
+    def open(self) -> contextlib.AbstractContextManager[OpenFile]:
+        return contextlib.closing(self._fs.open_input_file(self._key))  # Each read is a request for that range.
 
     def write(self, data: bytes, durable: bool = True) -> None:
         with self._fs.open_output_stream(self._key, compression=None) as file:
@@ -120,8 +153,7 @@ class Remote:
     def fetch(self, owner: object) -> Path:
         folder = Path(tempfile.mkdtemp(prefix=_scratch_prefix()))
         weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
-        for name in self._file_names():
-            self._download(name, folder)
+        self._download(self._file_names(), folder)
         return folder
 
     @contextlib.contextmanager
@@ -130,9 +162,9 @@ class Remote:
             folder = Path(name)
             yield folder
             files = [path for path in folder.rglob("*") if path.is_file()]
-            for file in files:
-                target = f"{self._key}/{file.relative_to(folder)}"
-                fs.copy_files(str(file), target, fs.LocalFileSystem(), self._fs, chunk_size=_CHUNK_BYTES)
+            files.sort(key=lambda file: -file.stat().st_size)  # So that no large one is left to go alone at the end.
+            with ThreadPoolExecutor(_UPLOADED_FILES) as threads:
+                list(threads.map(lambda file: (self / str(file.relative_to(folder)))._upload(file), files))
 
     @contextlib.contextmanager
     def draft(self) -> Iterator["Remote"]:
@@ -144,7 +176,7 @@ class Remote:
         # S3 refuses to copy a file of over 5 GB by itself, so the files pass through this machine, one at a time.
         for name in self._file_names():
             with target.receiving() as folder:
-                self._download(name, folder)
+                self._download([name], folder)
         self.remove()
 
     def remove(self) -> None:
@@ -168,10 +200,23 @@ class Remote:
         names = [os.path.relpath(entry.path, self._key) for entry in self._list(recursive=True) if entry.is_file]
         return [name for name in names if ".." not in Path(name).parts]
 
-    def _download(self, name: str, folder: Path) -> None:
-        target = folder / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        fs.copy_files(f"{self._key}/{name}", str(target), self._fs, fs.LocalFileSystem(), chunk_size=_CHUNK_BYTES)
+    def _download(self, names: list[str], folder: Path) -> None:
+        for name, part in read_files(self, names):
+            target = folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("ab") as file:
+                file.write(part)
+        for name in names:
+            if not (folder / name).exists():
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self / name))
+
+    def _upload(self, source: Path) -> None:
+        with source.open("rb") as local, self._fs.open_output_stream(self._key, compression=None) as stream:
+            while block := local.read(_UPLOAD_BLOCK_BYTES):
+                stream.flush()  # Waits until the block before is sent.
+                note_progress()
+                stream.write(block)
+        note_progress()
 
 
 class _Lease:
@@ -195,6 +240,8 @@ class _Lease:
         time.sleep(self._file.poll_seconds / 2)
         if not self._is_ours():
             raise LockedError
+        # A renewal that was waiting between retries would leave the lease to lapse after an outage has ended.
+        self._file = self._file.impatient
         renewer = threading.Thread(target=self._keep_renewing, daemon=True)
         renewer.start()
         try:
@@ -202,7 +249,7 @@ class _Lease:
         finally:
             self._released.set()
             renewer.join()
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # The lease then lapses.
                 if self._is_ours():
                     self._file.remove()
 

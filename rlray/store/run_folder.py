@@ -54,6 +54,7 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
+        self.root.check_reachable()  # Every command asks this first, so a wrong address is reported at once.
         text = (self.root / "config.yaml").read() or b""
         return text.startswith(b"# An rlray run")
 

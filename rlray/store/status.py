@@ -10,6 +10,8 @@ from rlray.errors import RunError, UserError
 from rlray.store.location import Location, LockedError
 
 ENDED = ("done", "failed", "stopped")
+_STATUS_FILE = "status.json"
+_DRIVER_FILE = ".driver"
 
 
 class StatusBoard:
@@ -18,10 +20,8 @@ class StatusBoard:
     def __init__(self, run: Location, claim: str) -> None:
         self._run = run
         self._claim = claim.encode()
-        self._status_file = run / "status.json"
         self._scale_request = run / ".scale"
         self._lock_file = run / ".driver.lock"
-        self._driver_file = run / ".driver"
         self._written: dict[str, Any] = {}
         self._latest: dict[str, Any] = {}
         self._next_write_at = 0.0
@@ -41,9 +41,9 @@ class StatusBoard:
     @contextlib.contextmanager
     def showing(self, step: int) -> Iterator[None]:
         """Shows the run as starting, and then as stopped or failed if the block raises."""
-        self._driver_file.write(self._claim)
+        (self._run / _DRIVER_FILE).write(self._claim)
         self._scale_request.remove()
-        self._write({"state": "starting", "step": step, "actors": []})
+        self._write({"state": "starting", "step": step, "actors": []}, self._run)
         try:
             yield
         except KeyboardInterrupt:
@@ -68,27 +68,33 @@ class StatusBoard:
         if time.monotonic() < self._next_write_at:
             self._latest = status
             return None
-        self._write(status)
+        # The driver has the actors to supervise, also while the storage is out.
+        self._write(status, self._run.impatient)
+        count = self._take_scale_request(self._scale_request.impatient)
         self._next_write_at = time.monotonic() + self._run.poll_seconds
+        return count
+
+    @staticmethod
+    def _take_scale_request(file: Location) -> int | None:
         with contextlib.suppress(OSError):
-            request = self._scale_request.read()
+            request = file.read()
             if request:
-                self._scale_request.remove()
+                file.remove()
                 return int(request)
         return None
 
     def end(self, state: str, **details: str) -> None:
         """Writes the run's final state."""
-        self._write(self._latest | {"state": state, "actors": []} | details)
+        self._write(self._latest | {"state": state, "actors": []} | details, self._run)
 
-    def _write(self, status: dict[str, Any]) -> None:
+    def _write(self, status: dict[str, Any], run: Location) -> None:
         self._latest = status
         if status == self._written:
             return
         # A full disk or an outage is for the learner to report, once it has something to lose.
         with contextlib.suppress(RunError, OSError):
-            if self._driver_file.read() == self._claim:  # A driver that was replaced stays silent.
-                self._status_file.write(json.dumps(status).encode(), durable=False)
+            if (run / _DRIVER_FILE).read() == self._claim:  # A driver that was replaced stays silent.
+                (run / _STATUS_FILE).write(json.dumps(status).encode(), durable=False)
                 self._written = status
 
     def read(self) -> dict[str, Any]:
@@ -104,7 +110,7 @@ class StatusBoard:
         # A read from a bucket is torn if the file is replaced just then, so a failed read is tried once more.
         for _ in range(2):
             with contextlib.suppress(ValueError):
-                status = dict(json.loads(self._status_file.read() or b""))
+                status = dict(json.loads((self._run / _STATUS_FILE).read() or b""))
                 if status:
                     return status
         return {"state": "starting", "step": 0, "actors": []}

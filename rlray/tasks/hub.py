@@ -11,9 +11,9 @@ import yaml
 from fsspec.utils import glob_translate  # type: ignore[import-untyped]
 from huggingface_hub import HfUri, get_cached_repo_tree, metadata_load, parse_hf_uri, snapshot_download
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfUriError, HTTPError, LocalEntryNotFoundError
-from huggingface_hub.utils import disable_progress_bars
 
 from rlray.errors import UserError
+from rlray.hub_download import download_snapshot
 from rlray.tasks.files import FORMATS, SUFFIXES, check_one_format, data_files, in_split, splits_of
 
 _FORM = "hf://datasets/OWNER/NAME[@REVISION][/SUBSET]/SPLIT"
@@ -30,8 +30,7 @@ def hub_files(source: str) -> list[Path]:
     with contextlib.suppress(LocalEntryNotFoundError, CachedRepoTreeNotFoundError):
         return _fetch(source, uri, offline=True)
     try:
-        with disable_progress_bars():
-            return _fetch(source, uri, offline=False)
+        return _fetch(source, uri, offline=False)
     except (OSError, HTTPError, CachedRepoTreeNotFoundError) as error:
         cause = " ".join(str(error).split())
         raise UserError(f"{source} is not in the cache, and the hub did not give it: {cause:.400}") from None
@@ -42,8 +41,10 @@ def _fetch(source: str, uri: HfUri, offline: bool) -> list[Path]:
 
     def download(names: list[str], revision: str | None) -> Path:
         patterns = [glob.escape(name) for name in names]
+        if not offline:
+            return download_snapshot(uri.id, "dataset", revision, allow_patterns=patterns)
         folder = snapshot_download(
-            uri.id, repo_type="dataset", revision=revision, allow_patterns=patterns, local_files_only=offline
+            uri.id, repo_type="dataset", revision=revision, allow_patterns=patterns, local_files_only=True
         )
         return Path(folder)
 

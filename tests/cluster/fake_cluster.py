@@ -46,6 +46,8 @@ class FakeActor:
     receivers: list[str] = field(default_factory=list)
     may_start_engine: bool = False
     asked_to_stop: bool = False
+    transferring: bool = False
+    progress: int = 0
 
     def poll(self):
         if self.dead:
@@ -59,7 +61,8 @@ class FakeActor:
     def _health(self):
         events = self.events
         self.events = []
-        return Health(1, self.node, "", self.state, events)
+        self.progress += self.transferring
+        return Health(1, self.node, "", self.state, events, self.progress)
 
 
 class FakeCluster:

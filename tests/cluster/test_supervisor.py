@@ -269,6 +269,24 @@ def test_the_core_restarts_when_no_step_or_evaluation_ends_within_the_progress_t
     ]
 
 
+def test_a_restore_may_take_any_time_while_one_rank_makes_progress():
+    cluster = FakeCluster(learner=TWO_RANKS, stuck=["learner", "learner-1"]).run()
+    cluster.actors["learner-1"].transferring = True
+    assert cluster.run(10 * START_TIMEOUT).log == []
+    cluster.actors["learner-1"].transferring = False
+    assert "recovery.start_timeout" in cluster.run(START_TIMEOUT + 5).log[0]
+
+
+def test_a_stopped_run_gets_time_for_its_checkpoint_while_that_makes_progress():
+    cluster = running()
+    cluster.stuck.add("learner")
+    cluster.actors["learner"].transferring = True
+    cluster.stop()
+    assert not cluster.run(10 * STOP_TIMEOUT).ended
+    cluster.actors["learner"].transferring = False
+    assert cluster.run(STOP_TIMEOUT + 5).ended
+
+
 def test_the_progress_timeout_does_not_run_while_no_generator_is_ready():
     cluster = running(recovery={"progress_timeout": 30})
     cluster.stuck.add("generator-1")

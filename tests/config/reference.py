@@ -4,6 +4,7 @@ import json
 from typing import Literal, NamedTuple, get_args, get_origin
 
 from rlray.config import (
+    PLANNED_KEYS,
     CodeSection,
     Config,
     DatasetConfig,
@@ -138,7 +139,8 @@ def default_text(row):
     default = row.field.default
     if row.key.startswith("loss."):  # The default preset fills some in.
         default = getattr(LossConfig(), row.key.removeprefix("loss."))
-    return f"`{json.dumps(default)}`"
+    planned = ", or [planned](sizing.md#settings-that-follow-the-plan)" if row.key in PLANNED_KEYS else ""
+    return f"`{json.dumps(default)}`{planned}"
 
 
 def meaning_text(field):

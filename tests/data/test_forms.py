@@ -8,8 +8,9 @@ from rlray.data.arrow import from_parquet, group_rows, read_groups, to_parquet, 
 from rlray.data.history import History, ToolCall, assistant, system, user
 from rlray.data.observation import EnvStep
 from rlray.data.packed import TokenCounts, pack_group, unpack_group
+from rlray.data.segment import Segment
 from rlray.data.task import derive_seed
-from rlray.data.trajectory import Group, Segment
+from rlray.data.trajectory import Group
 from tests.groups import chain, make_group
 
 MESSAGES = [
@@ -53,8 +54,29 @@ def test_a_packed_group_unpacks_to_an_equal_one(group):
 def test_a_packed_token_takes_13_bytes_and_the_summary_does_not_grow_with_the_tokens():
     short = pack_group(Group("t", 0, [chain([5] * 1000, [-1.0] * 1000)]))
     long = pack_group(Group("t", 0, [chain([5] * 3000, [-1.0] * 3000)]))
-    assert len(long.tokens[0]) - len(short.tokens[0]) == 13 * 2000
+    assert len(long.tokens[0].data) - len(short.tokens[0].data) == 13 * 2000
     assert len(pickle.dumps(long.summary)) == len(pickle.dumps(short.summary))
+
+
+def test_a_segment_has_its_parents_tokens_as_context_and_cannot_change_them():
+    (parent,) = chain([3, 4], [-1.0, -2.0]).segments
+    child = Segment.after(parent, 3)
+    child.add_sampled([5], [-3.0], [2])
+    parent.add_context([9])
+    assert child == Segment([1, 7, 3, 5], [False, False, False, True], [0, 0, 0, -3], [-1, -1, -1, 2])
+    assert Segment.after(child, 2).token_ids.tolist() == [1, 7]
+    with pytest.raises(ValueError, match="read-only"):
+        child.token_ids[0] = 8
+    child.token_ids = [8, 7, 3, 5]
+    assert child == Segment([8, 7, 3, 5], [False, False, False, True], [0, 0, 0, -3], [-1, -1, -1, 2])
+    assert parent.token_ids[0] == 1
+
+
+def test_equal_segments_each_keep_their_sampled_tokens_when_packed():
+    episode = chain([3, 4], [-1.0, -2.0])
+    episode.segments += chain([3, 4], [-5.0, -6.0]).segments
+    group = Group("t", 0, [episode, chain([3, 4], [-7.0, -8.0])])
+    assert unpack_group(pack_group(group)) == group
 
 
 def test_token_counts_tell_shared_prefixes_from_the_rest():

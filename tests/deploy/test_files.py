@@ -16,7 +16,10 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start as ray_start
 
 from rlray.cli import make_parser
+from rlray.commands.plan import plan_run
 from rlray.config import Config, check_trainable, load_config
+from rlray.planning.hardware import GIB, Hardware
+from tests.real_models import write_config
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -134,7 +137,7 @@ def test_only_a_clusters_own_pods_and_the_operator_may_connect(file):
     for rule in others:
         assert rule["ports"] == [{"port": 8265}]
         assert [peer["podSelector"]["matchLabels"] for peer in rule["from"]] == [
-            {"app.kubernetes.io/name": "kuberay-operator"}
+            {"app.kubernetes.io/component": "kuberay-operator"}
         ]
 
 
@@ -176,7 +179,12 @@ def test_the_manuals_deployment_commands_can_train_on_several_nodes():
     assert len(commands) >= 3
     for config in map(config_of, commands):
         check_trainable(config)
-        assert config.env.url, "a launched server works on one node only"
+
+
+def test_the_volume_holds_what_a_run_of_an_8b_model_keeps(tmp_path):
+    config = load_config("qwen3_8b_math", [f"model={write_config(tmp_path, 'Qwen/Qwen3-8B')}"])
+    size = manifest("volume", "PersistentVolumeClaim")["spec"]["resources"]["requests"]["storage"]
+    assert plan_run(config, Hardware.uniform(8, 80 * GIB), 1024).plan.disk < int(size.removesuffix("Ti")) * 2**40
 
 
 def start_options(command):

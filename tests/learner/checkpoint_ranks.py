@@ -18,7 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rlray import Config
+from rlray.config import with_settings
 from rlray.learner import checkpoint as checkpoint_module
+from rlray.learner import optimizer
 from rlray.learner.learner import Learner
 from rlray.learner.ranks import Ranks
 from rlray.models import adapter
@@ -44,6 +46,7 @@ class Job:
     steps: int = 0
     steps_after_saving: int = 0
     save_model: bool = False
+    offload: str = "none"
 
 
 @dataclass
@@ -63,16 +66,12 @@ class CountedFile:
     def __init__(self, file, counts):
         self._file = file
         self._counts = counts
-        self.seek = file.seek
+        self.size = file.size
 
-    def read(self, *size):
-        data = self._file.read(*size)
+    def read_at(self, count, offset):
+        data = self._file.read_at(count, offset)
         self._counts.append(len(data))
         return data
-
-    def readinto(self, buffer):
-        self._counts.append(self._file.readinto(buffer))
-        return self._counts[-1]
 
 
 @contextlib.contextmanager
@@ -125,7 +124,7 @@ def run_job(job, ranks):
             source = checkpoint_module.newest_intact(RunFolder(job.resume_from).checkpoints, ranks).location
         outcome.bytes_verified = sum(counts)
     with counting_reads() as counts:
-        learner = Learner(CONFIG, job.spec, source, ranks)
+        learner = Learner(with_settings(CONFIG, {"learner.offload": job.offload}), job.spec, source, ranks)
     outcome.bytes_loaded = sum(counts)
     outcome.first_weights = weights_of(learner)
     outcome.first_probe = learner.score(PROBE)
@@ -151,7 +150,8 @@ def run_job(job, ranks):
 
 def run_rank(folder, rank, size, jobs):
     ranks = Ranks.join(rank, size, "127.0.0.1", str(folder / f"rendezvous-{size}"), 300)
-    with patch.object(checkpoint_module, "MOMENT_FILE_BYTES", 500_000):  # A rank then writes several files.
+    # A rank then writes several files, and an offloaded moment has several pieces.
+    with patch.object(checkpoint_module, "MOMENT_FILE_BYTES", 500_000), patch.object(optimizer, "PIECE_WEIGHTS", 4096):
         for name, job in jobs:
             outcomes = ranks.all_gather(run_job(job, ranks))
             if rank == 0:

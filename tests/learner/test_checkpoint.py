@@ -102,6 +102,11 @@ def make_jobs(folder, tiny, bucket):
     for name in ("tied", "lora"):
         jobs[f"2: {name}"].steps_after_saving = 1
         resume(name, 2, 2, steps=1)
+    for ranks in (1, 2):
+        add(f"{ranks}: offloaded", ranks, specs["experts"], steps=1, steps_after_saving=1, offload="optimizer")
+        add(f"{ranks}: not offloaded", ranks, specs["experts"], steps=1, steps_after_saving=1)
+        resume("offloaded", ranks, ranks, steps=1)
+        resume("not offloaded", ranks, ranks, steps=1, offload="optimizer")
     for name in ONLY_LOADED:
         add(f"1: {name}", 1, specs[name])
         add(f"3: {name}", 3, specs[name], save_model=True)
@@ -231,6 +236,17 @@ def test_a_step_after_resuming_has_the_same_bits_as_without_the_break(done, name
     _, (resumed, _) = done[f"2 -> 2: {name}"]
     assert resumed.last_probe != resumed.first_probe
     assert_same_bits(resumed.last_weights, unbroken.last_weights)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_offloading_the_optimizer_changes_no_bit_and_may_change_on_a_resume(done, ranks):
+    plain_job, (plain, *_) = done[f"{ranks}: not offloaded"]
+    offloaded_job, _ = done[f"{ranks}: offloaded"]
+    assert_same_bits(contents(offloaded_job.output), contents(plain_job.output))
+    resumed = f"{ranks} -> {ranks}"
+    for name in (f"{ranks}: offloaded", f"{resumed}: offloaded", f"{resumed}: not offloaded"):
+        _, (outcome, *_) = done[name]
+        assert_same_bits(outcome.last_weights, plain.last_weights)
 
 
 @pytest.mark.parametrize("name", ["2 -> 3: tied", "2 -> 3: untied bf16 files", "2 -> 3: experts", "3: own code"])

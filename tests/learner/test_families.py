@@ -123,7 +123,7 @@ def test_a_pass_never_reads_a_value_from_the_device(configure, tmp_path, family)
     learner.model.module.get_input_embeddings().sparse = False  # That is only for a CPU.
     learner.model.spec = dataclasses.replace(learner.model.spec, dtype=torch.bfloat16)
     segments = [segment for episode in make_group(0, [1, 0, 2], prompt=70).trajectories for segment in episode.segments]
-    (samples,) = learner.model.micro_batches([Sample(segment, 1.0) for segment in segments], 4096)
+    (samples,) = learner.model.micro_batches([Sample(segment, 1.0) for segment in segments], 4096, 0)
     sums = learner._backward_tree(learner.model.tree(samples), is_padding=False)
     assert sums["loss"].is_meta
     assert learner.model.module.get_output_embeddings().weight.grad.is_meta

@@ -86,6 +86,16 @@ def test_the_bf16_gradient_is_close(configure, tiny, option):
     assert torch.cosine_similarity(flat_gradient(learner), padded_gradient(plain, groups)[1], 0) > 0.95
 
 
+@pytest.mark.parametrize(("budget", "runs_of_a_layer"), [(100_000, 1), (1, 2)])
+def test_checkpointing_of_long_passes_recomputes_only_those(configure, tiny, budget, runs_of_a_layer):
+    config = configure(learner={"activation_checkpointing": "long", "micro_batch_tokens": budget})
+    learner, _ = compare(config, tiny)
+    runs = []
+    learner.model.module.model.layers[0].input_layernorm.register_forward_hook(lambda *_: runs.append(1))
+    learner.backward([Group("t", 0, [chain([3, 4], [-1.0, -1.0])])], [[1.0]])
+    assert len(runs) == runs_of_a_layer
+
+
 def test_the_gradient_does_not_depend_on_compilation(configure, tiny):
     """The backend is one that needs no C++ compiler."""
     graphs = []
@@ -107,8 +117,8 @@ def test_a_model_that_cannot_run_a_tree_falls_back_to_padded_rows_with_a_notice(
     assert not learner.model.shares_prefixes
     assert "cannot share prefixes" in caplog.text
     samples = [fully_trained(list(range(length))) for length in (40, 33, 31, 10)]
-    assert [len(batch) for batch in learner.model.micro_batches(samples, 4096)] == [3, 1]
-    assert [len(batch) for batch in learner.model.micro_batches(samples, 80)] == [2, 1, 1]
+    assert [len(batch) for batch in learner.model.micro_batches(samples, 4096, 0)] == [3, 1]
+    assert [len(batch) for batch in learner.model.micro_batches(samples, 80, 0)] == [2, 1, 1]
 
 
 def test_a_model_with_a_head_of_its_own_runs_each_sample_alone(configure, tiny, monkeypatch, caplog):
@@ -123,7 +133,7 @@ def test_a_model_with_a_head_of_its_own_runs_each_sample_alone(configure, tiny, 
     monkeypatch.setattr(LlamaForCausalLM, "forward", with_a_banned_token)
     learner, _ = compare(configure(), tiny)
     assert "not those of a linear head" in caplog.text
-    assert len(learner.model.micro_batches([fully_trained([5, 6, 7])] * 2, 4096)) == 2
+    assert len(learner.model.micro_batches([fully_trained([5, 6, 7])] * 2, 4096, 0)) == 2
 
 
 @pytest.mark.parametrize("architecture", [None, ALIBI], ids=["tree", "padded rows"])

@@ -17,6 +17,8 @@ class Hub(ThreadingHTTPServer):
         self.commits = {}
         """The commit of each (repository, revision)."""
         self.folders = {}
+        self.refusals = {}
+        """For a part of a path, the statuses with which its next requests are refused."""
 
     def push(self, repository, folder, revision="main"):
         """Points a branch or a tag at a new commit with the folder's files. Returns the commit."""
@@ -31,6 +33,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
         self.server.requests.append(path)
+        for part, statuses in self.server.refusals.items():
+            if part in path and statuses:
+                return self.answer(statuses.pop(0), b"", {})
         parts = re.fullmatch(r"(?:/api/models)?/(\w+/[\w-]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         commit = self.server.commits.get((parts[1], unquote(parts[3] or "main"))) if parts else None
         if commit is None:

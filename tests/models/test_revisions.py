@@ -2,16 +2,19 @@
 
 import json
 import shutil
+import time
+from types import SimpleNamespace
 
 import peft
 import pytest
 import yaml
 from huggingface_hub import constants
 
-from rlray import UserError
+from rlray import UserError, hub_download
 from rlray.cli import main
 from rlray.cluster import launch
 from rlray.config import LoraConfig
+from rlray.errors import UnavailableError
 from rlray.models.hub import model_folder
 from rlray.models.source import find_model, with_commits
 from rlray.store.run_folder import RunFolder
@@ -179,3 +182,29 @@ def test_the_train_command_resumes_at_the_commit_that_it_began_with(hub, configu
         empty_the_cache()
     assert yaml.safe_load((config.output / "config.yaml").read_text())["commits"] == {"org/model": first}
     runs.assert_exact(config.model_copy(update={"model": str(tiny)}))
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that the hub's client would have slept."""
+    slept = []
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=slept.append, time=time.time))
+    return slept
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("part", ["/api/", "model.safetensors"])
+def test_a_download_waits_out_an_outage_of_the_hub(hub, tiny, pauses, status, part):
+    hub.push("org/model", tiny)
+    hub.refusals[part] = [status] * 20
+    assert runs.weight_distance(model_folder("org/model"), tiny) == 0
+    assert hub.refusals[part] == []
+    assert sum(pauses) > 60
+
+
+def test_a_hub_that_stays_down_is_not_the_users_error(hub, tiny, pauses):
+    hub.push("org/model", tiny)
+    hub.refusals["/"] = [503] * 1000
+    with pytest.raises(UnavailableError, match="The hub is unavailable"):
+        model_folder("org/model")
+    assert 300 <= sum(pauses) <= hub_download.OUTAGES * 300

@@ -8,10 +8,11 @@ import pytest
 
 from rlray import UserError
 from rlray.cli import main
-from rlray.store import remote
+from rlray.store import remote, transfers
 from rlray.store.checkpoints import add_files
 from rlray.store.run_folder import RunFolder
 from tests import runs
+from tests.store.s3_server import set_faults
 
 
 def fill(folder):
@@ -64,6 +65,27 @@ async def test_a_branch_starts_from_a_run_in_a_bucket(configure, bucket, tmp_pat
     await runs.train(branch)
     assert main(["export", bucket, str(tmp_path / "exported")]) == 0
     assert runs.weight_distance(branch.output / "model", tmp_path / "exported") < 1e-5
+
+
+def test_reads_and_writes_wait_out_an_outage_and_a_poll_does_not(s3, bucket):
+    file = RunFolder(bucket).root / "file"
+    refused = set_faults(s3, outage_seconds=3)
+    with pytest.raises(OSError):
+        file.impatient.write(b"lost")
+    file.write(b"kept")
+    set_faults(s3, outage_seconds=3)
+    assert file.read() == b"kept"
+    assert set_faults(s3) > refused + 10
+
+
+def test_files_arrive_whole_from_parallel_parts(bucket, monkeypatch):
+    monkeypatch.setattr(transfers, "PART_BYTES", 1000)
+    contents = {"empty": b"", "one part": os.urandom(1000), "deep/many parts": os.urandom(50_001)}
+    folder = RunFolder(bucket).root
+    for name, content in contents.items():
+        (folder / name).write(content)
+    copy = folder.fetch(owner=folder)
+    assert {name: (copy / name).read_bytes() for name in contents} == contents
 
 
 def test_a_missing_bucket_is_the_users_error(bucket):

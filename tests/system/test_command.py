@@ -20,6 +20,7 @@ from rlray.cli import main
 from tests import runs
 from tests.marks import needs_linux, needs_vllm
 from tests.runs import GAMES, metrics, wait_for
+from tests.store.s3_server import set_faults
 
 UNSHARE = ["unshare", "--map-root-user"] if os.geteuid() else ["unshare"]
 
@@ -152,6 +153,21 @@ def test_a_run_in_a_bucket_is_killed_and_resumed_on_another_number_of_ranks(
     assert runs.weight_distance(copy.output / "model", copy.output / "snapshots/step-000012") == 0
     assert len(list(copy.output.glob("checkpoints/*"))) == 2
     assert list(copy.output.glob("logs/ray/*"))
+
+
+@pytest.mark.slow
+def test_a_run_in_a_bucket_rides_out_30_seconds_of_503s_without_a_restart(command, configure, s3, bucket):
+    settings = {"output": bucket, "train": {"steps": 12}, "checkpoint": {"every": 1, "snapshot_every": 1}}
+    run = command(configure(**settings))
+    run.advance(2)
+    set_faults(s3, outage_seconds=30)
+    run.process.wait(600)  # A look at the bucket would count among the refused requests.
+    assert set_faults(s3) > 0
+    run.finish()
+    assert run.status()["restarts"] == 0
+    copy = configure(**settings | {"output": run.folder.root.fetch(run)})
+    runs.assert_accounted(copy, rows=8)
+    runs.assert_exact(copy)
 
 
 @needs_linux

@@ -196,6 +196,24 @@ def test_a_job_starts_from_an_adapter_whose_base_no_node_sees(nodes, project, di
 
 
 @pytest.mark.slow
+def test_generators_on_several_nodes_each_launch_and_keep_up_the_environments_server(nodes, project, disk):
+    settings = yaml.safe_load((project / "run.yaml").read_text())
+    settings["env"] = {"server": "sums"}
+    settings["generators"] = {"count": 2, "gpus": 5}
+    (project / "run.yaml").write_text(yaml.safe_dump(settings))
+    job = Job(project, disk / "run", 30, submit(nodes, project, f"output={disk}/run", "train.steps=30", wait=False))
+    job.advance(1)
+    job.until(lambda: all(host.processes("uvicorn") for host in nodes.hosts[1:]))
+    for server in nodes.hosts[1].processes("uvicorn"):
+        server.kill()
+    output = job.process.communicate(timeout=600)[0]
+    assert job.process.returncode == 0, output
+    assert "Restarting the environment's server of generator" in output
+    assert len({row["generator"] for row in episodes(job.config)}) == 2
+    runs.assert_accounted(job.config)
+
+
+@pytest.mark.slow
 def test_a_wrong_token_or_address_is_named(laptop, project):
     with head_node(hidden=laptop) as nodes:
         assert "refuses the token" in submit(nodes, project, status=2, RAY_AUTH_TOKEN="wrong")

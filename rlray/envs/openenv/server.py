@@ -178,7 +178,7 @@ def launch_servers(config: OpenEnvConfig, log: Path) -> Iterator[tuple[OpenEnvCo
 
 
 @contextlib.contextmanager
-def run_servers(config: Config, logs: Path) -> Iterator[tuple[Config, list[Server]]]:
+def run_servers(config: Config, logs: Path, log_prefix: str = "") -> Iterator[tuple[Config, list[Server]]]:
     """Starts the servers of all of a run's environments, without waiting until they are up.
 
     Yields the config with their addresses, and the servers.
@@ -189,8 +189,17 @@ def run_servers(config: Config, logs: Path) -> Iterator[tuple[Config, list[Serve
         for name, env in members(config.env).items():
             if env.type != "openenv":
                 continue
-            log = logs / (f"{name}.server.log" if name else "server.log")
+            log = logs / (f"{log_prefix}{name}.server.log" if name else f"{log_prefix}server.log")
             with naming_the_env(name):
                 sections[name], replicas = stack.enter_context(launch_servers(env, log))
             servers += replicas
         yield config.model_copy(update={"env": with_members(config.env, sections)}), servers
+
+
+def with_addresses(config: Config, launched: Config) -> Config:
+    """Returns `config` with the addresses that `run_servers` gave to `launched`, in place of each `env.server`."""
+    sections: dict[str, OneEnv] = {}
+    for name, env in members(launched.env).items():
+        if env.type == "openenv":
+            sections[name] = members(config.env)[name].model_copy(update={"url": env.url, "server": None})
+    return config.model_copy(update={"env": with_members(config.env, sections)})

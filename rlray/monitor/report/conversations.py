@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rlray.data.trajectory import UNSAMPLED
+from rlray.data.segment import UNSAMPLED
 from rlray.monitor.report.encoding import plottable
 from rlray.text import printable
 
