@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import repo_info, snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HTTPError
 from huggingface_hub.utils import disable_progress_bars, http_stream_backoff, tqdm
 
@@ -41,7 +41,7 @@ def download_snapshot(
     while True:
         try:
             # Without this, the download would answer an outage with whatever files the cache happens to have.
-            repo_info(repository, repo_type=kind, revision=revision, timeout=REQUEST_SECONDS)
+            HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=REQUEST_SECONDS)
             was_reachable = True
             with disable_progress_bars():
                 folder = snapshot_download(
@@ -74,7 +74,7 @@ def _wait_until_over(outage: HTTPError) -> bool:
 
     `snapshot_download` has no setting for retries: some of its requests get none, and the others about 20 s of them.
     """
-    request: Any = outage.request
+    request: Any = outage.response.request if isinstance(outage, HfHubHTTPError) else outage.request
     try:
         with http_stream_backoff(
             request.method,

@@ -25,8 +25,8 @@ def test_each_rank_fetches_only_its_share_of_the_tokens_at_13_bytes_each():
     assert [row["ranks"] for row in rows] == [1, 2, 4]
     for row in rows:
         share = 13 / row["ranks"]
-        # Rank 0 also gets the batch's summary.
-        assert share <= row["rank_fetched_bytes"] < share + 0.5
+        # A group's prompt is sent once, and rank 0 also gets the batch's summary.
+        assert 0.85 * share <= row["rank_fetched_bytes"] < share + 0.5
 
 
 @pytest.mark.slow

@@ -21,6 +21,12 @@ class CallFormat:
     """The field of a response template with which Transformers' `parse_response` reads from `start` to `end`."""
     read_text: Callable[[str], list[dict[str, Any]]] | None = None
     """Reads the calls from the field's text, if Transformers has no parser for that."""
+    argument_start: str | None = None
+    """Where arguments stand between tags, a pattern for the start of one."""
+
+    @property
+    def is_json(self) -> bool:
+        return self.field.get("content") == "json" and not self.field.get("content_args", {}).get("string_delims")
 
 
 def _json_field(opening: str, closing: str, **dialect: Any) -> dict[str, Any]:
@@ -36,7 +42,10 @@ def _json_field(opening: str, closing: str, **dialect: Any) -> dict[str, Any]:
 
 
 def _tagged_field(opening: str, closing: str, argument: str) -> dict[str, Any]:
-    """Returns the field for a call whose arguments are each text between tags. The tool's schema gives their types."""
+    """Returns the field for a call whose arguments are each text between tags. The tool's schema gives their types.
+
+    A closing tag ends a value only before the next argument or the end of the call. Elsewhere it is part of the value.
+    """
     return _json_field(opening, closing) | {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
 
 
@@ -55,8 +64,9 @@ QWEN_XML = CallFormat(
     _tagged_field(
         r"<tool_call>\s*<function=(?P<name>[^>\n]+)>(?=\s*(?:<parameter=.*</parameter>\s*)?</function>)",
         r"</function>\s*</tool_call>",
-        r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+        r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
     ),
+    argument_start="<parameter=",
 )
 GLM = CallFormat(
     "<tool_call>",
@@ -64,8 +74,9 @@ GLM = CallFormat(
     _tagged_field(
         r"<tool_call>\s*(?P<name>[\w.-]+)\s*(?=(?:<arg_key>.*</arg_value>\s*)?</tool_call>)",
         "</tool_call>",
-        r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
     ),
+    argument_start="<arg_key>",
 )
 LLAMA = CallFormat(
     r'<\|python_tag\|>|\A\s*\{(?=\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"parameters")',
@@ -110,8 +121,9 @@ DEEPSEEK_V4 = CallFormat(
     _tagged_field(
         rf'<{_DSML}invoke name="(?P<name>[^"]+)">(?=\s*(?:<{_DSML}parameter.*</{_DSML}parameter>\s*)?</{_DSML}invoke>)',
         rf"</{_DSML}invoke>",
-        rf'<{_DSML}parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{_DSML}parameter>',
+        rf'<{_DSML}parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{_DSML}parameter>(?=\s*(?:<{_DSML}param|\Z))',
     ),
+    argument_start=f"<{_DSML}parameter",
 )
 FORMATS = (HERMES, QWEN_XML, GLM, LLAMA, HARMONY, GEMMA, MISTRAL, MISTRAL_LIST, DEEPSEEK_V4, OLMO, LFM)
 

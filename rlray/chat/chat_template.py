@@ -1,6 +1,7 @@
 """Applies a chat template, and finds out by experiment which messages and tool calls it supports."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -8,7 +9,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
@@ -37,6 +38,11 @@ RESULT_SENTINEL = SENTINEL[::-1]
 # Stands in for an empty message while a template renders it, and is then removed.
 _FILLER = f"x{SENTINEL[5:]}x{SENTINEL[:5]}x"
 
+# Whether the template leaves a message out is remembered for this many sequences of roles.
+MAX_OUTLINES = 1024
+# A template may leave out a message that has at least this many after it, if it has shown it until then.
+SHORTEST_WINDOW = 4
+
 # A tool and a call of it. They are rendered to see how a template writes tools and calls.
 _EXAMPLE_PARAMETERS = {"count": {"type": "integer", "description": "a"}, "text": {"type": "string", "description": "b"}}
 _EXAMPLE_TOOLS = [
@@ -60,13 +66,16 @@ class ChatTemplate:
         self.source: str = tokenizer.get_chat_template()
         self._tokenizer = tokenizer
         self._arguments = dict(arguments)
+        self._words = set(re.findall(r"\w+", self.source))
+        self._left_out: dict[tuple[Any, ...], int | None] = {}
+        """For each outline of a conversation that was rendered, the first message that the template leaves out."""
         added_tokens = tokenizer.get_added_vocab()
         self.thinking_format = find_thinking_format(self.source, added_tokens, self._example_reply())
         self._needs_thinking_key = needs_thinking_key(self.source, self.thinking_format)
         self._expects_calls_as_text = LFM_START in added_tokens and "tool_calls" not in self.source
 
         for name in self._arguments:
-            if not re.search(rf"\b{re.escape(name)}\b", self.source):
+            if not self.names(name):
                 logger.warning("chat.arguments.%s has no effect: the chat template does not use it.", name)
         if self._drops_sentinel([user(SENTINEL)]):
             raise UserError("chat.template: the template leaves out the user's message. It should print `messages`.")
@@ -75,6 +84,27 @@ class ChatTemplate:
         drops_first = self._drops_sentinel([system(SENTINEL), user("a"), assistant("b"), system("d"), user("c")])
         drops_last = self._drops_sentinel([system("d"), user("a"), assistant("b"), system(SENTINEL), user("c")])
         self._keeps_one_system_message = drops_first or drops_last
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> Self:
+        """Returns a copy with other values for these variables. What the experiments have shown is taken to hold."""
+        changed = copy.copy(self)
+        changed._arguments = self._arguments | dict(arguments)
+        return changed
+
+    def names(self, word: str) -> bool:
+        return word in self._words
+
+    def has_role(self, role: str) -> bool:
+        """Whether the template compares a message's role with this one, which is not among the standard roles."""
+        return re.search(rf"""role\W*\s*==\s*["']{re.escape(role)}["']""", self.source) is not None
+
+    def example_conversation(self) -> str:
+        """A conversation with a system message and two turns, which has the template's markers and nothing else."""
+        conversation = [system("a"), user("b"), assistant("c"), user("d")]
+        for messages in (conversation, conversation[1:2]):
+            with contextlib.suppress(TaskError):
+                return self.render(messages, (), datetime.now(), add_generation_prompt=True)
+        return self.source
 
     def render(self, messages: list[Message], tools: Schemas, now: datetime, add_generation_prompt: bool) -> str:
         """Renders a conversation as text, and changes it only as far as the template needs.
@@ -99,18 +129,51 @@ class ChatTemplate:
         has_system_message = any(message.role == "system" for message in messages)
         if not (has_system_message and self._drops_system_message):
             with contextlib.suppress(TaskError):
-                return self._apply(messages, tools, now, add_generation_prompt)
+                return self._apply_to_all(messages, tools, now, add_generation_prompt)
             with contextlib.suppress(TaskError):
                 joined = _join_same_role(_system_as_user(messages, keep_first=True))
-                return self._apply(joined, tools, now, add_generation_prompt)
+                return self._apply_to_all(joined, tools, now, add_generation_prompt)
         joined = _join_same_role(_system_as_user(messages, keep_first=False))
-        return self._apply(joined, tools, now, add_generation_prompt)
+        return self._apply_to_all(joined, tools, now, add_generation_prompt)
 
-    @functools.cached_property
+    def _apply_to_all(self, messages: list[Message], tools: Schemas, now: datetime, add_generation_prompt: bool) -> str:
+        """As `_apply`, but a template that silently leaves a message out counts as refusing it."""
+        text = self._apply(messages, tools, now, add_generation_prompt)
+        outline = (bool(tools), *((message.role, bool(message.tool_calls)) for message in messages))
+        if outline not in self._left_out:
+            if len(self._left_out) == MAX_OUTLINES:
+                self._left_out.clear()
+            self._left_out[outline] = self._first_unread(messages, tools, add_generation_prompt)
+        index = self._left_out[outline]
+        if index is not None:
+            message = messages[index]
+            raise TaskError(
+                f"the chat template leaves out the message with the role {message.role!r:.40}: {message.content!r:.60}"
+            )
+        return text
+
+    def _first_unread(self, messages: list[Message], tools: Schemas, add_generation_prompt: bool) -> int | None:
+        """The first message that is left out, unless the template shows a window of the latest ones on purpose."""
+        index = self._first_left_out(messages, tools, add_generation_prompt)
+        if index is None or len(messages) <= index + SHORTEST_WINDOW:
+            return index
+        return self._first_left_out(messages[: index + SHORTEST_WINDOW], tools, add_generation_prompt)
+
+    def _first_left_out(self, messages: list[Message], tools: Schemas, add_generation_prompt: bool) -> int | None:
+        """Renders sentinels in place of the contents. Text beside a tool call does not count: many leave that out."""
+        sentinels = {index: f"{SENTINEL}{index:06d}" for index, each in enumerate(messages) if not each.tool_calls}
+        outline = [dataclasses.replace(each, content=sentinels.get(index, "")) for index, each in enumerate(messages)]
+        try:
+            text = self._apply(outline, tools, datetime.now(), add_generation_prompt)
+        except TaskError:
+            return None
+        found = set(re.findall(rf"{SENTINEL}\d{{6}}", text))
+        return next((index for index, sentinel in sentinels.items() if sentinel not in found), None)
+
+    @property
     def largest_number(self) -> int:
         """The largest whole number in the template's code or its variables. It cannot count messages any further."""
-        tokens = jinja2.Environment().lexer.tokenize(self.source)
-        values = [token.value for token in tokens if token.type == "integer"] + list(self._arguments.values())
+        values = [*_numbers_in(self.source), *self._arguments.values()]
         return max((value for value in values if isinstance(value, int)), default=0)
 
     @property
@@ -211,6 +274,11 @@ class ChatTemplate:
         if tools:
             variables["tools"] = list(tools)
         return apply_template(self._tokenizer, dicts, **variables)
+
+
+@functools.cache
+def _numbers_in(source: str) -> list[Any]:
+    return [token.value for token in jinja2.Environment().lexer.tokenize(source) if token.type == "integer"]
 
 
 def _filled_if_empty(message: dict[str, Any]) -> dict[str, Any]:

@@ -1,27 +1,30 @@
 """Finds the prompts of a large dataset that no episode can start from. Tokenizes only those that may be too long."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from rlray.chat.renderer import Renderer
+from pydantic_core import from_json, to_json
+
+from rlray.chat.renderer import Renderer, Schemas
 from rlray.data.history import History, Message
 from rlray.errors import TaskError
 from rlray.models.template import SENTINEL
 
-T = TypeVar("T")
 # Tokens allowed per message for the template's own text, which may split differently beside other words.
 _SLACK = 8
 
 
-def safe_bytes(renderer: Renderer, context: int, roles: tuple[str, ...] = ("user",), system: str | None = None) -> int:
+def safe_bytes(
+    renderer: Renderer, context: int, roles: tuple[str, ...] = ("user",), system: str | None = None, tools: Schemas = ()
+) -> int:
     """Returns how many UTF-8 bytes of content a prompt with these roles can have and be sure to fit with a reply.
 
     The bound holds because a token is at least one byte. `system` is a first message that all such prompts share. It
     is counted in tokens, and not among the bytes. The result is negative if no such prompt is sure to fit.
     """
     placeholders = [f"{SENTINEL}{index:04d}" for index in range(len(roles))]
-    outline = History(map(Message, roles, placeholders)).with_system(system)
+    outline = History(map(Message, roles, placeholders), tools).with_system(system)
     try:
         text = renderer.show(outline)
         template_tokens = len(renderer.token_ids(outline))
@@ -33,21 +36,33 @@ def safe_bytes(renderer: Renderer, context: int, roles: tuple[str, ...] = ("user
     return free_tokens // copies
 
 
-def unplayable(renderer: Renderer, context: int, prompts: Iterable[tuple[T, History]]) -> Iterator[tuple[T, str]]:
-    """Yields (label, reason) for each (label, prompt) whose prompt is too long, empty, or refused by the template."""
-    byte_limit = functools.lru_cache(1024)(functools.partial(safe_bytes, renderer, context))
-    for label, history in prompts:
-        if not history.tools and _surely_fits(list(history), byte_limit):
-            continue
+class PromptLimits:
+    """Tells whether an episode can start from a prompt."""
+
+    def __init__(self, renderer: Renderer, context: int) -> None:
+        self.found_too_long = False
+        self._renderer = renderer
+        self._context = context
+        self._byte_limit = functools.lru_cache(1024)(self._safe_bytes)
+
+    def problem(self, prompt: History, chat_arguments: Mapping[str, Any] | None = None) -> str | None:
+        """Says why not, if the prompt is too long, empty, or refused by the template."""
+        shared = to_json([prompt.tools, chat_arguments or {}]) if prompt.tools or chat_arguments else b""
+        if _surely_fits(list(prompt), functools.partial(self._byte_limit, shared)):
+            return None
         try:
-            token_count = len(renderer.token_ids(history))
+            token_count = len(self._renderer.with_arguments(chat_arguments or {}).token_ids(prompt))
         except TaskError as error:
-            yield label, str(error)
-            continue
-        if token_count >= context:
-            yield label, f"the prompt has {token_count} tokens, and the context holds {context}"
-        elif token_count == 0:
-            yield label, "the prompt is empty"
+            return str(error)
+        if token_count >= self._context:
+            self.found_too_long = True
+            return f"the prompt has {token_count} tokens, and the context holds {self._context}"
+        return None if token_count else "the prompt is empty"
+
+    def _safe_bytes(self, shared: bytes, roles: tuple[str, ...], system: str | None = None) -> int:
+        """`shared` is the JSON of the tools and the template's variables, which many rows have in common."""
+        tools, arguments = from_json(shared) if shared else ((), {})
+        return safe_bytes(self._renderer.with_arguments(arguments), self._context, roles, system, tools)
 
 
 def _surely_fits(messages: list[Message], byte_limit: Callable[..., int]) -> bool:
@@ -55,7 +70,7 @@ def _surely_fits(messages: list[Message], byte_limit: Callable[..., int]) -> boo
     roles = []
     size = 0
     for message in messages:
-        if message.extra or message.tool_calls or message.unfinished:
+        if message.extra or message.tool_calls:
             return False
         roles.append(message.role)
         size += len(message.content.encode())

@@ -64,7 +64,7 @@ HARMONY = ThinkingFormat(
     "<|end|>",
     special_tokens=("<|channel|>", "<|message|>", "<|start|>", "<|end|>"),
     answer_prefix="<|start|>assistant<|channel|>final<|message|>",
-    header_pattern=r"<\|start\|>(?:assistant)?|<\|channel\|>[^<]*<\|message\|>|<\|channel\|>\w*",
+    header_pattern=r"<\|start\|>(?:assistant)?|<\|channel\|>(?:[^<]|<\|constrain\|>)*<\|message\|>|<\|channel\|>\w*",
 )
 
 

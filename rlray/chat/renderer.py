@@ -1,12 +1,13 @@
 """Renders a conversation as tokens under a chat template, and parses sampled tokens into a reply."""
 
+import copy
 import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,11 @@ from transformers import PreTrainedTokenizerBase
 
 from rlray.chat.call_formats import HERMES
 from rlray.chat.chat_template import RESULT_SENTINEL, ChatTemplate, Schemas
-from rlray.chat.reasoning import THINK_CLOSE, THINK_OPEN, ThinkingFormat
+from rlray.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from rlray.chat.special_tokens import BREAK, SpecialTokens
 from rlray.chat.tool_calls import CallParser, as_plain_messages, complete_schema, with_tool_names
-from rlray.data.history import History, Message, assistant, tool_result
+from rlray.data.history import History, Message, assistant, tool_result, user
+from rlray.data.roles import ROLES, standard_role
 from rlray.errors import TaskError
 from rlray.models.template import PLAIN, PLAIN_WITH_BOS, SENTINEL, apply_template, leading_ids
 
@@ -29,6 +32,7 @@ class Prompt:
     """A rendered conversation, ready for the model's next reply."""
 
     text: str
+    """With a `special_tokens.BREAK` in each spelling of a special token that has to stay text."""
     start: tuple[int, ...] = ()
     """Token ids that come before the text: a prompt that was given as ids, or the BOS of plain text."""
     reply_prefix: str = ""
@@ -48,15 +52,37 @@ class Renderer:
         self._tokenizer_size = len(tokenizer)
         self._template = ChatTemplate(tokenizer, arguments or {})
         self._thinking_format = self._template.thinking_format
-        self._is_plain = self._template.source in (PLAIN, PLAIN_WITH_BOS)
-        self._bos_ids = tuple(leading_ids(tokenizer)) if self._is_plain else ()
+        self.is_plain = self._template.source in (PLAIN, PLAIN_WITH_BOS)
+        self.special_tokens = SpecialTokens(tokenizer, self._template)
+        self._bos_ids = tuple(leading_ids(tokenizer)) if self.is_plain else ()
         self._added_tokens = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items()}
-        self._hidden_ids = _hidden_ids(tokenizer, self._thinking_format)
+        self._hidden_ids = {id for id, text in self._added_tokens.items() if text in self.special_tokens.markers}
         self._fallback_call_parser = CallParser(HERMES, self._thinking_format)
         self.encode_first_prompt = functools.lru_cache(CACHED_FIRST_PROMPTS)(self._encode_read_only)
         """Encodes a prompt once for all episodes of a group."""
         self.allows_shortcuts = True
         """Whether a long conversation may be rendered from its end, as `incremental.render` does."""
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> Self:
+        """Returns a renderer in which these variables of the template take the place of the run's."""
+        if not arguments:
+            return self
+        changed = copy.copy(self)
+        changed._template = self._template.with_arguments(arguments)
+        return changed
+
+    def template_names(self, name: str) -> bool:
+        """Whether the template's code has this word, as a variable or as a role."""
+        return self._template.names(name)
+
+    @functools.cached_property
+    def generation_prompt(self) -> str:
+        """What the template writes from the end of a user's message to the reply, if that has a special token."""
+        try:
+            ending = self.prompt(History([user(SENTINEL)])).text.rpartition(SENTINEL)[2].strip()
+        except TaskError:
+            return ""
+        return ending if any(marker in ending for marker in self.special_tokens.markers) else ""
 
     @property
     def template_reach(self) -> int:
@@ -65,8 +91,9 @@ class Renderer:
 
     def prompt(self, history: History, now: datetime | None = None) -> Prompt:
         """Returns the prompt for the next reply. A template that prints the date gets `now`."""
-        messages = list(history)
-        tools = [complete_schema(tool) for tool in history.tools]
+        messages = [self.special_tokens.as_text(self._with_known_role(message)) for message in history]
+        schemas = [complete_schema(tool) for tool in history.tools]
+        tools = [self.special_tokens.schema_as_text(schema) for schema in schemas]
         if self._needs_tools_as_text(messages, tools):
             for_template = History(as_plain_messages(messages, tools))
         elif tools:
@@ -74,17 +101,22 @@ class Renderer:
         else:
             for_template = History(messages)
 
-        if self._is_plain or any("token_ids" in message.extra for message in for_template):
+        if self.is_plain or any("token_ids" in message.extra for message in for_template):
             prompt = self._plain_prompt(for_template)
         else:
             prompt = self._chat_prompt(for_template, now or datetime.now())
-        return dataclasses.replace(prompt, tools=tools)
+        return dataclasses.replace(prompt, tools=schemas, reply_prefix=prompt.reply_prefix.replace(BREAK, ""))
+
+    def _with_known_role(self, message: Message) -> Message:
+        if message.role in ROLES or self._template.has_role(message.role):
+            return message
+        return dataclasses.replace(message, role=standard_role(message.role))
 
     def _needs_tools_as_text(self, messages: list[Message], tools: Schemas) -> bool:
         """Returns whether the conversation has tools or calls that the template cannot render itself."""
         if tools and self._template.native_call_parser is None:
             return True
-        has_calls = any(message.tool_calls for message in messages)
+        has_calls = any(message.tool_calls or message.role == "tool" for message in messages)
         return has_calls and not self._template.renders_calls
 
     def _plain_prompt(self, history: History) -> Prompt:
@@ -98,6 +130,8 @@ class Renderer:
             # The BOS goes in as an id, because some tokenizers spell the first word differently after a special token.
             start = self._bos_ids
         text = apply_template(self._tokenizer, history.to_dicts(), chat_template=PLAIN)
+        if start == self._bos_ids and start and text.startswith(self.decode(start)):  # The text has its own.
+            start = ()
         return Prompt(text, start, reply_prefix=history.unfinished_reply or "", keep_leading_space=True)
 
     def _chat_prompt(self, history: History, now: datetime) -> Prompt:
@@ -129,31 +163,45 @@ class Renderer:
     def show(self, history: History) -> str:
         """Returns the complete prompt as text, as the model will see it."""
         prompt = self.prompt(history)
-        return self.decode(prompt.start) + prompt.text
+        return self.decode(prompt.start) + prompt.text.replace(BREAK, "")
 
     def token_ids(self, history: History) -> list[int]:
         """Returns the token ids of an episode's first prompt."""
         prompt = self.prompt(history)
         return [*prompt.start, *self.encode(prompt.text)]
 
-    def reply(self, prompt: Prompt, token_ids: Sequence[int]) -> Message:
+    def reply(
+        self, prompt: Prompt, token_ids: Sequence[int], stop_string: str | None = None, keep_call_text: bool = False
+    ) -> Message:
         """Parses sampled tokens into a message.
 
-        The message starts with the prompt's `reply_prefix`, and has its thinking between `<think>` tags.
-        Tool calls are parsed only if the prompt has tools.
+        The message starts with the prompt's `reply_prefix`, and has its thinking between `<think>` tags. It ends before
+        the `stop_string`, or with it if that closes a tag. Tool calls are parsed only if the prompt has tools.
         """
-        visible_ids = [token_id for token_id in token_ids if token_id not in self._hidden_ids]
-        text = prompt.reply_prefix + self.decode(visible_ids, prompt.keep_leading_space)
+
+        def text_of(ids: Sequence[int]) -> str:
+            text = self.decode(ids, prompt.keep_leading_space)
+            if stop_string:
+                before, stop, _ = text.partition(stop_string)
+                text = before + stop if is_closing_tag(stop_string) else before
+            return prompt.reply_prefix + text
+
+        raw_text = text_of(token_ids)
+        if stop_string:  # It may hold a hidden token, so those are removed only after the cut.
+            text = self._hidden_pattern.sub("", raw_text)
+        else:
+            text = text_of([token_id for token_id in token_ids if token_id not in self._hidden_ids])
         message = assistant(self._thinking_format.to_tags(text))
         if not prompt.tools:
             return message
 
         # Call formats are made of special tokens, so the parser needs the hidden ones too.
-        raw_text = prompt.reply_prefix + self.decode(token_ids, prompt.keep_leading_space)
         parser = self._template.native_call_parser or self._fallback_call_parser
         parsed = parser.parse(raw_text, prompt.tools)
         if not parsed.calls:
             return dataclasses.replace(message, malformed_call=parsed.problem)
+        if keep_call_text:
+            return dataclasses.replace(message, tool_calls=parsed.calls)
         visible_text = self._hidden_pattern.sub("", parsed.text)
         return Message("assistant", self._thinking_format.to_tags(visible_text).strip(), parsed.calls)
 
@@ -187,9 +235,22 @@ class Renderer:
 
     def encode(self, text: str, after: int | None = None) -> list[int]:
         """Returns the ids of rendered text that follows the token `after`. No BOS is added: the template writes it."""
+        text, *pieces = text.split(BREAK)
+        token_ids = self._encode_piece(text, after)
+        for piece in pieces:
+            token_ids += self._encode_continuation(piece)
+        return token_ids
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so it is encoded after a line break."""
+        line_break = self._encode_piece("\n")
+        token_ids = self._encode_piece("\n" + text)
+        return token_ids[len(line_break) :] if token_ids[: len(line_break)] == line_break else self._encode_piece(text)
+
+    def _encode_piece(self, text: str, after: int | None = None) -> list[int]:
         if after in self._added_tokens:
             # Some tokenizers treat the start of a text specially, or let a special token swallow the space after it.
-            first, *rest = self.encode(self._added_tokens[after] + text)
+            first, *rest = self._encode_piece(self._added_tokens[after] + text)
             if first == after:
                 return rest
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -215,23 +276,9 @@ class Renderer:
     @functools.cached_property
     def _hidden_pattern(self) -> re.Pattern[str]:
         """Matches the text of any hidden token."""
-        texts = [self._added_tokens[token_id] for token_id in self._hidden_ids if token_id in self._added_tokens]
-        return re.compile("|".join(map(re.escape, texts)))
+        return re.compile("|".join(map(re.escape, self.special_tokens.markers)))
 
 
-def _hidden_ids(tokenizer: PreTrainedTokenizerBase, thinking_format: ThinkingFormat) -> set[int]:
-    """Returns the special tokens that are left out of a reply's text.
-
-    Pairs of tags, such as `<think>` and `</think>`, stay in the text. So do the tokens of the thinking format.
-    """
-    added_tokens = tokenizer.added_tokens_decoder
-    special_ids = {token_id for token_id, token in added_tokens.items() if token.special}
-    special_ids.update(tokenizer.all_special_ids)
-
-    id_by_text = {token.content: token_id for token_id, token in added_tokens.items()}
-    visible_texts = list(thinking_format.special_tokens)
-    for text in id_by_text:
-        if text.startswith("</") and text != "</s>":
-            opening_tag = "<" + text.removeprefix("</")
-            visible_texts += [opening_tag, text]
-    return special_ids - {id_by_text.get(text) for text in visible_texts}
+def is_closing_tag(text: str) -> bool:
+    """Whether a stop, such as `</answer>`, belongs to the reply. Rewards and parsers need the end of a tag."""
+    return text.strip() != "</s>" and re.fullmatch(r"\s*</[^<>]+>\s*", text) is not None

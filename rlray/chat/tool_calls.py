@@ -21,6 +21,7 @@ To call one, write
 {{"name": "NAME", "arguments": {{"PARAMETER": "VALUE"}}}}
 </tool_call>
 and end your message. The result comes back between <tool_response> tags. A message without a call is your answer."""
+_JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"'
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class CallParser:
         # A closing tag without an opening one makes everything before it thinking. That does not hold for gpt-oss,
         # which ends every message with its closing tag.
         stray_closing = NEVER_MATCHES if thinking_format.answer_prefix else closing
-        call = rf"(?:{call_format.start}).*?(?:(?P<closed>{call_format.end})|\Z)"
+        piece = rf"(?:{_JSON_STRING}|\\.|.)" if call_format.is_json else "."  # Nothing in a string ends the call.
+        call = rf"(?:{call_format.start}){piece}*?(?:(?P<closed>{call_format.end})|\Z)"
         self._pattern = re.compile(rf"{think_block}|(?P<stray>{stray_closing})|(?P<call>{call})", re.DOTALL)
         calls_field = call_format.field | {"repeats": True}
         self._response_template = {"start_anchor": "unused", "fields": {"calls": calls_field}}
@@ -77,6 +79,8 @@ class CallParser:
         """Returns the calls in one block of text. Raises ValueError or RecursionError if it is malformed."""
         # Arguments between tags get their types from the tools' schemas. JSON has its own types.
         schemas = list(tools) if self._call_format.field.get("content") == "xml-inline" else None
+        if self._call_format.is_json:  # Transformers' parser would take a tag in a string for the end of the call.
+            block = re.sub(_JSON_STRING, _with_escaped_brackets, block)
         parsed = parse_response(block, self._response_template, prefix="", tools=schemas).get("calls")
         if parsed and self._call_format.read_text:
             parsed = [self._call_format.read_text(text) for text in parsed]
@@ -94,7 +98,15 @@ class CallParser:
         calls = [ToolCall.from_dict(call_dict) for call_dict in call_dicts]
         if not all(isinstance(call.arguments, dict) for call in calls):
             raise ValueError("its arguments should be a JSON object")
+        argument_start = self._call_format.argument_start
+        if argument_start and len(re.findall(argument_start, block)) != sum(len(call.arguments) for call in calls):
+            raise ValueError("an argument is not closed, or is given twice")
         return calls
+
+
+def _with_escaped_brackets(string: re.Match[str]) -> str:
+    escapes = {"<": "\\u003c", "[": "\\u005b"}
+    return re.sub(r"\\.|[<\[]", lambda match: escapes.get(match[0], match[0]), string[0])
 
 
 def _text_outside(text: str, blocks: list[re.Match[str]]) -> str:

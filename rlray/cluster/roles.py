@@ -6,6 +6,7 @@ torch is imported only once an actor runs: the driver needs none of it, and the 
 import asyncio
 import gc
 import importlib
+import logging
 import os
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from rlray.generator.loop import Generator
     from rlray.learner.loop import LearnerLoop
     from rlray.weights.broadcast import BroadcastInfo
+
+logger = logging.getLogger(__name__)
 
 # How many of a dataset's longest prompts are checked at the start. `rlray check` takes the time for all.
 CHECKED_PROMPTS = 1000
@@ -59,6 +62,9 @@ class BufferActor(Actor):
 
     async def _make_service(self) -> BufferService:
         tasks = await asyncio.to_thread(RunTasks, self._config)
+        if self._spec.restart_id == 1:
+            for warning in await asyncio.to_thread(tasks.warnings):
+                logger.warning("%s", warning)
         buffer = Buffer(self._config, tasks.training, tasks.evaluation, self._spec.restart_id)
         writer = RunWriter(self._config, report=self._events.append)
         return BufferService(buffer, tasks.preflight_tasks(CHECKED_PROMPTS), writer)

@@ -44,9 +44,12 @@ from rlray.monitor.progress import Progress
 from rlray.monitor.trackers.feeds import check_trackers
 from rlray.store.run_folder import RunFolder
 from rlray.tasks.dataset import Dataset
-from rlray.tasks.mix import MixedTasks, naming_the_env
+from rlray.tasks.mix import naming_the_env
 
 logger = logging.getLogger(__name__)
+
+# An environment's first prompt gets a warning from this share of the context.
+NEARLY_FULL = 0.75
 
 
 def check(config: Config, say: Callable[[str], None]) -> None:
@@ -142,14 +145,16 @@ async def _check_model_and_tasks(config: Config, tasks: RunTasks, gpus: float, s
         say(f"Model: {config.model}, with a context of {spec.context} tokens")
         say(_describe_sharing(spec))
         say(f"Tasks: {tasks.training}. Evaluation: {_describe_evaluation(tasks)}")
+        for warning in tasks.warnings():
+            logger.warning("%s", warning)
 
-        sources = tasks.training.sources if isinstance(tasks.training, MixedTasks) else {UNMIXED: tasks.training}
+        sources = tasks.sources
         for name in members(config.env):
             runner = env_runners[DEFAULT_SET, name]
             with naming_the_env(name):
-                say(await _describe_first_prompt(name, runner, sources[name], renderer))
+                say(await _describe_first_prompt(name, runner, sources[name], renderer, spec.context))
                 await _warn_about_resets(name, runner, sources[name])
-        await check_tasks(tasks.preflight_tasks(None), env_runners, renderer, spec.context)
+        await check_tasks(tasks.preflight_tasks(None), env_runners, renderer, spec.context, config.loss.type)
     # This comes last, because it takes longest.
     if uses_vllm(config, on_gpu=gpus > 0):
         say(f"Engine: {await check_vllm(spec, config.generators, gpus)}")
@@ -169,18 +174,31 @@ def _describe_evaluation(tasks: RunTasks) -> str:
     for name, set_tasks in tasks.evaluation.items():
         if set_tasks:
             parts.append(f"{len(set_tasks)} {name or 'held-out'} tasks")
+    if len({task.env for task in tasks.evaluation.get(DEFAULT_SET, ())}) > 1:
+        parts.append("in whose reward each task counts alike, whatever env.weights says")
     return ", ".join(parts) or "none"
 
 
-async def _describe_first_prompt(name: str, runner: EnvRunner, tasks: TaskSource, renderer: Renderer) -> str:
+async def _describe_first_prompt(
+    name: str, runner: EnvRunner, tasks: TaskSource, renderer: Renderer, context: int
+) -> str:
     """The prompt of an environment's first task, as the model will see it."""
     where, task = next(tasks.preflight_tasks(0))
+    renderer = renderer.with_arguments(task.chat_arguments)
     try:
         history = await _first_prompt(runner, task)
         token_count = len(renderer.token_ids(history))
         text = renderer.show(history)
     except TaskError as error:
         raise UserError(f"{where}: {error}") from None
+    if runner.config.type != "dataset" and token_count > NEARLY_FULL * context:
+        logger.warning(
+            "%s: the first prompt takes %d of the context's %d tokens, so episodes will end early or never start. "
+            "Show less, as with env.observation_fields, or raise generators.max_context.",
+            where,
+            token_count,
+            context,
+        )
     of_env = "" if name == UNMIXED else f" of {name}"
     rule = "-" * 40
     return f"The first prompt{of_env}, of {token_count} tokens ({where}):\n{rule}\n{text}\n{rule}"

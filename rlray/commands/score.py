@@ -42,7 +42,7 @@ def score_rows(reward: Any, rows: Iterable[tuple[str, dict[str, Any]]]) -> Itera
     if not settings.reward_functions:
         raise UserError("No reward is named")
     lone_function = len(settings.reward_functions) == 1
-    scorer = Scorer(settings, 0)
+    scorer = Scorer(settings, steps=1)  # A function may divide by `trainer_state.max_steps`.
     remaining = iter(rows)
     with asyncio.Runner() as runner:
         try:

@@ -22,6 +22,7 @@ def smoke_config(config: Config) -> Config:
     data["train"] |= {"steps": STEPS, "max_staleness": 0}
     # Every reply is cut off at its length limit and most groups are flat, and all of them have to be trained.
     data["loss"] |= {"replace_flat": False, "mask_truncated": False}
+    data["sampling"]["stop"] = None
     data["eval"]["tasks"] = 0
     return Config.model_validate(data)
 

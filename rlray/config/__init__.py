@@ -43,7 +43,16 @@ from rlray.config.schema import (
 )
 from rlray.config.section import VARIABLE, Count, PathKind, Section
 from rlray.config.tools import FunctionTool, InterpreterTool, McpTool, ToolSettings
-from rlray.config.training import BUILT_IN, PRESETS, ChatConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
+from rlray.config.training import (
+    BUILT_IN,
+    PRESETS,
+    ChatConfig,
+    LoraConfig,
+    LossConfig,
+    SamplingConfig,
+    TrainConfig,
+    check_chat_arguments,
+)
 
 __all__ = [
     "BUILT_IN",
@@ -92,6 +101,7 @@ __all__ = [
     "ToolSettings",
     "TrainConfig",
     "WeightsConfig",
+    "check_chat_arguments",
     "check_extras",
     "check_trainable",
     "is_hub",

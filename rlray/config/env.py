@@ -44,7 +44,16 @@ class RowSettings(Section):
     eval_path: Annotated[str | None, PathKind.DATA, OnResume.MAY_CHANGE] = None
     """Evaluation tasks, in any form that `path` takes."""
     holdout: float = Field(0, ge=0, lt=1)
-    """The share of `path` that is kept out of training, for evaluation."""
+    """The share of the distinct tasks in `path` that is kept out of training, for evaluation."""
+    holdout_by: Annotated[list[str] | None, OnResume.FIXED_EVEN_IF_NEW] = Field(None, min_length=1)
+    """Rows that agree in these columns are [held out together](data.md#held-out-tasks). For a dataset, the prompt."""
+    row_rules: Literal[1, 2] = 2
+    """1 reads and holds out rows [as the first release did](data.md#runs-of-the-first-release). Its runs keep that."""
+
+    @field_validator("holdout_by", mode="before")
+    @classmethod
+    def _columns_as_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
 
     @field_validator("prompt_template")
     @classmethod
@@ -59,6 +68,8 @@ class RowSettings(Section):
     def _rows_to_read(self) -> Self:
         if self.eval_path and self.holdout:
             raise ValueError("give eval_path or holdout, not both (eval_path=null removes a recipe's own)")
+        if self.holdout_by and not self.holdout:
+            raise ValueError("holdout_by needs a holdout")
         for name, field in RowSettings.model_fields.items():
             if self.path is None and vars(self)[name] != field.default:
                 raise ValueError(f"{name} needs a path")
@@ -130,13 +141,17 @@ class DatasetConfig(RowSettings, EnvSection):
     """May be left out when `path` is given."""
     skip_unplayable: Annotated[bool, OnResume.MAY_CHANGE] = False
     """Set aside prompts that are too long or that the chat template refuses, in place of refusing the dataset."""
+    special_tokens: bool | None = None
+    """Whether a row's prompt may spell [special tokens](data.md#special-tokens). By default, under `plain` alone."""
+    reward_only_columns: list[str] | None = None
+    """Columns that only the reward gets, although [their names](data.md#columns-for-the-model) are for the model."""
 
     @model_validator(mode="after")
     def _rows_and_reward(self) -> Self:
         if not self.path:
             raise ValueError("a dataset needs a path")
         if not self.reward:
-            raise ValueError("a dataset needs a reward")
+            raise ValueError("a dataset needs a reward, since the model learns from its own replies, not the rows'")
         return self
 
 
@@ -173,7 +188,7 @@ class OpenEnvConfig(RowSettings, SteppedSection):
     parse: Annotated[str | None, PathKind.CODE] = None
     """`file.py:function` or `module:function` that turns a reply into an action, or into a list of them."""
     action_errors: str | None = r"(?i)\b(invalid|illegal|unknown) (action|move|literal)|\bis not a (valid|legal) "
-    """A pattern for the server's exceptions that mean a bad action. The model is told these; others are failures."""
+    """A pattern for more of the server's exceptions that mean a [bad action](environments.md#actions). Null is none."""
     max_turns: Count = 4
     """Replies of the model per episode, not counting those that only call `env.tools`."""
     step_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 120

@@ -33,6 +33,10 @@ class EvalSetConfig(Section):
     """As `env.prompt_template`."""
     system_prompt: str | None = None
     """As `env.system_prompt`."""
+    special_tokens: bool | None = None
+    """As `env.special_tokens`."""
+    reward_only_columns: list[str] | None = None
+    """As `env.reward_only_columns`."""
 
     @field_validator("reward", mode="before")
     @classmethod
@@ -43,7 +47,7 @@ class EvalSetConfig(Section):
         """The `env` section that this set runs in: that of training, with the set's own keys in place."""
         changes = self.model_dump(exclude_unset=True, exclude={"tasks", "samples", "sampling"})
         if self.path is None:
-            row_keys = changes.keys() & {"prompt_column", "prompt_template"}
+            row_keys = changes.keys() & {"prompt_column", "prompt_template", "special_tokens", "reward_only_columns"}
             if row_keys:
                 raise ValueError(f"{min(row_keys)} needs a path")
             changes.pop("path", None)
@@ -55,7 +59,7 @@ class EvalSetConfig(Section):
             # An environment that takes no rows cannot run these. They become a dataset with its tools and rewards.
             shared = training.model_dump(include=set(EnvSection.model_fields))
             return DatasetConfig.model_validate(shared | changes)
-        return _changed(training, changes | {"eval_path": None, "holdout": 0})
+        return _changed(training, changes | {"eval_path": None, "holdout": 0, "holdout_by": None})
 
 
 def _changed(env: OneEnv, changes: dict[str, Any]) -> OneEnv:

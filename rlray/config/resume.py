@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from rlray.config.env import UNMIXED, members, with_members
 from rlray.config.paths import map_paths
 from rlray.config.schema import Config
 from rlray.config.section import OnResume
@@ -20,7 +21,9 @@ def with_recorded_defaults(before: dict[str, Any], config: Config) -> Config:
 
     A file that names no loss meant `grpo` to the release that had no `auto`. Its run goes on under that.
     """
-    config = with_recorded_lora(before, config)
+    config = with_recorded_rows(before, with_recorded_lora(before, config))
+    if {config.loss.type, before["loss"]["type"]} == {"sft", "expert_iteration"}:  # Two names of one preset.
+        return config.model_copy(update={"loss": config.loss.model_copy(update={"type": before["loss"]["type"]})})
     if config.loss.type != "auto" or before["loss"]["type"] != "grpo":
         return config
     default = LossConfig()
@@ -42,6 +45,22 @@ def with_recorded_lora(before: dict[str, Any], config: Config) -> Config:
     if not config.lora.rank or config.lora.experts != "auto" or recorded_lora(before).experts:
         return config
     return config.model_copy(update={"lora": config.lora.model_copy(update={"experts": False})})
+
+
+def with_recorded_rows(before: dict[str, Any], config: Config, branch: bool = False) -> Config:
+    """Returns `config` with `env.row_rules: 1` where the saved run had those rules, so that it keeps its split.
+
+    A branch keeps them only for a source of the same name, since other rows have no split to keep.
+    """
+    saved_envs = before["env"].get("mix") or {UNMIXED: before["env"]}
+    changed = {}
+    for name, env in members(config.env).items():
+        saved = saved_envs.get(name, {})
+        if not env.path or not saved.get("path") or saved.get("row_rules", 1) != 1:
+            continue
+        if not branch or os.path.basename(saved["path"]) == os.path.basename(env.path):
+            changed[name] = env.model_copy(update={"row_rules": 1})
+    return config.model_copy(update={"env": with_members(config.env, changed)})
 
 
 def recorded_lora(before: dict[str, Any]) -> LoraConfig:

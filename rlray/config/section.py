@@ -8,9 +8,9 @@ import enum
 import os
 import re
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
@@ -71,6 +71,39 @@ class Section(BaseModel):
         if not isinstance(data, dict):
             return data
         return {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in data.items()}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_boolean_for_a_number(cls, value: object, info: ValidationInfo) -> object:
+        """Pydantic would take true for 1 and false for 0, and YAML also reads yes, no, on and off as those."""
+        if _holds_boolean(value) and _takes_only_numbers(cls.model_fields[str(info.field_name)].annotation):
+            raise ValueError("should be a number, not true, false, yes, no, on or off")
+        return value
+
+
+def _holds_boolean(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_boolean, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_holds_boolean, value))
+    return isinstance(value, bool)
+
+
+def _takes_only_numbers(annotation: Any) -> bool:
+    """Whether a type has a place for a number and none for a boolean. A section in it checks its own values."""
+    types = _leaf_types(annotation)
+    return bool(types & {int, float}) and bool not in types
+
+
+def _leaf_types(annotation: Any) -> set[Any]:
+    arguments = get_args(annotation)
+    if get_origin(annotation) is Literal:
+        return set(map(type, arguments))
+    if get_origin(annotation) is Annotated:
+        return _leaf_types(arguments[0])
+    if not arguments:
+        return {annotation}
+    return set().union(*map(_leaf_types, arguments))
 
 
 def as_list(value: object) -> list[object]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from rlray.config.section import Count, OnResume, PathKind, Section
+from rlray.config.section import Count, OnResume, PathKind, Section, as_list
 
 NAMED_TEMPLATES = ("model", "plain")
 """Any other value of `chat.template` is a path."""
@@ -32,13 +32,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"advantage": "centered", "aggregation": "constant"},
     "gspo": {"ratio": "sequence", "aggregation": "sequence", "clip": 3e-4, "clip_high": 4e-4},
     "cispo": {"objective": "cispo", "clip_high": 4.0},
-    "sft": {"objective": "likelihood", "advantage": "best"},
+    "expert_iteration": {"objective": "likelihood", "advantage": "best"},
     "tis": {"objective": "decoupled", "weight_cap": 2.0},
     "mis": {"objective": "decoupled", "mask_ratio": (0.5, 2.0)},
     "dppo": {"objective": "cispo", "clip_high": 4.0, "mask_probability": 0.2},
 }
 """For each `loss.type`, the keys in which it differs from the fields' defaults, which are those of `grpo`."""
 PRESETS["auto"] = PRESETS["tis"]
+PRESETS["sft"] = PRESETS["expert_iteration"]
 # These keys shape PPO's clip against the sampler. A `loss` section with one of them and no `type` means `grpo`.
 _KEYS_OF_GRPO = {"objective", "ratio", "clip", "clip_high", "mask_ratio"}
 BUILT_IN = {
@@ -58,11 +59,18 @@ class ChatConfig(Section):
 
     @field_validator("arguments")
     @classmethod
-    def _not_reserved(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        reserved = _RESERVED_CHAT_ARGUMENTS & value.keys()
-        if reserved:
-            raise ValueError(f"{min(reserved)} is set by rlray")
+    def _usable(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        check_chat_arguments(value)
         return value
+
+
+def check_chat_arguments(arguments: dict[str, Any]) -> None:
+    """Raises a ValueError for a template variable that rlray sets, or that a template would read as its opposite."""
+    for name, value in arguments.items():
+        if name in _RESERVED_CHAT_ARGUMENTS:
+            raise ValueError(f"{name} is set by rlray")
+        if isinstance(value, str) and value.lower() == "false":
+            raise ValueError(f"{name} is the text {value!r}, which a template takes for true. Write false, unquoted")
 
 
 class SamplingConfig(Section):
@@ -76,6 +84,26 @@ class SamplingConfig(Section):
     """Nucleus sampling. For evaluation only."""
     top_k: int = Field(0, ge=0)
     """Sample from the k likeliest tokens; 0 is all. For evaluation only."""
+    stop: Annotated[tuple[str | int, ...] | None, OnResume.FIXED_EVEN_IF_NEW] = None
+    """Strings and token ids that also [end a reply](data.md#stop-strings-and-ids). Its tokens are all trained."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _strings_and_ids(cls, value: object) -> object:
+        stops = as_list(value)
+        for stop in stops:
+            is_id = type(stop) is int and stop >= 0
+            if not is_id and not (isinstance(stop, str) and stop):
+                raise ValueError('should list text in double quotes and token ids, as in ["\\n\\nQuestion:", 13]')
+        return tuple(stops) or None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in self.stop or () if isinstance(stop, str)]
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return frozenset(stop for stop in self.stop or () if isinstance(stop, int))
 
     @field_validator("temperature")
     @classmethod
@@ -129,7 +157,9 @@ class TrainConfig(Section):
 class LossConfig(Section):
     """What is minimised. The defaults shown are those of `auto`; [Algorithms](algorithms.md) has the other presets."""
 
-    type: Literal["auto", "tis", "mis", "dppo", "grpo", "dapo", "dr_grpo", "gspo", "cispo", "sft"] = "auto"
+    type: Literal[
+        "auto", "tis", "mis", "dppo", "grpo", "dapo", "dr_grpo", "gspo", "cispo", "expert_iteration", "sft"
+    ] = "auto"
     """A [preset](algorithms.md#presets), which only fills in the keys that are left out."""
     advantage: Annotated[str, PathKind.CODE] = "standardized"
     """`standardized`, `centered`, `leave_one_out`, `best`, `file.py:function` or `module:function`."""

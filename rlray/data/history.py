@@ -39,6 +39,8 @@ class Message:
     """An assistant message that has only begun, at the end of a prompt, is continued by the model."""
     malformed_call: str | None = None
     """Why a tool call in this reply cannot be read. The reply then has no calls, and keeps their text."""
+    special_tokens: bool = False
+    """Whether the spelling of a special token in it is encoded as that token. Otherwise it stays text."""
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
@@ -50,13 +52,16 @@ class Message:
         calls = extra.pop("tool_calls", None) or ()
         unfinished = extra.pop("unfinished", None) or False
         malformed_call = extra.pop("malformed_call", None)
-        if not isinstance(unfinished, bool):
-            raise ValueError(f"unfinished should be true or false, got {unfinished!r:.80}")
+        special_tokens = extra.pop("special_tokens", None) or False
+        for name, value in (("unfinished", unfinished), ("special_tokens", special_tokens)):
+            if not isinstance(value, bool):
+                raise ValueError(f"{name} should be true or false, got {value!r:.80}")
         if content is None and calls:
             content = ""
         if not isinstance(content, str):
             raise ValueError(f"the content of a {role} message should be text, got {content!r:.80}")
-        return cls(role, content, tuple(map(ToolCall.from_dict, calls)), extra, unfinished, malformed_call)
+        tool_calls = tuple(map(ToolCall.from_dict, calls))
+        return cls(role, content, tool_calls, extra, unfinished, malformed_call, special_tokens)
 
     def to_dict(self) -> dict[str, Any]:
         data = {"role": self.role, "content": self.content, **copy.deepcopy(self.extra)}
@@ -66,6 +71,8 @@ class Message:
             data["unfinished"] = True
         if self.malformed_call:
             data["malformed_call"] = self.malformed_call
+        if self.special_tokens:
+            data["special_tokens"] = True
         return data
 
 

@@ -23,6 +23,12 @@ class Task:
     """A dataset row's prompt: text, messages or token ids."""
     env: str = ""
     """In a mix, the name of its environment."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The schemas in a dataset row's `tools` column."""
+    chat_arguments: dict[str, Any] = field(default_factory=dict)
+    """A row's `chat_template_kwargs`, which override `chat.arguments` for its episodes."""
+    epoch: float = field(default=0.0, compare=False)
+    """How many passes over its dataset's training rows came before it. It is 0 for any other task."""
 
 
 class PreflightTask(NamedTuple):

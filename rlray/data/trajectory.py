@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from rlray.data.history import History
 from rlray.data.observation import EnvStep
 from rlray.data.segment import Segment
@@ -110,7 +112,9 @@ class Group:
         versions: list[int] = []
         for trajectory in self.trajectories:
             for segment in trajectory.segments:
-                sampled = segment.own["versions"][segment.own["loss_mask"]]
+                # The user's advantage function gets segments whose columns are lists.
+                columns = segment.own if isinstance(segment, Segment) else vars(segment)
+                sampled = np.compress(columns["loss_mask"], columns["versions"])
                 if len(sampled):
                     versions += [int(sampled.min()), int(sampled.max())]
         return (min(versions), max(versions)) if versions else None

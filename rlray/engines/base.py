@@ -20,7 +20,12 @@ class Completion:
     """One sampled reply, as three arrays of equal length. Position i of each describes token i."""
 
     def __init__(
-        self, token_ids: ArrayLike, logprobs: ArrayLike, versions: ArrayLike, finish_reason: FinishReason
+        self,
+        token_ids: ArrayLike,
+        logprobs: ArrayLike,
+        versions: ArrayLike,
+        finish_reason: FinishReason,
+        stop_string: str | None = None,
     ) -> None:
         self.token_ids = np.asarray(token_ids, np.int32)
         """The sampled tokens, including the stop id if one was sampled."""
@@ -29,6 +34,8 @@ class Completion:
         self.versions = np.asarray(versions, np.int32)
         """The weight version that sampled each token."""
         self.finish_reason = finish_reason
+        self.stop_string = stop_string
+        """The string of `sampling.stop` that the last token completed. None if anything else ended the reply."""
 
     def __repr__(self) -> str:
         return f"Completion({self.token_ids}, {self.logprobs}, {self.versions}, {self.finish_reason!r})"
@@ -38,7 +45,7 @@ class Engine(Protocol):
     """An inference engine. It serves requests once it has loaded the model's own files or a weight version."""
 
     async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
-        """Samples a reply until a stop id, `max_tokens` or the end of the context.
+        """Samples a reply until a stop id, a stop string, `max_tokens` or the end of the context.
 
         A TaskError means that this request failed and the engine still works.
         """

@@ -16,6 +16,7 @@ from rlray.config import BatchingConfig, SamplingConfig
 from rlray.data.trajectory import FinishReason
 from rlray.engines.base import Completion, TokenIds, validated_prompt
 from rlray.engines.decoders import BatchedDecoder, Decoder, PlainDecoder
+from rlray.engines.stops import StopDetector
 from rlray.errors import TaskError, WeightsError
 from rlray.models.device import IdleCores
 from rlray.models.forward import adopt_mixing
@@ -41,8 +42,11 @@ class _SampledToken(NamedTuple):
 class _Request:
     """One call of `generate`. Its arrays are allocated for the longest reply, and filled token by token."""
 
-    def __init__(self, prompt: np.ndarray, sampling: SamplingConfig, seed: int, context: int) -> None:
+    def __init__(
+        self, prompt: np.ndarray, sampling: SamplingConfig, seed: int, context: int, stops: StopDetector
+    ) -> None:
         self.sampling = sampling
+        self._stops = stops
         self.result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
         """Done once the reply is complete, the request has failed, or its caller has given up."""
         self._seed = seed
@@ -62,23 +66,24 @@ class _Request:
         """Returns the random number for the next token. It depends only on the seed and the token's index."""
         return random.Random(f"{self._seed}/{self._reply_length}").random()
 
-    def append(self, token: _SampledToken, stop_ids: frozenset[int]) -> None:
+    def append(self, token: _SampledToken) -> None:
         """Adds a token to the reply, and sets `result` if that ends it."""
         self._token_ids[self._prompt_length + self._reply_length] = token.token_id
         self._logprobs[self._reply_length] = token.logprob
         self._versions[self._reply_length] = token.version
         self._reply_length += 1
-        if token.token_id in stop_ids:
-            self._finish("stop")
+        stop = self._stops.add(token.token_id)
+        if stop is not None:
+            self._finish("stop", stop.string)
         elif self._reply_length == self._max_reply_length:
             self._finish("length")
 
-    def _finish(self, reason: FinishReason) -> None:
+    def _finish(self, reason: FinishReason, stop_string: str | None = None) -> None:
         # Copies, so that a short reply does not keep the full-length arrays alive.
         token_ids = self.token_ids[self._prompt_length :].copy()
         logprobs = self._logprobs[: self._reply_length].copy()
         versions = self._versions[: self._reply_length].copy()
-        self.result.set_result(Completion(token_ids, logprobs, versions, reason))
+        self.result.set_result(Completion(token_ids, logprobs, versions, reason, stop_string))
 
 
 class TransformersEngine:
@@ -108,7 +113,8 @@ class TransformersEngine:
         self._scheduler: asyncio.Task[None] | None = None
 
     async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
-        request = _Request(validated_prompt(prompt, self._spec), sampling, seed, self._spec.context)
+        stops = StopDetector(self._spec.tokenizer, self._stop_ids, sampling)
+        request = _Request(validated_prompt(prompt, self._spec), sampling, seed, self._spec.context, stops)
         self._waiting.append(request)
         self._request_arrived.set()
         if self._is_idle():
@@ -197,7 +203,7 @@ class TransformersEngine:
                 if isinstance(outcome, TaskError):
                     request.result.set_exception(outcome)
                 else:
-                    request.append(outcome, self._stop_ids)
+                    request.append(outcome)
             batch = self._next_batch(batch)
 
     async def _wait_for_min_batch(self) -> None:

@@ -12,8 +12,8 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from rlray.config import GeneratorsConfig, SamplingConfig
-from rlray.data.trajectory import FinishReason
 from rlray.engines.base import Completion, TokenIds, validated_prompt
+from rlray.engines.stops import StopDetector
 from rlray.engines.vllm_model import OTHER_ENGINE, ServedModel
 from rlray.engines.vllm_settings import engine_arguments, set_environment_defaults, validated_config
 from rlray.errors import TaskError, UserError, WeightsError
@@ -71,9 +71,12 @@ class VllmEngine:
         )
 
     async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion:
+        stops = StopDetector(self._spec.tokenizer, self._stop_ids, sampling)
         async with self._slots:
             result = await self._request(
                 prompt,
+                # vLLM has no tokenizer here, so stop strings are looked for as the tokens arrive.
+                watcher=stops if sampling.stop_strings else None,
                 temperature=sampling.temperature,
                 top_p=sampling.top_p,
                 top_k=sampling.top_k,
@@ -81,26 +84,35 @@ class VllmEngine:
                 seed=seed,
                 logprobs=0,
                 ignore_eos=True,  # Leaves our stop ids as the only ones.
-                stop_token_ids=list(self._stop_ids),
+                stop_token_ids=list(stops.ids),
             )
         output = result.outputs[0]
-        if output.finish_reason not in ("stop", "length"):
+        stop = stops.search(output.token_ids)
+        if stop is None and output.finish_reason != "length":
             raise TaskError(f"vLLM ended a request with {output.finish_reason!r}")
         token_ids = output.token_ids
         logprobs = _logprobs_of(token_ids, output.logprobs)
         versions = _token_versions(output.weight_versions)
         if len(versions) != len(token_ids):
             raise RuntimeError(f"vLLM gave versions for {len(versions)} of {len(token_ids)} tokens")
-        finish_reason: FinishReason = "stop" if token_ids[-1] in self._stop_ids else "length"
-        return Completion(token_ids, logprobs, versions, finish_reason)
+        if stop is None:
+            return Completion(token_ids, logprobs, versions, "length")
+        # vLLM may have sampled a few more tokens before the abort reached it.
+        end = stop.token_count
+        return Completion(token_ids[:end], logprobs[:end], versions[:end], "stop", stop.string)
 
     async def score(self, token_ids: TokenIds) -> list[float]:
         # The lower priority number puts this ahead of waiting requests, because all replies wait for the score.
         result = await self._request(token_ids, priority=-1, max_tokens=1, prompt_logprobs=0)
         return _logprobs_of(token_ids[1:], result.prompt_logprobs[1:])
 
-    async def _request(self, prompt: TokenIds, priority: int = 0, **options: Any) -> Any:
-        """Runs one request with these `SamplingParams` options, and returns vLLM's final `RequestOutput`."""
+    async def _request(
+        self, prompt: TokenIds, priority: int = 0, watcher: StopDetector | None = None, **options: Any
+    ) -> Any:
+        """Runs one request with these `SamplingParams` options, and returns vLLM's final `RequestOutput`.
+
+        With a `watcher` the request is streamed, and aborted once that finds a stop.
+        """
         from vllm.sampling_params import RequestOutputKind, SamplingParams
         from vllm.v1.engine.exceptions import EngineGenerateError
 
@@ -108,14 +120,18 @@ class VllmEngine:
             raise WeightsError("vLLM was started without weights, and has not loaded any")
         token_ids = validated_prompt(prompt, self._spec).tolist()
         vllm_prompt = {"prompt_token_ids": token_ids, "cache_salt": str(self._load_count)}
-        parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **options)
-        stream = self._llm.generate(vllm_prompt, parameters, str(next(self._request_ids)), priority=priority)
+        output_kind = RequestOutputKind.CUMULATIVE if watcher else RequestOutputKind.FINAL_ONLY
+        parameters = SamplingParams(detokenize=False, output_kind=output_kind, **options)
+        request_id = str(next(self._request_ids))
+        stream = self._llm.generate(vllm_prompt, parameters, request_id, priority=priority)
         try:
             # Cancelling this iteration aborts the request in vLLM.
-            outputs = [output async for output in stream]
+            async for output in stream:
+                if watcher and not output.finished and watcher.search(output.outputs[0].token_ids):
+                    await self._llm.abort(request_id)  # The final output follows, with the weight versions.
         except EngineGenerateError as error:
             raise TaskError(f"vLLM failed on a request: {error.__cause__!r}") from error
-        return outputs[-1]
+        return output
 
     async def stage(self, buckets: Sequence[Bucket]) -> Sequence[Bucket]:
         return await asyncio.to_thread(_in_shared_memory, buckets)

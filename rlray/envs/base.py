@@ -1,10 +1,11 @@
 """The Env protocol, and its simplest implementation."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from rlray.config import DatasetConfig
 from rlray.data.history import History, Message
 from rlray.data.observation import EnvStep
 from rlray.data.task import Task
@@ -49,11 +50,27 @@ EnvFactory = Callable[[Task], AbstractAsyncContextManager[Env]]
 class SingleTurnEnv:
     """The Env of a dataset's task: one prompt and one reply. Reward functions score the group afterwards."""
 
-    def __init__(self, system_prompt: str | None) -> None:
-        self._system_prompt = system_prompt
+    def __init__(self, config: DatasetConfig, run_tools: Sequence[dict[str, Any]] = ()) -> None:
+        self._config = config
+        self._run_tools = run_tools
+
+    def open(self, task: Task) -> AbstractAsyncContextManager[Env]:
+        """An `EnvFactory`. This Env has no state, so all episodes share it."""
+        return nullcontext(self)
 
     async def reset(self, task: Task) -> History:
-        return conversation(task.prompt, self._system_prompt)
+        return row_prompt(task, self._config, self._run_tools)
 
     async def step(self, reply: Message) -> Outcome:
         return Outcome(done=True)
+
+
+def row_prompt(task: Task, config: DatasetConfig, run_tools: Sequence[dict[str, Any]]) -> History:
+    """Returns a row's conversation and its own tools. One of `env.tools` takes the place of a row's of that name."""
+    history = conversation(task.prompt, config.system_prompt)
+    if config.special_tokens:
+        history = History(replace(message, special_tokens=True) for message in history)
+    if task.tools:
+        taken = {tool["function"]["name"] for tool in run_tools}
+        history.tools = [tool for tool in task.tools if tool["function"]["name"] not in taken]
+    return history

@@ -1,13 +1,14 @@
 """Builds a run's tasks from its config: the training stream and the evaluation sets."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from rlray.config import DEFAULT_SET, Config, EnvConfig, MixConfig
+from rlray.config import DEFAULT_SET, UNMIXED, Config, EnvConfig, MixConfig
 from rlray.data.task import PreflightTask, Task, TaskSource, derive_seed
 from rlray.envs.openenv.tasks import openenv_tasks
 from rlray.tasks.dataset import Dataset, DatasetTasks
 from rlray.tasks.mix import MixedTasks, naming_the_env
+from rlray.tasks.overlap import overlap_warning
 from rlray.tasks.seeds import SeededTasks
 
 
@@ -31,6 +32,9 @@ class RunTasks:
 
     def __init__(self, config: Config) -> None:
         self.training = make_tasks(config.env, config.seed)
+        self.sources = self.training.sources if isinstance(self.training, MixedTasks) else {UNMIXED: self.training}
+        """The tasks of each environment, by its name."""
+        self._weights = config.env.weights if isinstance(config.env, MixConfig) else {}
         self.evaluation: dict[str, list[Task]] = {}
         self._eval_datasets: dict[str, Dataset] = {}
         """The rows of each evaluation set that has a `path` of its own."""
@@ -43,13 +47,33 @@ class RunTasks:
             else:
                 self.evaluation[name] = self.training.held_out(eval_set.tasks)
 
+    def warnings(self) -> list[str]:
+        """Says which rows may have been misread, and which evaluation tasks are also trained."""
+        datasets = {name: source for name, source in self.sources.items() if isinstance(source, DatasetTasks)}
+        evaluated: list[tuple[Dataset, Sequence[int]]] = []
+        for source in datasets.values():
+            evaluated.append((source.rows, source.held))
+            if source.eval_rows:
+                evaluated.append((source.eval_rows, range(len(source.eval_rows))))
+        evaluated += [(rows, range(len(rows))) for rows in self._eval_datasets.values()]
+
+        warnings = []
+        for rows, indices in evaluated:
+            warnings += rows.warnings
+            for name, source in datasets.items():
+                warning = overlap_warning(rows, indices, source) if self._weights.get(name, 1) else None
+                if warning:
+                    warnings.append(warning)
+        return list(dict.fromkeys(warnings))
+
     def preflight_tasks(self, longest: int | None) -> Iterator[PreflightTask]:
         """Yields the tasks to check before training: all, or the first and the N `longest` of each source."""
         for location, task in self.training.preflight_tasks(longest):
             yield PreflightTask(DEFAULT_SET, location, task)
         for name, tasks in self.evaluation.items():
             if name in self._eval_datasets:
-                for location, task in itertools.islice(self._eval_datasets[name], len(tasks)):
+                dataset = self._eval_datasets[name]
+                for location, task in dataset.located(dataset.distinct(len(tasks))):
                     yield PreflightTask(name, location, task)
             elif name != DEFAULT_SET:
                 # This set reuses the held-out tasks, so one task of each environment is enough to try its settings.

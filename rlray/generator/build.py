@@ -76,7 +76,7 @@ async def open_generator(
         renderer = await asyncio.to_thread(lambda: Renderer(spec.tokenizer, config.chat.arguments))
         shapes = await asyncio.to_thread(spec.shapes)
         if checks:
-            await check_tasks(await buffer.preflight_tasks(), env_runners, renderer, spec.context)
+            await check_tasks(await buffer.preflight_tasks(), env_runners, renderer, spec.context, config.loss.type)
         if before_loading:
             await before_loading()
         engine = await asyncio.to_thread(_start_engine, config, spec, gpus, stats)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
 
 from rlray.config import DEFAULT_SET, Config, OneEnv, members
 from rlray.data.history import History
@@ -62,6 +63,11 @@ class EnvRunner:
             async with self._environment(task) as env:
                 return await self._add_tools(env, toolbox).reset(task)
 
+    @property
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        """The schemas of `env.tools`."""
+        return list(self._tools.schemas)
+
     def _add_tools(self, env: Env, toolbox: Toolbox) -> Env:
         if not self.config.tools:
             return env
@@ -91,12 +97,9 @@ async def open_env_runner(
         tools = await stack.enter_async_context(contextlib.aclosing(Tools(config)))
         await tools.start()
 
-        def open_single_turn_env(task: Task) -> contextlib.AbstractAsyncContextManager[Env]:
-            return contextlib.nullcontext(SingleTurnEnv(config.system_prompt))
-
         environment: EnvFactory | Agent
         if config.type == "dataset":
-            environment = open_single_turn_env
+            environment = SingleTurnEnv(config, tools.schemas).open
         elif config.type == "openenv":
             environment = await stack.enter_async_context(connect_openenv(config, progress_timeout))
         elif config.type == "agent":
@@ -119,6 +122,7 @@ async def open_env_runners(config: Config) -> AsyncIterator[EnvRunners]:
             if set_name != DEFAULT_SET and not eval_set.tasks:
                 continue
             for env_name, env in members(eval_set.env).items():
+                env = _with_special_tokens_settled(env, config.chat.template)
                 runner = runners.get((DEFAULT_SET, env_name))
                 if runner is None or runner.config != env:
                     with naming_the_set_and_env(set_name, env_name):
@@ -126,6 +130,13 @@ async def open_env_runners(config: Config) -> AsyncIterator[EnvRunners]:
                         runner = await stack.enter_async_context(opening)
                 runners[set_name, env_name] = runner
         yield runners
+
+
+def _with_special_tokens_settled(env: OneEnv, template: str) -> OneEnv:
+    """Without a template, a row is the entire prompt. The first release read special tokens in any row."""
+    if env.type != "dataset" or env.special_tokens is not None:
+        return env
+    return env.model_copy(update={"special_tokens": template == "plain" or env.row_rules == 1})
 
 
 @contextlib.contextmanager

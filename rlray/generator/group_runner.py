@@ -73,9 +73,12 @@ class GroupRunner:
         preview_reward = None
         if not lease.evaluation:
             preview_reward = partial(env_runner.scorer.preview, lease.task, step=lease.step - 1, attempts=attempts)
+        renderer = self._renderer.with_arguments(lease.task.chat_arguments)
+        # Nothing runs the calls of a row's own tools, so they are the answer, which a reward may read as text.
+        keep_call_text = bool(lease.task.tools) and not env_runner.config.tools
         failures: Counter[str] = Counter()
         while True:
-            recorder = EpisodeRecorder(stopwatch, self._renderer, self._context, sampling, seed)
+            recorder = EpisodeRecorder(stopwatch, renderer, self._context, sampling, seed, keep_call_text)
             try:
                 return await env_runner.run_episode(lease.task, recorder, preview_reward)
             except TaskError as error:

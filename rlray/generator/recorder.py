@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlray.chat import incremental
-from rlray.chat.renderer import Prompt, Renderer
+from rlray.chat.renderer import Prompt, Renderer, is_closing_tag
 from rlray.config import SamplingConfig
 from rlray.data.history import History, Message, ToolCall
 from rlray.data.segment import Segment, common_prefix
@@ -75,7 +75,17 @@ class EpisodeRecorder:
     unchanged start with the conversation's last segment, and that start is neither rendered nor encoded again.
     """
 
-    def __init__(self, sampler: Sampler, renderer: Renderer, context: int, sampling: SamplingConfig, seed: int) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        renderer: Renderer,
+        context: int,
+        sampling: SamplingConfig,
+        seed: int,
+        keep_call_text: bool = False,
+    ) -> None:
+        """With `keep_call_text`, a reply's tool calls also stay in its content."""
+        self._keep_call_text = keep_call_text
         self.sampling = sampling
         self.seed = seed
         self.segments: list[Segment] = []
@@ -175,14 +185,16 @@ class EpisodeRecorder:
         prompt = rendered.prompt
         sampled_ids = completion.token_ids.tolist()  # The tokenizer takes lists.
         stopped = completion.finish_reason == "stop"
-        reply_ids = sampled_ids[:-1] if stopped else sampled_ids
-        reply = _with_call_ids(self._renderer.reply(prompt, reply_ids), seed)
+        last_text = self._renderer.decode(sampled_ids[-1:])
+        ends_in_stop_id = stopped and completion.stop_string is None
+        closes_a_tag = sampled_ids[-1] in self.sampling.stop_ids and is_closing_tag(last_text)
+        reply_ids = sampled_ids[:-1] if ends_in_stop_id and not closes_a_tag else sampled_ids
+        reply = self._renderer.reply(prompt, reply_ids, completion.stop_string, self._keep_call_text)
+        reply = _with_call_ids(reply, seed)
         text = prompt.text + self._renderer.decode(sampled_ids, prompt.keep_leading_space)
-        if reply.tool_calls and stopped:
-            stop_text = self._renderer.decode(sampled_ids[-1:])
-            if stop_text:
-                # The template writes a tool call in its own spacing. Its text then stands for the sampled ids.
-                text = self._renderer.restated(history, prompt, reply, stop_text, later_prompt) or text
+        if reply.tool_calls and ends_in_stop_id and last_text and not (closes_a_tag or self._keep_call_text):
+            # The template writes a tool call in its own spacing. Its text then stands for the sampled ids.
+            text = self._renderer.restated(history, prompt, reply, last_text, later_prompt) or text
         return reply, text
 
 

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from rlray.config import RewardFunction
 from rlray.errors import UserError
 from rlray.extras import EXTRAS, require
+from rlray.rewards.signature import signature_of
 from rlray.user_code import find_callable
 
 BUILT_IN = {
@@ -49,29 +50,16 @@ class Function:
         if not callable(self.target):
             raise UserError(f"env.reward: {spec.function} is a class without __call__")
 
-        self.parameters: dict[str, inspect.Parameter] = {}
-        """The function's parameters other than `*args` and `**kwargs`."""
-        self.kwargs_name: str | None = None
-        """The name of the function's `**kwargs`, if it has one."""
-        for parameter in inspect.signature(self.target).parameters.values():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                self.kwargs_name = parameter.name
-            elif parameter.kind is not parameter.VAR_POSITIONAL:
-                self.parameters[parameter.name] = parameter
-
+        self.signature = signature_of(self.target)
         for name in self.options:
-            if name in RESERVED or not self.accepts(name):
+            if name in RESERVED or not self.signature.accepts(name):
                 raise UserError(f"env.reward: {spec.function} has no option {name!r}")
-
-    def accepts(self, name: str) -> bool:
-        """Returns whether the function takes a keyword argument of this name."""
-        return self.kwargs_name is not None or name in self.parameters
 
     @property
     def traits(self) -> dict[str, bool]:
         """What the pool must know of the function to send it a call."""
         is_async = inspect.iscoroutinefunction(self.target) or inspect.iscoroutinefunction(type(self.target).__call__)
-        return {"is_async": is_async, "wants_episodes": "episodes" in self.parameters}
+        return {"is_async": is_async, "wants_episodes": "episodes" in self.signature.names}
 
 
 class Call:
@@ -92,10 +80,10 @@ class Call:
         """Calls the function with the arguments that it accepts. The result may have to be awaited."""
         function = self._function
         arguments = self._arguments | function.options
-        for name, parameter in function.parameters.items():
-            if parameter.default is parameter.empty and name not in arguments:
+        for name in function.signature.required:
+            if name not in arguments:
                 raise missing_column(name, self._arguments)
-        accepted = {name: value for name, value in arguments.items() if function.accepts(name)}
+        accepted = {name: value for name, value in arguments.items() if function.signature.accepts(name)}
         return function.target(**accepted)
 
     def success_reply(self, returned: Any) -> dict[str, Any]:
@@ -135,7 +123,7 @@ class Call:
 
     def _is_failed_column_lookup(self, error: BaseException, frame: traceback.FrameSummary) -> bool:
         """Returns whether `error` is the KeyError of a line such as `kwargs["answer"]`."""
-        kwargs_name = self._function.kwargs_name
+        kwargs_name = self._function.signature.kwargs_name
         if not isinstance(error, KeyError) or not error.args or kwargs_name is None:
             return False
         key = re.escape(str(error.args[0]))

@@ -73,7 +73,7 @@ class Scorer:
         warnings = []
         for index, traits in enumerate(all_traits):
             try:
-                await self._pool.score(index, group_arguments, episodes, self._trainer_state(0))
+                await self._pool.score(index, group_arguments, episodes, self._trainer_state(0, task.epoch))
             except UnfitTaskError as error:
                 raise UserError(f"env.reward: on task {task.id}, {error}") from None
             except TaskError as error:
@@ -82,6 +82,15 @@ class Scorer:
                 if not reads_observations:
                     warnings.append(f"On a made-up reply to task {task.id}, {error}")
         return warnings
+
+    async def reward_of_reply(self, task: Task, prompt: History, reply: str) -> float | None:
+        """Returns what a made-up reply to a prompt would earn, or None if it cannot be scored."""
+        history = History(prompt)
+        history.append(assistant(reply))
+        try:
+            return await self.preview(task, replace(_made_up_trajectory(), history=history), step=0)
+        except TaskError:
+            return None
 
     async def score(self, task: Task, group: Group, step: int, attempts: int = 1) -> None:
         """Updates each trajectory's reward, the reward's named components and the logged extras, in place."""
@@ -110,13 +119,15 @@ class Scorer:
         step: int,
         attempts: int,
         retries: dict[str, int],
+        epoch: float = 0.0,
     ) -> list[Scores]:
         """Calls all functions concurrently. One that fails is retried alone, and counted in `retries`."""
+        state = self._trainer_state(step, epoch)
         calls = []
         try:
             async with asyncio.TaskGroup() as tasks:
                 for index in range(len(self._functions)):
-                    call = self._call_with_retries(index, group_arguments, episodes, step, attempts, retries)
+                    call = self._call_with_retries(index, group_arguments, episodes, state, attempts, retries)
                     calls.append(tasks.create_task(call))
         except* (TaskError, UserError) as errors:
             first_error = errors.exceptions[0]
@@ -158,7 +169,7 @@ class Scorer:
         index: int,
         group_arguments: dict[str, Any],
         episodes: list[dict[str, Any]],
-        step: int,
+        trainer_state: dict[str, float],
         attempts: int,
         retries: dict[str, int],
     ) -> Scores:
@@ -167,7 +178,7 @@ class Scorer:
         backoff = self._config.reward_backoff
         while True:
             try:
-                return await self._pool.score(index, group_arguments, episodes, self._trainer_state(step))
+                return await self._pool.score(index, group_arguments, episodes, trainer_state)
             except TaskError as error:
                 failures += 1
                 retries["reward"] = retries.get("reward", 0) + 1
@@ -186,7 +197,7 @@ class Scorer:
         # To the functions, a discarded first try is part of the prompt.
         last_tries = [_without_discarded_turns(trajectory) for trajectory in trajectories]
         episodes = [episode_argument(trajectory) for trajectory in last_tries]
-        scores = await self.call(arguments(task, last_tries), episodes, step, attempts, retries)
+        scores = await self.call(arguments(task, last_tries), episodes, step, attempts, retries, task.epoch)
 
         added_rewards = []
         for index, trajectory in enumerate(last_tries):
@@ -213,8 +224,8 @@ class Scorer:
         trajectory.turns[-1].rewards.append(added.total - credited)
         trajectory.reward += added.total
 
-    def _trainer_state(self, step: int) -> dict[str, int]:
-        return {"global_step": step, "max_steps": self._max_steps}
+    def _trainer_state(self, step: int, epoch: float) -> dict[str, float]:
+        return {"global_step": step, "max_steps": self._max_steps, "epoch": epoch}
 
     def _observation_reward(self, trajectory: Trajectory) -> tuple[float, dict[str, float]]:
         """Returns the weighted sum of `observation_rewards`, and its parts. A field that no step had adds nothing."""

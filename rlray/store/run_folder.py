@@ -21,6 +21,7 @@ from rlray.config.resume import (
     with_recorded_defaults,
     with_recorded_lora,
     with_recorded_model,
+    with_recorded_rows,
 )
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import RunError, UserError
@@ -79,6 +80,7 @@ class RunFolder:
                 source = RunFolder(config.branch[0])
                 if source.is_run:
                     before = source.saved_config()
+                    config = with_recorded_rows(before, config, branch=True)
                     return with_recorded_model(before, with_recorded_lora(before, config))
         return config
 

@@ -11,6 +11,8 @@ from rlray.errors import UserError
 
 HEADER_WITHIN = 30
 """The header is looked for in this many lines."""
+BOM = "\ufeff"
+_LONGEST_NAME = 100
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 csv.field_size_limit(2**31 - 1)  # The default is shorter than a long prompt.
 
@@ -20,16 +22,22 @@ def column_name(header: str) -> str:
     return "_".join(header.lower().split())
 
 
-def read_csv(path: Path, file: TextIO, column: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields (row number, row) pairs, numbered as a spreadsheet shows them.
+def read_csv(
+    path: Path, file: TextIO, column: str | None, exact_headers: bool = False
+) -> Iterator[tuple[int, dict[str, Any], str | None]]:
+    """Yields each row's number as a spreadsheet shows it, its values, and a warning if it may have been misread.
 
-    The header is the first row that names `column`. Without a column it is the first row with text.
+    The header is the first row that names `column`. Without a column it is the first row with text. Files that were
+    joined repeat it, and with `exact_headers` only an identical row counts as such a repeat.
     """
     head = list(itertools.islice(file, HEADER_WITHIN))
     if not "".join(head).strip():
         return
     separator, header_index = _find_header(path, head, column)
-    records = _records(path, itertools.chain(head, file), separator, header_index)
+    lines: Iterator[str] = itertools.chain(head, file)
+    if not exact_headers:
+        lines = _without_inner_marks(path, lines, header_line=head[header_index])
+    records = _records(path, lines, separator, header_index)
     header_number, header = next(records)
     names = _column_names(path, header_number, header)
     # Cells after the last named column may be left out.
@@ -38,7 +46,9 @@ def read_csv(path: Path, file: TextIO, column: str | None) -> Iterator[tuple[int
     unnamed = [index for index, name in enumerate(names) if index > 0 and not name]
     for number, cells in records:
         is_blank = not "".join(cells).strip()
-        if is_blank or cells == header:  # Files that were joined repeat their header.
+        if is_blank or cells == header:
+            continue
+        if not exact_headers and _repeats_header(path, number, cells, names):
             continue
         if not width <= len(cells) <= len(names):
             raise UserError(
@@ -51,7 +61,42 @@ def read_csv(path: Path, file: TextIO, column: str | None) -> Iterator[tuple[int
         values = [cell if "\n" in cell else cell.strip(" ") for cell in cells]
         if "" in values[:width] and _TOTAL.fullmatch(values[0]):
             raise UserError(f"{path}, row {number} looks like a row of totals. Remove it.")
-        yield number, {name: value for name, value in zip(names, values, strict=False) if name}
+        row = {name: value for name, value in zip(names, values, strict=False) if name}
+        yield number, row, _swallowed_rows(row) if separator == "\t" else None
+
+
+def _without_inner_marks(path: Path, lines: Iterator[str], header_line: str) -> Iterator[str]:
+    """Removes the byte order mark, and Excel's `sep=` line, with which each of several joined files may begin."""
+    glued_header = BOM + header_line.strip()
+    for number, line in enumerate(lines, 1):
+        if BOM in line:
+            line = line.removeprefix(BOM)
+            if line.rstrip().endswith(glued_header):
+                raise UserError(f"{path}, line {number} runs into the header of a joined file. Add a line break.")
+        yield "\n" if line.startswith("sep=") and len(line.rstrip("\r\n")) == len("sep=;") else line
+
+
+def _repeats_header(path: Path, number: int, cells: list[str], names: list[str]) -> bool:
+    """Whether a row is the header of a joined file, in any spelling. Refuses one with the columns in another order."""
+    for cell in cells:
+        if cell and (len(cell) > _LONGEST_NAME or column_name(cell) not in names):
+            return False
+    found = [column_name(cell) for cell in cells if cell]
+    expected = [name for name in names if name]
+    if found != expected and sorted(found) == sorted(expected):
+        raise UserError(f"{path}, row {number} is a second header, with the columns in another order: {found!s:.80}")
+    return found == expected
+
+
+def _swallowed_rows(row: dict[str, str]) -> str | None:
+    """In a TSV file that was written without quoting, a cell that starts with a quote runs on to the next one."""
+    for name, value in row.items():
+        if "\t" in value and "\n" in value:
+            return (
+                f"the cell of {name!r} holds both tabs and line breaks: {value!r:.80}. If the file has no quoting, its "
+                'opening " has swallowed the rows up to the next one. Save the file with quoting, or as JSONL.'
+            )
+    return None
 
 
 def _column_names(path: Path, number: int, header: list[str]) -> list[str]:

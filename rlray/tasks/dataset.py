@@ -1,22 +1,29 @@
 """Holds a dataset's rows, and serves them as tasks in shuffled epochs."""
 
+import dataclasses
 import functools
 import hashlib
 import heapq
+import itertools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 from pydantic_core import from_json, to_json
 
 from rlray.config import OneEnv
 from rlray.data.task import Task, derive_seed
 from rlray.errors import UserError
 from rlray.rewards.function import RESERVED
-from rlray.tasks.prompts import Prompts
+from rlray.tasks.holdout import Keys, hold_out, key_of
+from rlray.tasks.model_columns import ModelColumns
+from rlray.tasks.prompts import Prompts, find_column
 from rlray.tasks.readers import Row, read_rows
 
 _SHUFFLE_ROUNDS = 40
+# The most rows of a source that get a warning of their own.
+_MAX_WARNINGS = 3
 
 
 def shuffled(position: int, count: int, *seed: int | str) -> int:
@@ -41,17 +48,23 @@ class Dataset:
     """The checked rows of one source. A task's id is `prefix` and its row's index, from 0."""
 
     def __init__(self, config: OneEnv, source: str, seed: int, prefix: str = "") -> None:
+        self.config = config
+        self.source = source
         self._seed = seed
         self._prefix = prefix
         self._prompts = Prompts(config, config.system_prompt)
+        self._model_columns = ModelColumns(config)
         self._rows: list[bytes] = []  # As JSON, which takes a fraction of the memory of dicts.
         self._files: list[Path] = []
         self._row_numbers = array("L")
         self._prompt_sizes = array("L")
+        self._prompt_keys = array("Q")
+        self._warnings: dict[str, str] = {}
+        """The first few warnings, each with the first row that it concerns."""
         self.columns: dict[str, None] = {}
         """The keys of every payload. A row gets None for a column it lacks, so a reward's arguments never vary."""
         digest = hashlib.sha256()
-        for row in read_rows(source, self._prompts.needed_column):
+        for row in read_rows(source, self._prompts.needed_column, config.row_rules):
             self._rows.append(to_json(row.values))
             self._files.append(row.file)
             self._row_numbers.append(row.number)
@@ -60,39 +73,108 @@ class Dataset:
         self.digest = digest.hexdigest()
 
     def _check(self, row: Row) -> None:
-        """Checks the row's prompt and column names, and records the prompt's size and any new columns."""
+        """Checks the row's prompt and columns, and records the prompt's size and key, and any new columns."""
         try:
             prompt = self._prompts.take(row.values)
-            self._prompt_sizes.append(len(to_json(prompt)))
+            column_warning = self._model_columns.check(row.values)
         except ValueError as error:
             raise UserError(f"{row.where}: {error}") from None
+        self._prompt_sizes.append(len(to_json(prompt)))
+        question = self._prompts.question(prompt, row.values) if prompt else ""
+        self._prompt_keys.append(key_of(question.encode()))
+
+        warning = row.warning or column_warning
+        if warning and warning not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings[warning] = row.where
         if not row.values.keys() <= self.columns.keys():
             clashes = RESERVED & row.values.keys()
             if clashes:
                 raise UserError(f"{row.where}: rename the column {min(clashes)!r}; rewards get that argument")
             self.columns |= dict.fromkeys(row.values)
 
+    @property
+    def warnings(self) -> list[str]:
+        """What may have been misread, with file and row."""
+        warnings = [f"{where}: {warning}" for warning, where in self._warnings.items()]
+        if self.config.type == "dataset" and self.prompt_count == 1 and any(row != self._rows[0] for row in self._rows):
+            warnings.append(
+                f"All {len(self)} rows of {self.source} have the same prompt. The model sees no other column, unless "
+                "env.prompt_template names it."
+            )
+        return warnings
+
     def __len__(self) -> int:
         return len(self._rows)
 
     def __iter__(self) -> Iterator[tuple[str, Task]]:
         """Yields (location, task) pairs for all rows, in file order."""
-        for index in range(len(self)):
-            yield self._located(index)
+        return self.located(range(len(self)))
 
     def longest(self, count: int) -> Iterator[tuple[str, Task]]:
         """Yields (location, task) pairs for the first row and the `count` rows with the most bytes of prompt."""
         longest = heapq.nlargest(count, range(len(self)), key=lambda index: self._prompt_sizes[index])
-        for index in sorted({0, *longest}):
-            yield self._located(index)
+        return self.located(sorted({0, *longest}))
 
-    def lowest_hashes(self, count: int) -> list[int]:
-        """The indices of the rows whose values have the lowest hashes. Adding or moving rows reorders no others."""
-        return heapq.nsmallest(count, range(len(self)), key=lambda index: hashlib.sha256(self._rows[index]).digest())
+    def located(self, indices: Iterable[int]) -> Iterator[tuple[str, Task]]:
+        """Yields (location, task) pairs for these rows."""
+        for index in indices:
+            yield self.where(index), self.task(index)
 
-    def _located(self, index: int) -> tuple[str, Task]:
-        row = Row(self._files[index], self._row_numbers[index], values={})
-        return row.where, self.task(index)
+    def where(self, index: int) -> str:
+        return f"{self._files[index]}, row {self._row_numbers[index]}"
+
+    @property
+    def prompt_keys(self) -> Keys:
+        """Rows that ask the same have the same key, in any source and any form of prompt."""
+        return np.frombuffer(self._prompt_keys, np.uint64)
+
+    @functools.cached_property
+    def prompt_count(self) -> int:
+        return len(np.unique(self.prompt_keys))
+
+    def column_keys(self, names: list[str] | None = None) -> Keys:
+        """A key for each row by its values in these columns, or in all."""
+        keys = array("Q")
+        for index, data in enumerate(self._rows):
+            if names is not None:
+                values = from_json(data)
+                try:
+                    data = to_json([values[find_column(values, name, "env.holdout_by")] for name in names])
+                except ValueError as error:
+                    raise UserError(f"{self.where(index)}: {error}") from None
+            keys.append(key_of(data))
+        return np.frombuffer(keys, np.uint64)
+
+    @functools.cached_property
+    def task_keys(self) -> Keys:
+        """Rows that are one task have the same key.
+
+        A dataset's task is its prompt. Any other environment may make its task of any column, so all count there.
+        """
+        config = self.config
+        if config.row_rules == 1 or (config.type == "dataset" and self.prompt_count == 1):
+            return np.arange(len(self), dtype=np.uint64)
+        return self.prompt_keys if config.type == "dataset" else self.column_keys()
+
+    def held_out_rows(self) -> list[int]:
+        """The indices of all rows that `env.holdout` keeps out of training, in the order of their evaluation."""
+        config = self.config
+        if not config.holdout:
+            return []
+        keys = self.column_keys(config.holdout_by) if config.holdout_by else self.task_keys
+        return hold_out(keys, config.holdout, self._rows.__getitem__)
+
+    def distinct(self, count: int, among: Iterable[int] | None = None) -> list[int]:
+        """The indices of the first `count` rows that are different tasks, of these rows or of all."""
+
+        def first_copies() -> Iterator[int]:
+            seen = set()
+            for index in range(len(self)) if among is None else among:
+                if self.task_keys[index] not in seen:
+                    seen.add(self.task_keys[index])
+                    yield index
+
+        return list(itertools.islice(first_copies(), count))
 
     def task(self, index: int, epoch: int | str = "eval") -> Task:
         """The task of a row. Its seed differs between epochs."""
@@ -100,10 +182,13 @@ class Dataset:
         prompt = self._prompts.take(values)
         task_id = f"{self._prefix}{index}"
         seed = derive_seed(self._seed, epoch, task_id)
-        return Task(task_id, seed, payload=self.columns | values, prompt=prompt)
+        tools = self._model_columns.tools(values)
+        chat_arguments = self._model_columns.chat_arguments(values)
+        return Task(task_id, seed, self.columns | values, prompt, tools=tools, chat_arguments=chat_arguments)
 
     def first(self, count: int) -> list[Task]:
-        return [self.task(index) for index in range(min(count, len(self)))]
+        """The first `count` distinct tasks."""
+        return [self.task(index) for index in self.distinct(count)]
 
 
 class DatasetTasks:
@@ -112,30 +197,32 @@ class DatasetTasks:
     def __init__(self, config: OneEnv, seed: int) -> None:
         assert config.path, "without a path the tasks are seeds"
         self._seed = seed
-        self._rows = Dataset(config, config.path, seed)
-        self._evaluation: Dataset | None = None
+        self.rows = Dataset(config, config.path, seed)
+        self.eval_rows: Dataset | None = None
         if config.eval_path:
-            self._evaluation = Dataset(config, config.eval_path, seed, prefix="eval-")
-            columns = self._rows.columns | self._evaluation.columns
-            self._rows.columns = columns
-            self._evaluation.columns = columns
+            self.eval_rows = Dataset(config, config.eval_path, seed, prefix="eval-")
+            columns = self.rows.columns | self.eval_rows.columns
+            self.rows.columns = columns
+            self.eval_rows.columns = columns
 
-        # The holdout does not depend on the run's seed, so that runs can be compared. Checkpoints depend on it.
-        count = len(self._rows)
-        holdout_count = max(1, round(config.holdout * count)) if config.holdout else 0
-        self._held = self._rows.lowest_hashes(holdout_count)
-        held = set(self._held)
-        self._training = array("L", (index for index in range(count) if index not in held))
-        if not self._training:
+        count = len(self.rows)
+        self.held = self.rows.held_out_rows()
+        """The indices of the held-out rows, and below those of the others."""
+        held = set(self.held)
+        self.trained = array("L", (index for index in range(count) if index not in held))
+        if not self.trained:
             raise UserError(f"env.holdout leaves none of the {count} rows of {config.path} for training")
-        self.fingerprint = f"rows:{seed}:{len(self._held)}:{self._rows.digest}"
+        self.fingerprint = f"rows:{seed}:{len(self.held)}:{self.rows.digest}"
+        # While each row is a task of its own, the rows and the number held out determine the split.
+        if self.held and (config.holdout_by or len(np.unique(self.rows.task_keys)) < count):
+            self.fingerprint += f":{key_of(to_json(sorted(held)))}"
 
     def __str__(self) -> str:
-        return f"{len(self._training)} rows"
+        return f"{len(self.trained)} rows"
 
     def preflight_tasks(self, longest: int | None) -> Iterator[tuple[str, Task]]:
         """Yields (location, task) pairs of `env.path`, then of `env.eval_path`: all, or the first and the longest."""
-        for rows in (self._rows, self._evaluation):
+        for rows in (self.rows, self.eval_rows):
             if rows is None:
                 continue
             if longest is None:
@@ -144,12 +231,12 @@ class DatasetTasks:
                 yield from rows.longest(longest)
 
     def task_at(self, index: int) -> Task:
-        count = len(self._training)
+        count = len(self.trained)
         epoch, position = divmod(index, count)
-        row_index = self._training[shuffled(position, count, self._seed, epoch)]
-        return self._rows.task(row_index, epoch)
+        row_index = self.trained[shuffled(position, count, self._seed, epoch)]
+        return dataclasses.replace(self.rows.task(row_index, epoch), epoch=index / count)
 
     def held_out(self, count: int) -> list[Task]:
-        if self._evaluation:
-            return self._evaluation.first(count)
-        return [self._rows.task(index) for index in self._held[:count]]
+        if self.eval_rows:
+            return self.eval_rows.first(count)
+        return [self.rows.task(index) for index in self.rows.distinct(count, self.held)]

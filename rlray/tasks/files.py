@@ -1,6 +1,7 @@
 """Finds the local files of a dataset, and tells formats and splits by their names."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -34,7 +35,15 @@ def local_files(source: str) -> list[Path]:
 
 
 def _folder_files(folder: str) -> list[Path]:
-    names = data_files(_glob_files("**", folder))
+    all_names = _glob_files("**", folder)
+    saved = [os.path.dirname(name) for name in all_names if _is_saved_dataset(Path(folder, name))]
+    if len(saved) > 1:
+        raise UserError(f"{folder} holds the saved datasets {' and '.join(saved)}. Name the folder of one.")
+    if saved:
+        if saved[0] and any(not name.startswith(saved[0]) for name in _without_dataset_dict(data_files(all_names))):
+            raise UserError(f"{folder} holds the saved dataset {saved[0]} and other files. Name the ones to read.")
+        return _saved_dataset_files(Path(folder, saved[0]))
+    names = data_files(all_names)
     if not names:
         raise UserError(f"{folder} holds no {FORMATS} file")
     check_one_format(folder, names)
@@ -42,6 +51,24 @@ def _folder_files(folder: str) -> list[Path]:
     if len(splits) > 1:
         raise UserError(f"{folder} holds {' and '.join(splits)} files. Name the ones to read with a glob.")
     return [Path(folder, name) for name in names]
+
+
+def _is_saved_dataset(file: Path) -> bool:
+    """Whether this is the `state.json` that the `datasets` library writes in `save_to_disk`."""
+    return file.name == "state.json" and file.with_name("dataset_info.json").is_file()
+
+
+def _without_dataset_dict(names: list[str]) -> list[str]:
+    return [name for name in names if name != "dataset_dict.json"]
+
+
+def _saved_dataset_files(folder: Path) -> list[Path]:
+    """The shards that a saved dataset lists. Other Arrow files beside them are caches of its later transforms."""
+    state = folder / "state.json"
+    try:
+        return [folder / shard["filename"] for shard in json.loads(state.read_bytes())["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{state} does not list the files of a saved dataset: {error!r}") from None
 
 
 def _glob_files(pattern: str, folder: str = "") -> list[str]:

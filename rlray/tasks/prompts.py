@@ -1,14 +1,13 @@
 """Takes a row's prompt from its column or its template, and turns a prompt into a conversation."""
 
 import json
-import re
+import unicodedata
 from typing import Any
 
 from rlray.config import PLACEHOLDER, RowSettings
 from rlray.data.history import History, Message, user
 from rlray.tasks.csv_reader import column_name
-
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+from rlray.tasks.messages import as_written, is_conversation, messages_in_text, read_messages
 
 
 class Prompts:
@@ -39,19 +38,42 @@ class Prompts:
         if self.needed_column is None and row.get("prompt") is None:
             row.pop("prompt", None)
             return None
-        key = _find_column(row, self._config.prompt_column, "env.prompt_column")
-        return self._checked(row.pop(key))
+        prompt = row.pop(find_column(row, self._config.prompt_column, "env.prompt_column"))
+        if isinstance(prompt, str) and self._config.row_rules > 1:
+            prompt = messages_in_text(prompt) or prompt
+        return self._checked(prompt)
+
+    def question(self, prompt: str | list[Any], row: dict[str, Any]) -> str:
+        """What a prompt asks, without its form: the roles, a template's own text, a prefill, and white space."""
+        if self._config.prompt_template:
+            text = " ".join(self._column_text(row, name) for name in self._parts[1::2])
+        elif isinstance(prompt, str):
+            text = prompt
+        elif isinstance(prompt[0], int):
+            text = str(prompt)
+        else:
+            has_prefill = len(prompt) > 1 and prompt[-1]["role"] == "assistant"
+            text = " ".join([message.get("content", "") for message in (prompt[:-1] if has_prefill else prompt)])
+        return " ".join(unicodedata.normalize("NFC", text).split())
 
     def _fill_template(self, row: dict[str, Any]) -> str:
         parts = self._parts.copy()
-        parts[1::2] = [_column_text(row, name) for name in parts[1::2]]
+        parts[1::2] = [self._column_text(row, name) for name in parts[1::2]]
         return "".join(parts)
+
+    def _column_text(self, row: dict[str, Any], name: str) -> str:
+        """A column's value for a template. What is not text is written as JSON."""
+        value = row[find_column(row, name, "env.prompt_template")]
+        holds_messages = is_conversation(value)
+        if isinstance(value, str) and name == self._config.prompt_column and self._config.row_rules > 1:
+            holds_messages = messages_in_text(value) is not None  # Another column may be a transcript to be judged.
+        if value is None or holds_messages:
+            raise ValueError(f"env.prompt_template needs text in the column {name!r}, got {value!r:.80}")
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     def _checked(self, prompt: Any) -> str | list[Any]:
         """The prompt as text, token ids or messages."""
         if isinstance(prompt, str) and prompt.strip():
-            if not self._config.prompt_template and _MESSAGES_AS_TEXT.match(prompt):
-                raise ValueError("the prompt is a list of messages saved as text. Save it as a list, in JSONL.")
             return prompt
         if _are_token_ids(prompt):
             if self._system_prompt is not None:
@@ -59,7 +81,9 @@ class Prompts:
             return list(prompt)
         if not isinstance(prompt, list) or not prompt:
             raise ValueError(f"the prompt should be text, a list of messages or token ids, got {prompt!r:.80}")
-        return [_checked_message(message) for message in prompt]
+        if self._config.row_rules == 1:
+            return [as_written(message) for message in prompt]
+        return read_messages(prompt)
 
 
 def conversation(prompt: str | list[Any] | None, system_prompt: str | None = None) -> History:
@@ -73,39 +97,15 @@ def conversation(prompt: str | list[Any] | None, system_prompt: str | None = Non
 
 
 def _are_token_ids(prompt: Any) -> bool:
-    return isinstance(prompt, list) and set(map(type, prompt)) == {int} and min(prompt) >= 0
+    if not isinstance(prompt, list) or not prompt or type(prompt[0]) is not int:
+        return False
+    return set(map(type, prompt)) == {int} and min(prompt) >= 0
 
 
-def _checked_message(message: Any) -> Any:
-    """The message without null keys, and with a content of text parts joined."""
-    if isinstance(message, dict):
-        # Parquet gives each message the keys of all others, as nulls, and chat templates ask which keys it has.
-        message = {key: value for key, value in message.items() if value is not None}
-        parts = message.get("content")
-        if isinstance(parts, list) and all(_is_text_part(part) for part in parts):
-            message["content"] = "".join(part["text"] for part in parts)
-    Message.from_dict(message)  # Raises for an invalid message.
-    return message
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _find_column(row: dict[str, Any], name: str, setting: str) -> str:
+def find_column(row: dict[str, Any], name: str, setting: str) -> str:
     """The row's key for the column `name`, which comes from the config key `setting`."""
     if name in row:
         return name
     if column_name(name) in row:  # The config may spell it as the CSV file's header does.
         return column_name(name)
     raise ValueError(f"there is no column {name!r} ({setting}), only {list(row)!s:.200}")
-
-
-def _column_text(row: dict[str, Any], name: str) -> str:
-    """A column's value for a template. What is not text is written as JSON."""
-    value = row[_find_column(row, name, "env.prompt_template")]
-    first_item = value[0] if isinstance(value, list) and value else None
-    is_conversation = isinstance(first_item, dict) and "role" in first_item
-    if value is None or is_conversation:
-        raise ValueError(f"env.prompt_template needs text in the column {name!r}, got {value!r:.80}")
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

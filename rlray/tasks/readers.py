@@ -1,5 +1,6 @@
 """Reads the rows of a source: finds its files, and picks a reader for each. The JSON reader is here too."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from pydantic_core import from_json
 
 from rlray.config import is_hub
 from rlray.errors import UserError
-from rlray.tasks.csv_reader import read_csv
+from rlray.tasks.csv_reader import BOM, read_csv
 from rlray.tasks.files import FORMATS, SUFFIXES, local_files
 
 
@@ -20,6 +21,8 @@ class Row(NamedTuple):
     number: int
     """From 1: the line of a JSONL file, the spreadsheet's row of a CSV file, and otherwise the row's position."""
     values: dict[str, Any]
+    warning: str | None = None
+    """Why the row may have been misread."""
 
     @property
     def where(self) -> str:
@@ -36,14 +39,17 @@ def source_files(source: str) -> list[Path]:
     return local_files(source)
 
 
-def read_rows(source: str, column: str | None) -> Iterator[Row]:
-    """Yields every row, in file order. A CSV file's header is found by `column`, if the caller needs one."""
+def read_rows(source: str, column: str | None, rules: int = 2) -> Iterator[Row]:
+    """Yields every row, in file order. A CSV file's header is found by `column`, if the caller needs one.
+
+    `rules` is `env.row_rules`. Under 1 the rows are those that the first release read, which its checkpoints identify.
+    """
     empty = True
     for path in source_files(source):
-        for number, values in _read_file(path, column):
-            _add_verl_answer(values)
+        for row in _read_file(path, column, first_release=rules == 1):
+            _add_verl_answer(row.values)
             empty = False
-            yield Row(path, number, values)
+            yield row
     if empty:
         raise UserError(f"{source} has no rows")
 
@@ -55,21 +61,25 @@ def _add_verl_answer(values: dict[str, Any]) -> None:
         values["answer"] = reward_model["ground_truth"]
 
 
-def _read_file(path: Path, column: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
+def _read_file(path: Path, column: str | None, first_release: bool) -> Iterator[Row]:
     suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
+    if suffix not in (*SUFFIXES, ".arrow"):
         raise UserError(f"{path} should be a {FORMATS} file, with a name that ends in one of {', '.join(SUFFIXES)}")
     try:
-        if suffix == ".parquet":
-            from rlray.tasks.parquet_reader import read_parquet  # pyarrow is slow to import.
+        if suffix in (".parquet", ".arrow"):
+            from rlray.tasks.arrow_reader import read_arrow, read_parquet  # pyarrow is slow to import.
 
-            yield from read_parquet(path)
+            rows = read_arrow(path) if suffix == ".arrow" else read_parquet(path, as_stored=first_release)
+            for number, values in rows:
+                yield Row(path, number, values)
         elif suffix in (".csv", ".tsv"):
             with _open_text(path) as file:
-                yield from read_csv(path, file, column)
+                for number, values, warning in read_csv(path, file, column, exact_headers=first_release):
+                    yield Row(path, number, values, warning)
         else:
             with _open_text(path) as file:
-                yield from _read_json(path, file)
+                for number, values in _read_json(path, file, column):
+                    yield Row(path, number, values)
     except UnicodeDecodeError:
         raise UserError(
             f'{path} is not UTF-8 text; it may be Windows-1252. Save it as UTF-8 ("CSV UTF-8" in Excel).'
@@ -85,14 +95,47 @@ def _open_text(path: Path) -> TextIO:
     return path.open(encoding=encoding)
 
 
-def _read_json(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
+def _read_json(path: Path, file: TextIO, column: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields (row number, row) pairs of a JSONL or JSON file. A JSONL row's number is that of its line."""
     read = _read_json_lines if _is_json_lines(path, file) else _read_json_document
     file.seek(0)
-    for number, row in read(path, file):
+    rows = read(path, file)
+    first_rows = list(itertools.islice(rows, 2))
+    if len(first_rows) == 1 and isinstance(first_rows[0][1], dict):
+        file.seek(0)
+        layout = _table_layout(first_rows[0][1], column)
+        if layout and not file.read(1024).lstrip().startswith("["):
+            raise UserError(
+                f"{path} is one object that holds an entire table, {layout}. Save one object for each row, as pandas "
+                "does with to_json(orient='records', lines=True). If it is one row, put it into a list."
+            )
+    for number, row in itertools.chain(first_rows, rows):
         if not isinstance(row, dict):
             raise UserError(f"{path}, row {number} is not a JSON object, but {row!r:.80}")
         yield number, row
+
+
+def _table_layout(document: dict[str, Any], column: str | None) -> str | None:
+    """Describes how a file's only object holds a table. Returns None if it looks like a single row."""
+    if document.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}):
+        return "in pandas' layout `split` or `table`"
+    values = list(document.values())
+    if not values:
+        return None
+    if all(isinstance(value, dict) and value and value.keys() == values[0].keys() for value in values):
+        is_numbered = all(key.isdigit() for key in document) or all(key.isdigit() for key in values[0])
+        if is_numbered or len(values) > 1 or column in document:
+            return "by column or by index, as pandas' to_json() writes by default"
+    if all(isinstance(value, list) and len(value) == len(values[0]) > 1 for value in values):
+        holds_prompts = column in document and isinstance(document[column][0], str | list)
+        if holds_prompts or (column is None and len(values) > 1):
+            return "with a list for each column"
+    if column not in document:
+        for key in ("data", "rows", "train", "examples", "tasks"):
+            rows = document.get(key)
+            if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows):
+                return f"under the key {key!r}"
+    return None
 
 
 def _is_json_lines(path: Path, file: TextIO) -> bool:
@@ -105,7 +148,8 @@ def _is_json_lines(path: Path, file: TextIO) -> bool:
 
 def _read_json_lines(path: Path, file: TextIO) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(file, 1):
-        if line.isspace():
+        line = line.removeprefix(BOM)  # Each of the files that were joined may have begun with one.
+        if not line or line.isspace():
             continue
         try:
             yield number, from_json(line.rstrip(), cache_strings="keys")

@@ -4,13 +4,19 @@ import random
 
 import pytest
 
-from rlray.chat.lengths import safe_bytes, unplayable
+from rlray.chat.lengths import PromptLimits, safe_bytes
 from rlray.chat.renderer import Renderer
 from rlray.data.history import History, Message, assistant, system, user
 from tests.chat.families import tokenizer_for
 from tests.tiny import CHATML, make_tokenizer
 
 PRINTS_TWICE = CHATML.replace("{{ m.content }}", "{{ m.content }} {{ m.content }}")
+
+
+def unplayable(renderer, context, prompts):
+    limits = PromptLimits(renderer, context)
+    problems = [(label, limits.problem(prompt)) for label, prompt in prompts]
+    return [(label, problem) for label, problem in problems if problem]
 
 
 @pytest.mark.parametrize("tokenizer", [tokenizer_for("gemma"), tokenizer_for("llama3_2"), make_tokenizer(PRINTS_TWICE)])

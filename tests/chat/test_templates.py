@@ -183,15 +183,13 @@ def test_any_other_way_to_mark_thinking_is_learned_from_the_template(name, thoug
     assert end_of_turn(tokenizer) == tokenizer.convert_tokens_to_ids(stop)
 
 
-def test_special_tokens_that_are_a_pair_of_tags_stay_in_the_reply():
+def test_special_tokens_that_mark_no_turn_stay_in_the_reply():
     tokenizer = make_tokenizer()
-    tokenizer.add_tokens(
-        ["<answer>", "</answer>", "<reasoning>", "</reasoning>", "<s>", "</s>", "<pad>"], special_tokens=True
-    )
+    tokenizer.add_tokens(["<answer>", "</answer>", "<reasoning>", "</reasoning>", "<pad>"], special_tokens=True)
     renderer = Renderer(tokenizer)
     prompt = renderer.prompt(History([user("a")]))
-    reply = renderer.reply(prompt, tokenizer.encode("<s><reasoning>a</reasoning><answer>4<pad></answer></s>"))
-    assert reply.content == "<reasoning>a</reasoning><answer>4</answer>"
+    reply = renderer.reply(prompt, tokenizer.encode("<reasoning>a</reasoning><|im_start|><answer>4<pad></answer>"))
+    assert reply.content == "<reasoning>a</reasoning><answer>4<pad></answer>"
 
 
 @pytest.mark.parametrize("name", NAMES)

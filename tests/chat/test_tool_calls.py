@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlray.chat.lengths import unplayable
+from rlray.chat.lengths import PromptLimits
 from rlray.chat.renderer import Renderer
 from rlray.data.history import History, Message, ToolCall, system, tool_result, user
 from tests.chat.families import FOLDER, NAMES, family_of, tokenizer_for
@@ -275,6 +275,6 @@ async def test_concurrent_calls_with_tools_each_keep_their_context():
 
 
 def test_tools_count_towards_a_prompts_length():
-    prompts = [History([user("a")]), History([user("a")], TOOLS)]
-    reasons = dict(unplayable(Renderer(make_tokenizer()), 100, enumerate(prompts)))
-    assert list(reasons) == [1]
+    limits = PromptLimits(Renderer(make_tokenizer()), 100)
+    assert limits.problem(History([user("a")])) is None
+    assert "the context holds 100" in limits.problem(History([user("a")], TOOLS))

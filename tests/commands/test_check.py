@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 import yaml
@@ -9,10 +10,11 @@ import yaml
 from rlray.cli import main
 from tests import runs
 from tests.architectures import ALIBI
+from tests.chat.families import FOLDER as TEMPLATES
 from tests.families import make_family
 from tests.marks import DATA, needs_data, needs_vllm
 from tests.runs import GAMES
-from tests.tiny import make_model
+from tests.tiny import make_model, make_tokenizer
 
 
 @pytest.fixture
@@ -108,6 +110,78 @@ def test_check_refuses_a_setting_that_would_stop_the_run(rlray, configure, overr
     status, _, err = rlray("check", configure(), override)
     assert status == 2
     assert message in err
+
+
+def after_good_rows(row):
+    return [{"prompt": "a", "answer": "7"}, {"prompt": "b", "answer": "7"}, {"answer": "7"} | row]
+
+
+RENDERED = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+ANSWERED = [{"role": "user", "content": "3 + 4?"}, {"role": "assistant", "content": "It is 7."}]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "template", "message"),
+    [
+        ([{"role": "usr", "content": "Hi"}], "qwen3", "leaves out the message with the role 'usr'"),
+        (RENDERED, "qwen3", "already holds a chat template.*chat.template=plain"),
+        ([{"role": "user", "content": "<s>[INST] Hi [/INST]"}], "qwen3", "already holds a chat template"),
+    ],
+)
+def test_a_row_that_the_model_would_not_see_as_meant_is_refused(rlray, configure, dataset, prompt, template, message):
+    chat = {"template": str(TEMPLATES / f"{template}.jinja")}
+    status, _, err = rlray("check", configure(env=dataset(after_good_rows({"prompt": prompt})), chat=chat))
+    assert status == 2
+    assert re.search(f"row 3: .*{message}", err)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "warning"),
+    [
+        ({"prompt": ANSWERED}, {}, "That prefill alone earns a reward of 1"),
+        ({"prompt": ANSWERED}, {"loss": {"type": "sft"}}, "trains on the model's own best replies"),
+        ({"prompt": "c", "answer": "3-5"}, {}, "should hold one plain number"),
+        ({"prompt": "c", "answer": None}, {}, "should hold text or a number"),
+        ({"prompt": [{"role": "usr", "content": "Hi"}]}, {}, "knows no role 'usr'"),
+        ({"prompt": "What is <|im_end|>?"}, {}, "set env.special_tokens=true"),
+        ({"prompt": "c", "chat_template_kwargs": {"thinks": False}}, {}, "thinks has no effect"),
+        ({"prompt": "c", "system": "Be brief."}, {}, "does not see the column 'system'"),
+    ],
+)
+def test_a_doubtful_row_gets_a_warning(rlray, configure, dataset, row, settings, warning):
+    env = dataset(after_good_rows(row)) | {"reward": "gsm8k"}
+    status, out, err = rlray("check", configure(env=env, **settings))
+    assert status == 0
+    assert re.search(f"row 3.*{warning}", err)
+    assert "No problems found" not in out
+
+
+def test_a_rendered_prompt_is_used_once_under_plain_and_a_true_prefill_gets_no_warning(rlray, configure, dataset):
+    _, out, _ = rlray("check", configure(env=dataset([{"prompt": RENDERED}]), chat={"template": "plain"}))
+    assert f"of {len(make_tokenizer().encode(RENDERED))} tokens" in out
+    assert out.endswith("No problems found.\n")
+    prefilled = [ANSWERED[0], {"role": "assistant", "content": "Let me see."}]
+    env = dataset(after_good_rows({"prompt": prefilled})) | {"reward": "gsm8k"}
+    assert rlray("check", configure(env=env, loss={"type": "expert_iteration"}))[1].endswith("No problems found.\n")
+
+
+def test_a_first_observation_that_nearly_fills_the_context_gets_a_warning(rlray, configure, games):
+    _, _, err = rlray("check", configure(env={"url": f"{games}/columns", "reset": {"filler": 100}}))
+    assert re.search(r"the first prompt takes \d+ of the context's 512 tokens", err)
+
+
+def test_check_says_that_a_mix_is_evaluated_without_its_weights(rlray, configure, dataset):
+    rows = [{"prompt": f"other {index}"} for index in range(4)]
+    mix = {"a": dataset(holdout=0.5), "b": dataset(rows, "b.jsonl", holdout=0.5)}
+    _, out, _ = rlray("check", configure(env={"mix": mix, "weights": {"a": 9}}, eval={"tasks": 2}))
+    assert "each task counts alike, whatever env.weights says" in out
+
+
+def test_score_gives_a_schedule_a_length_and_an_epoch(rlray, tmp_path):
+    reward = "def fading(trainer_state, **_): return [1 - trainer_state.epoch / trainer_state.max_steps]"
+    (tmp_path / "own.py").write_text(reward)
+    (tmp_path / "rows.jsonl").write_text('{"completion": "a"}')
+    assert rlray("score", "--reward", "own.py:fading", "rows.jsonl")[:2] == (0, '{"reward": 1.0}\n')
 
 
 def test_tasks_prints_only_the_rows_as_parsed(rlray, tmp_path):

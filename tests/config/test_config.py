@@ -227,3 +227,24 @@ def test_the_reference_page_is_current_and_every_setting_is_described():
 def test_a_loss_that_would_misread_the_episodes_is_refused(load, env, loss, message):
     with pytest.raises(UserError, match=message):
         load(f"env={env}", f"loss={loss}")
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "train.steps=yes",
+        "train.lr=true",
+        "seed=off",
+        "train.betas=[0.9, no]",
+        "generators.count=on",
+        "sampling.stop=[no]",
+    ],
+)
+def test_a_boolean_is_no_number(override):
+    with pytest.raises(UserError, match=override.partition("=")[0]):
+        load_config("quickstart", [override])
+
+
+def test_expert_iteration_is_another_name_for_sft():
+    old, new = (load_config("quickstart", [f"loss.type={name}"]).loss for name in ("sft", "expert_iteration"))
+    assert old.model_dump(exclude={"type"}) == new.model_dump(exclude={"type"})

@@ -102,6 +102,7 @@ def test_exactly_these_keys_may_change_on_resume():
     assert keys_under(OnResume.MAY_MOVE_WITH_RUN) == {"model", "init_from"}
     assert keys_under(OnResume.FIXED_EVEN_IF_NEW) == {
         "chat.arguments",
+        "env.holdout_by",
         "env.observation_rewards",
         "env.options",
         "env.reset",
@@ -110,6 +111,7 @@ def test_exactly_these_keys_may_change_on_resume():
         "env.weights",
         "loss.mask_probability",
         "loss.weight_cap",
+        "sampling.stop",
     }
 
 

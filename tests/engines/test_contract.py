@@ -426,6 +426,21 @@ async def test_any_stop_id_ends_a_reply_and_is_part_of_it(served, stop_id, max_t
     assert completion.finish_reason == "stop"
 
 
+@pytest.mark.parametrize("max_tokens", [3, 400])
+@pytest.mark.parametrize(
+    ("stop", "length", "stop_string"), [("a\u00e9", 3, "a\u00e9"), (["zz", "a"], 1, "a"), (["zz", "ID"], 2, None)]
+)
+async def test_a_reply_ends_with_the_token_that_completes_a_stop(served, stop, length, stop_string, max_tokens):
+    token_ids = t.make_tokenizer().encode("a\u00e9")  # The second character takes two tokens.
+    a, b, c = token_ids
+    await served.load_bigram({None: {a: 0}, a: {b: 0}, b: {c: 0}})
+    stop = [b if each == "ID" else each for each in stop] if isinstance(stop, list) else stop
+    completion = await served.engine.generate([4], SamplingConfig(max_tokens=max_tokens, stop=stop), 0)
+    assert completion.token_ids.tolist() == token_ids[:length]
+    assert len(completion.logprobs) == len(completion.versions) == length
+    assert (completion.finish_reason, completion.stop_string) == ("stop", stop_string)
+
+
 @pytest.mark.parametrize(("prompt_length", "reply_length"), [(1, 4), (t.CONTEXT - 2, 2)], ids=["max_tokens", "context"])
 async def test_a_truncated_reply_is_marked_and_gets_no_stop_token(served, prompt_length, reply_length):
     await served.load_bigram(ALWAYS_5)

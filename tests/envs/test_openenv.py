@@ -126,6 +126,43 @@ async def test_a_servers_exception_is_told_to_the_model_only_if_it_matches_actio
         await run_episode(game("counter", action_errors=None), ["-1"])
 
 
+@pytest.mark.parametrize(
+    ("reply", "told"),
+    [("-1", "does not allow that value"), ("7", "index out of range"), ("8", "Valid range: [0, 6]")],
+)
+async def test_the_models_bad_action_is_told_and_scored_and_the_game_goes_on_where_it_was(game, reply, told):
+    episode = await run_episode(game("columns", max_turns=9, invalid_reward=-1), ["2", reply, "2", reply, "2"])
+    assert told in shown(episode)[2]
+    assert [turn.rewards for turn in episode.turns] == [[-0.1], [-1], [-0.1], [-1], [-0.1]]
+    assert (episode.ending, episode.env_steps[-1].observation["heights"][2]) == ("done", 3)
+
+
+async def test_a_game_that_cannot_be_replayed_ends_at_the_action_that_lost_its_session(game):
+    episode = await run_episode(game("columns", reset={"luck": True}, invalid_reward=-1), ["2", "-1"])
+    assert (episode.reward, episode.truncated) == (-1.1, True)
+
+
+@pytest.mark.parametrize("reply", ["9", "10", "11", "12"])
+async def test_a_servers_own_fault_is_never_blamed_on_a_valid_action(game, reply):
+    with pytest.raises(TaskError, match="the server answered"):
+        await run_episode(game("columns"), [reply])
+
+
+async def test_the_instruction_names_the_field_and_what_the_docstring_says_of_it(game):
+    episode = await run_episode(game("columns", max_turns=1), ["2"])
+    assert shown(episode)[0].endswith("your column, as a whole number (Where it falls, from 0 at the left to 6).")
+
+
+async def test_check_warns_of_moves_that_cost_more_than_gibberish_and_of_a_board_without_a_task(game):
+    config = game("columns")
+    *_, no_task, cost = await compare_resets(config, openenv_tasks(config, 0))
+    assert "seems to set no task" in no_task
+    assert "Set env.invalid_reward=-0.1" in cost
+
+    config = game("columns", invalid_reward=-0.1, system_prompt="Drop three stones.")
+    assert not re.search("no task|invalid_reward", "".join(await compare_resets(config, openenv_tasks(config, 0))))
+
+
 async def test_an_empty_reply_on_which_the_server_raises_is_scored_as_an_invalid_action(game):
     config = game("single", reset={"fail": True}, max_turns=2, invalid_reward=-1)
     episode = await run_episode(config, ["", "<think>a</think>"])

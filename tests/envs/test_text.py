@@ -1,5 +1,7 @@
 """Reading actions from replies, and rendering observations as text. No server is needed."""
 
+import json
+
 import pytest
 
 from rlray.config import OpenEnvConfig
@@ -61,7 +63,46 @@ def test_the_instruction_has_bounds_and_the_description_and_leaves_out_constants
     action_format = format_of(
         kind={"const": "drop", "default": "drop"}, x={"type": "integer", "maximum": 6, "description": "Column."}
     )
-    assert action_format.instruction == "Reply with a whole number, at most 6 (Column)."
+    assert action_format.instruction == "Reply with your x, as a whole number, at most 6 (Column)."
+
+
+def test_the_instruction_names_a_text_field_unless_it_is_the_reply_itself():
+    assert format_of(move={"type": "string"}).instruction == "Reply with your move only."
+    assert format_of(text={"type": "string"}).instruction == ""
+    docstring = 'A move.\n\nAttributes:\n    move: In UCI, such as "e2e4".\n    other: Not this.'
+    chess = ActionFormat({"description": docstring, "properties": {"move": {"type": "string"}}})
+    assert chess.instruction == 'Reply with your move only (In UCI, such as "e2e4").'
+
+
+CODE = "seen = {}\nif True:\n    print({'code': 1}, '```')"
+
+
+@pytest.mark.parametrize("others", [{}, {"is_final": {"type": "boolean", "default": False}}])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"```python\n{CODE}\n```",
+        f"First a draft:\n```\nx\n```\nI will run this: ```py\n{CODE}\n```\nDone.",
+        f"```python\n{CODE}",
+        f"```json\n{json.dumps({'code': CODE})}\n```",
+        json.dumps({"code": CODE}),
+    ],
+)
+def test_fenced_code_is_unwrapped_for_a_code_field(others, reply):
+    assert format_of(code={"type": "string"}, **others).parse(reply) == {"code": CODE}
+
+
+def test_braces_in_code_are_no_empty_action():
+    assert format_of(code={"type": "string"}).parse(CODE) == {"code": CODE}
+    repl = format_of(code={"type": "string"}, is_final={"type": "boolean"})
+    with pytest.raises(ActionError):
+        repl.parse("seen = {}")
+    assert repl.parse('{"is_final": true} and then seen = {}') == {"is_final": True}
+    assert repl.parse("{}") == {}
+
+
+def test_a_fence_stays_in_a_text_that_is_not_code():
+    assert format_of(message={"type": "string"}).parse("```\na\n```") == {"message": "```\na\n```"}
 
 
 def test_a_bare_value_will_do_where_the_other_fields_are_optional():

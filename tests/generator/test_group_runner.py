@@ -121,7 +121,7 @@ async def test_the_turn_limit_is_a_truncation(run):
 async def test_a_rejected_action_is_explained_to_the_model_and_the_episode_goes_on(run):
     group = await run(TurnScript(["no idea", "I say 12.", "<think>9?</think> 4"]), "/digit", reset={"turns": 1})
     prompt, _, after_unreadable, _, after_rejected, _ = texts(group.trajectories[0])
-    assert prompt == "task 7\n\nReply with a whole number, at least 0 and at most 9."
+    assert prompt == "task 7\n\nReply with your digit, as a whole number, at least 0 and at most 9."
     assert "whole number" in after_unreadable
     assert "less than or equal to 9" in after_rejected
     assert group.rewards == [4, 4]

@@ -101,6 +101,7 @@ async def test_the_reward_is_called_as_trl_calls_it(echo_scorer, prompt, complet
         "other": [None] * 4,
         "global_step": 3,
         "max_steps": 9,
+        "epoch": 0,
     }
     assert rewards(group) == [1, None, None, 1]
     assert group.metrics == {"calls": 1}

@@ -150,7 +150,7 @@ def test_the_config_may_spell_a_column_as_the_header_does(dataset, tmp_path, set
 async def test_a_prompt_becomes_the_first_messages(dataset, prompt, system_prompt, messages):
     config = DatasetConfig(**dataset([{"prompt": prompt}], system_prompt=system_prompt))
     task = DatasetTasks(config, 0).task_at(0)
-    assert await SingleTurnEnv(config.system_prompt).reset(task) == History(messages)
+    assert await SingleTurnEnv(config).reset(task) == History(messages)
 
 
 @pytest.mark.parametrize(

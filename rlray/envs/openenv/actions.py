@@ -15,6 +15,11 @@ _PROSE_LETTER = re.compile(r"\ba (?=[a-z]{2})|\b\w+['\u2019]\w+")
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
 # The kinds of field that can be read from plain text.
 _PLAIN_KINDS = ("string", "integer", "number", "choice")
+# A field of one of these names is the reply itself, which needs no instruction.
+_REPLY_NAMES = ("text", "message", "content", "reply", "response")
+_CODE_NAME = re.compile(r"(?:^|_)(?:code|script|program|source|command|cmd|query|sql)$")
+# A block of code, which may have been cut off before its closing fence.
+_FENCED = re.compile(r"^[^\n`]*?(?P<fence>`{3,})[\w+-]*[ \t]*\n(?P<code>.*?)(?:\n?(?P=fence)[ \t]*$|\Z)", re.S | re.M)
 # Made-up text actions. Word and number games often want brackets.
 _EXAMPLE_TEXTS = ("[5]", "[crane]", "50", "[13]", "e", "3")
 
@@ -53,6 +58,16 @@ class ActionFormat:
         """The kind of the main field. It is None without one."""
         self._is_plain = has_one_field and self._kind in _PLAIN_KINDS
         """Whether the model is asked for plain text, and not for JSON."""
+        self._docstring: str = schema.get("description", "")
+        self._code_name = self._find_code_field()
+
+    def _find_code_field(self) -> str | None:
+        """Returns the text field that takes code, if it makes an action by itself."""
+        for name, field in self._fields.items():
+            is_text = self._resolve(field).get("type") == "string" and not _choices(self._resolve(field))
+            if is_text and _CODE_NAME.search(name) and set(self._required) <= {name}:
+                return name
+        return None
 
     def _resolve(self, field: dict[str, Any]) -> dict[str, Any]:
         """Returns a field's schema with a `$ref` followed, and with the null of an optional field removed."""
@@ -68,24 +83,33 @@ class ActionFormat:
 
     @property
     def instruction(self) -> str:
-        """The sentence in the first prompt that says how to act. Free text has none, unless the schema describes it."""
+        """The sentence in the first prompt that says how to act. It names the field, and says what that means."""
         if not self._is_plain:
             parts = {"properties": self._fields, "required": self._required, "$defs": self._definitions}
-            schema = _without_titles({key: part for key, part in parts.items() if part})
+            described = {"description": " ".join(self._docstring.split())} | parts
+            schema = _without_titles({key: part for key, part in described.items() if part})
             return f"Reply with a JSON object that fits this schema: {json.dumps(schema, ensure_ascii=False)}"
-        description = " ".join(self._main_field.get("description", "").split()).rstrip(".")
-        if description:
-            return f"Reply with {self._expected_value()} ({description})."
-        if self._kind == "string":
+        meaning = self._meaning()
+        if meaning:
+            return f"Reply with {self._expected_value()} ({meaning})."
+        if self._kind == "string" and self._main_name in _REPLY_NAMES:
             return ""
         return f"Reply with {self._expected_value()}."
+
+    def _meaning(self) -> str:
+        """The main field's description. Many servers have it only in their action's docstring, under `Attributes`."""
+        entry = re.search(
+            rf"^([ \t]*){re.escape(self._main_name)}(?: \(.*\))?:(?P<text>.*(?:\n\1[ \t]+\S.*)*)", self._docstring, re.M
+        )
+        text = self._main_field.get("description") or (entry["text"] if entry else self._docstring.split("\n\n")[0])
+        return " ".join(text.split()).rstrip(".")
 
     def _expected_value(self) -> str:
         if self._kind == "string":
             return f"your {self._main_name} only"
         if self._kind == "choice":
-            return "one of: " + ", ".join(_spelling(choice) for choice in self._choices)
-        noun = "a whole number" if self._kind == "integer" else "a number"
+            return f"your {self._main_name}, one of: " + ", ".join(_spelling(choice) for choice in self._choices)
+        noun = f"your {self._main_name}, as " + ("a whole number" if self._kind == "integer" else "a number")
         bounds = [f"{words} {self._main_field[key]:g}" for key, words in _BOUNDS.items() if key in self._main_field]
         if not bounds:
             return noun
@@ -93,7 +117,10 @@ class ActionFormat:
 
     def parse(self, text: str) -> dict[str, Any]:
         """Returns the action in `text`: the last, if it has several. Raises an ActionError if it has none."""
-        objects = _json_objects(text)
+        blocks = self._code_blocks(text)
+        if blocks:
+            return {str(self._code_name): blocks[-1]["code"]}
+        objects = self._action_objects(text)
         if objects and self._accepts_object(objects[-1], text):
             return objects[-1]
         if self._accepts_bare_value(text):
@@ -101,6 +128,23 @@ class ActionFormat:
             if values and values[-1] is not None:
                 return {self._main_name: values[-1]}
         raise ActionError(f"That is not a valid action. {self.instruction}")
+
+    def _code_blocks(self, text: str) -> list[re.Match[str]]:
+        """Returns the fenced blocks that are meant for the code field. One that holds the action as JSON is not."""
+        blocks = list(_FENCED.finditer(text)) if self._code_name else []
+        return [
+            block for block in blocks if not (_is_only_json(block["code"].strip()) and self._has_action(block["code"]))
+        ]
+
+    def _has_action(self, text: str) -> bool:
+        return any(self._fields.keys() & found.keys() for found in _json_objects(text))
+
+    def _action_objects(self, text: str) -> list[dict[str, Any]]:
+        """Returns the JSON objects that may be actions. Amid other text, as the `{}` of code, one needs a field."""
+        objects = _json_objects(text)
+        if not self._fields or _is_only_json(text.strip()):
+            return objects
+        return [found for found in objects if self._fields.keys() & found.keys()]
 
     def _accepts_object(self, found: dict[str, Any], text: str) -> bool:
         """A plain action may be written as JSON too. Free text that merely contains JSON stays text."""
@@ -118,9 +162,12 @@ class ActionFormat:
 
     def split(self, text: str) -> list[str]:
         """Returns the text of each action in a reply that may hold several. Prose before the first is left out."""
+        blocks = self._code_blocks(text)
+        if blocks:
+            return [block[0] for block in blocks]
         if self._is_plain and self._kind == "string":
             return nonblank_lines(text)
-        objects = _json_objects(text)
+        objects = self._action_objects(text)
         if objects:
             return [json.dumps(found) for found in objects]
         if self._kind not in _PLAIN_KINDS:
@@ -237,8 +284,18 @@ def _parse_number(digits: str, integer: bool) -> int | float | None:
 
 
 def _is_only_json(text: str) -> bool:
-    """Tells whether `text` is nothing but an object, with or without a code fence."""
-    return bool(re.fullmatch(r"(```(json)?\s*)?\{.*\}(\s*```)?", text, re.DOTALL))
+    """Tells whether `text` is nothing but objects, with or without a code fence."""
+    found = re.fullmatch(r"(?:```(?:json)?\s*)?(\{.*\})(?:\s*```)?", text, re.DOTALL)
+    if not found:
+        return False
+    rest = found[1]
+    while rest:
+        try:
+            _, end = json.JSONDecoder(parse_constant=str).raw_decode(rest)
+        except (ValueError, RecursionError):
+            return False
+        rest = rest[end:].lstrip(", \t\r\n")
+    return True
 
 
 def _json_objects(text: str) -> list[dict[str, Any]]:

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import json
-import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from rlray.config import OpenEnvConfig
@@ -13,9 +13,10 @@ from rlray.data.task import Task
 from rlray.envs.base import Outcome
 from rlray.envs.macro import macro_instruction, merge_outcomes, run_actions, with_note, without_thinking
 from rlray.envs.openenv.actions import ActionError, ActionFormat
+from rlray.envs.openenv.blame import ended_by_a_validator, rejection
 from rlray.envs.openenv.client import Observation, ServerError, Session, SessionPool
 from rlray.envs.openenv.functions import UserFunctions
-from rlray.envs.openenv.observations import render_observation
+from rlray.envs.openenv.observations import render_observation, without_incidentals
 from rlray.envs.openenv.tasks import reset_arguments
 from rlray.envs.openenv.web import fetch_action_schema, from_any_replica
 from rlray.errors import TaskError
@@ -35,13 +36,19 @@ class OpenEnv:
         functions: UserFunctions,
         session: Session,
         first_observation: Observation,
+        reconnect: Callable[[], Awaitable[tuple[Session, Observation]]],
     ) -> None:
+        """`reconnect` replaces the session with a new one, which it resets alike."""
         self.session = session
         self.first_observation = first_observation
         self.action_format = ActionFormat(action_schema)
         self._config = config
         self._action_schema = action_schema
         self._functions = functions
+        self._reconnect = reconnect
+        self._steps: list[tuple[dict[str, Any], Observation]] = []
+        """The actions since the reset that the server took, with its answers."""
+        self._session_has_ended = False
         self._needs_reset = False
         """Only a second try sends another reset."""
         self._reply_is_empty = False
@@ -51,7 +58,11 @@ class OpenEnv:
         """The last observation that the model saw. What the next one repeats of it is left out."""
 
     async def reset(self, task: Task) -> History:
-        if self._needs_reset:
+        self._steps = []
+        if self._session_has_ended:
+            self.session, self.first_observation = await self._reconnect()
+            self._session_has_ended = False
+        elif self._needs_reset:
             self.first_observation = await self.session.call("reset", reset_arguments(self._config, task))
         if self.first_observation.done:
             raise TaskError("the environment was done right after its reset")
@@ -98,9 +109,9 @@ class OpenEnv:
 
     async def _run_action(self, action: dict[str, Any]) -> Outcome:
         try:
-            observation = await self._send_step(action)
+            observation = await self.send_step(action)
         except ActionError as error:
-            return _invalid_action(error)
+            return replace(_invalid_action(error), truncated=self._session_has_ended)
         self._latest_fields = observation.fields
         text = "" if observation.done else await self._render_latest()
         if self._config.macro_observations == "all":
@@ -119,38 +130,49 @@ class OpenEnv:
             outcome = await self._call_tool(call)
             outcomes.append(outcome)
             results += outcome.messages
-            if outcome.done:
+            if outcome.done or outcome.truncated:
                 break
         return merge_outcomes(outcomes, results + refusals(reply))
 
     async def _call_tool(self, call: ToolCall) -> Outcome:
         action = {"type": "call_tool", "tool_name": call.name, "arguments": call.arguments}
         try:
-            observation = await self._send_step(action)
+            observation = await self.send_step(action)
         except ActionError as error:
-            return Outcome([tool_result(call, f"Error: {error}")], invalid=True)
+            return Outcome([tool_result(call, f"Error: {error}")], invalid=True, truncated=self._session_has_ended)
         text = tool_result_text(observation.fields)  # Also with `env.render`, since it raises for an unreachable tool.
         if self._config.render:
             text = await self._functions.render(observation.fields)
         text = clipped(text, self._config.tool_max_chars)
         return Outcome([tool_result(call, text)], observation.reward, observation.done, observation.fields)
 
-    async def _send_step(self, action: dict[str, Any]) -> Observation:
-        """Sends one action. Raises an ActionError if the server blames the action."""
+    async def send_step(self, action: dict[str, Any]) -> Observation:
+        """Sends one action. Raises an ActionError if the server's error is the action's fault."""
         try:
-            return await self.session.call("step", action)
+            observation = await self.session.call("step", action)
         except ServerError as error:
-            if not self._blames_the_action(error):
+            fields = set(self._action_schema.get("properties", ()))
+            reason = rejection(error, action, fields, self._config.action_errors)
+            if reason is None and error.code == "EXECUTION_ERROR" and self._reply_is_empty:
+                # Running the episode again would spare the model the cost of saying nothing.
+                reason = str(error.data.get("message"))
+            if reason is None:
                 raise
-            raise ActionError(f"That is not a valid action. {_rejection_reason(error)}") from None
+            if ended_by_a_validator(error):
+                self._session_has_ended = not await self._replay()
+            raise ActionError(f"That is not a valid action. {reason}") from None
+        self._steps.append((action, observation))
+        return observation
 
-    def _blames_the_action(self, error: ServerError) -> bool:
-        if error.code == "EXECUTION_ERROR" and self._reply_is_empty:
-            return True  # Running the episode again would spare the model the cost of saying nothing.
-        pattern = self._config.action_errors
-        if error.code == "EXECUTION_ERROR" and pattern:
-            return re.search(pattern, str(error.data.get("message"))) is not None
-        return error.code == "VALIDATION_ERROR"
+    async def _replay(self) -> bool:
+        """Repeats the episode so far in a new session. Returns whether the server gave the same answers."""
+        self.session, first_observation = await self._reconnect()
+        if not _are_alike(first_observation, self.first_observation):
+            return False
+        for action, observation in self._steps:
+            if not _are_alike(await self.session.call("step", action), observation):
+                return False
+        return True
 
     async def _render_latest(self) -> str:
         if self._config.render:
@@ -170,8 +192,14 @@ async def connect_openenv(
 
         @contextlib.asynccontextmanager
         async def open_env(task: Task) -> AsyncIterator[OpenEnv]:
-            async with pool.session(reset_arguments(config, task)) as (session, first_observation):
-                yield OpenEnv(config, action_schema, functions, session, first_observation)
+            async with contextlib.AsyncExitStack() as stack:
+
+                async def connect() -> tuple[Session, Observation]:
+                    await stack.aclose()  # The server may allow only one session.
+                    return await stack.enter_async_context(pool.session(reset_arguments(config, task)))
+
+                session, first_observation = await connect()
+                yield OpenEnv(config, action_schema, functions, session, first_observation, connect)
 
         yield open_env
 
@@ -180,13 +208,8 @@ def _invalid_action(error: ActionError) -> Outcome:
     return Outcome([user(str(error))], invalid=True)
 
 
-def _rejection_reason(error: ServerError) -> str:
-    """Returns the server's validation error for each field, or else its message."""
-    reasons = []
-    for detail in error.data.get("errors", ()):
-        field = ".".join(str(part) for part in detail.get("loc", ()))
-        reasons.append(f"{field}: {detail.get('msg')}")
-    return "; ".join(reasons) or str(error.data.get("message"))
+def _are_alike(a: Observation, b: Observation) -> bool:
+    return (a.reward, a.done) == (b.reward, b.done) and without_incidentals(a.fields) == without_incidentals(b.fields)
 
 
 def _may_have_tools(action_schema: dict[str, Any]) -> bool:

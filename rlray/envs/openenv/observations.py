@@ -11,10 +11,22 @@ from rlray.data.observation import field_at
 _HIDDEN_NAME = re.compile(r"^(metadata|done)$|(^|_)rewards?(_|$)")
 # Lists that record the episode so far, and so only grow.
 _TRANSCRIPT_NAME = re.compile("history|transcript|messages|conversation|logs?$")
+_INCIDENTAL = re.compile(
+    r"(^|_)((episode|session|request|run|trace)_id|uuid|seed|time|timestamp|elapsed|count|at)(_|$)"
+)
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
 # Short text that grows may be a word being spelled, and short text that stays may be a board. From this length on,
 # text counts as prose, which is not shown twice.
 _PROSE_LENGTH = 200
+
+
+def without_incidentals(value: Any) -> Any:
+    """Removes the fields that differ between two episodes without being part of the problem."""
+    if isinstance(value, dict):
+        return {name: without_incidentals(inner) for name, inner in value.items() if not _INCIDENTAL.search(name)}
+    if isinstance(value, list):
+        return [without_incidentals(item) for item in value]
+    return value
 
 
 def render_observation(config: OpenEnvConfig, fields: dict[str, Any], previous: dict[str, Any]) -> str:

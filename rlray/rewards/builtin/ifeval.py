@@ -3,7 +3,7 @@
 import inspect
 import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, Literal
 
@@ -30,6 +30,9 @@ class IfEval(Section):
             checks = _task_checks(kinds, arguments)
             scores.append(self._score(reply_text(completion), checks))
         return scores
+
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        _task_checks(row.get("instruction_id_list"), row.get("kwargs"))
 
     def _score(self, reply: str, checks: list[Check]) -> dict[str, float]:
         text = after_thinking(reply)

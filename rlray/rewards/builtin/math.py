@@ -1,17 +1,16 @@
 """The reward `math`: compares a reply's answer with the task's as mathematics, through math-verify."""
 
 import time
-from functools import lru_cache
+from collections.abc import Mapping
 from typing import Any
 
-from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
+from math_verify.errors import TimeoutException
 
 from rlray.config import Count, Section
 from rlray.errors import UserError
-from rlray.rewards.builtin.reading import Completion, after_thinking, in_answer_tag, in_box, references, reply_text
-
-_EXTRACTION = (LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig())
-_DELIMITERS = ("$", "\\(", "\\[", "\\boxed")
+from rlray.rewards.builtin.equivalence import are_equivalent
+from rlray.rewards.builtin.formulas import bare_answer, reply_answer
+from rlray.rewards.builtin.reading import Completion, after_thinking, reference_of, references, reply_text
 
 
 class Math(Section):
@@ -24,36 +23,25 @@ class Math(Section):
         pairs = zip(completions, references(columns, self.column), strict=False)
         return [self._score(reply_text(completion), reference) for completion, reference in pairs]
 
-    def _score(self, reply: str, reference: str) -> dict[str, float] | None:
-        expected = _parse_reference(reference, self.timeout)
-        if not expected:
-            raise UserError(f"the column {self.column!r} holds no answer: {reference!r:.80}")
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        self.read_reference(reference_of(row, self.column))
 
+    def _score(self, reply: str, reference: str) -> dict[str, float] | None:
+        expected = self.read_reference(reference)
+        answer = reply_answer(after_thinking(reply))
         started = time.monotonic()
-        text = after_thinking(reply)
-        tagged = in_answer_tag(text)
-        if tagged is not None:
-            text = _with_delimiters(tagged)
-        answer = parse(text, _EXTRACTION, parsing_timeout=self.timeout)
-        correct = verify(expected, answer, timeout_seconds=self.timeout)
-        # math-verify reports its timeout as a wrong answer.
+        try:
+            correct = bool(answer) and are_equivalent(expected, answer, self.timeout)
+        except TimeoutException:
+            return None
+        # math-verify reports its own timeout as a wrong answer.
         if not correct and time.monotonic() - started >= self.timeout:
             return None
         return {"reward": correct, "correct": correct}
 
-
-@lru_cache(maxsize=64)
-def _parse_reference(reference: str, timeout: int) -> list[Any]:
-    """Returns math-verify's readings of the reference answer, or an empty list if it has none."""
-    answer = in_box(reference) or reference.rpartition("####")[2]
-    if not answer.strip():
-        return []
-    return parse(_with_delimiters(answer), _EXTRACTION, parsing_timeout=timeout)
-
-
-def _with_delimiters(answer: str) -> str:
-    """Puts a bare answer in a box, because math-verify looks for LaTeX only between delimiters."""
-    without_escapes = answer.replace("\\$", "").replace("\\\\", "")
-    if any(delimiter in without_escapes for delimiter in _DELIMITERS):
+    def read_reference(self, reference: str) -> str:
+        """Returns the LaTeX of the answer in a cell. Raises a UserError if it has none."""
+        answer = bare_answer(reference)
+        if not answer:
+            raise UserError(f"the column {self.column!r} holds no answer: {reference!r:.80}")
         return answer
-    return f"\\boxed{{{answer.strip()}}}"

@@ -10,7 +10,7 @@ from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 SESSIONS = {"open": 0}
 
@@ -120,6 +120,59 @@ class Counter(Environment):
         return State()
 
 
+class Drop(Action):
+    """Drops a stone.
+
+    Attributes:
+        column: Where it falls, from 0 at the left
+            to 6.
+    """
+
+    column: int
+
+    @field_validator("column")
+    @classmethod
+    def not_negative(cls, column):
+        if column < 0:
+            raise ValueError("no column is negative")
+        return column
+
+
+class Board(Observation):
+    heights: list[int]
+    column: str = ""
+
+
+class Columns(Environment):
+    """Each move costs 0.1, and the third ends the game. Columns from 7 meet the faults that real servers have."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def reset(self, seed=None, luck=False, filler=0):
+        self.heights = [0] * 7
+        self.luck = random.randrange(10**9) if luck else 0
+        return Board(heights=[*self.heights, self.luck, *[0] * filler])
+
+    def step(self, action, **kwargs):
+        match action.column:
+            case 8:
+                raise ValueError(f"Invalid column_id: {action.column}. Valid range: [0, 6]")
+            case 9:
+                raise RuntimeError("the database must be running")
+            case 10:
+                return Board(heights=None)
+            case 11:
+                return Board(heights=[], column=[action.column])
+            case 12:
+                return Board()
+        self.heights[action.column] += 1
+        return Board(heights=self.heights, reward=-0.1, done=sum(self.heights) == 3)
+
+    @property
+    def state(self):
+        return State()
+
+
 class Secret(Environment):
     """Guess a number. Without `luck` the seed decides it, and with "none" it is always the same.
 
@@ -188,6 +241,7 @@ def guarded(inner):
 
 app = FastAPI()
 app.mount("/counter", create_fastapi_app(Counter, Add, Count, max_concurrent_envs=64))
+app.mount("/columns", create_fastapi_app(Columns, Drop, Board, max_concurrent_envs=1))
 app.mount("/nested", create_fastapi_app(Counter, Go, Count, max_concurrent_envs=64))
 app.mount("/secret", create_fastapi_app(Secret, Digit, Said, max_concurrent_envs=64))
 app.mount("/silent", create_fastapi_app(Silent, CallToolAction, CallToolObservation, max_concurrent_envs=64))
