@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import make_parser, running
 from rlray import Config
+from rlray.commands.export import export
 from rlray.config import OpenEnvConfig, load_config
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.server import Server
@@ -41,11 +42,11 @@ def run(engine: str, seed: int, output: Path) -> dict[str, float]:
     }
 
 
-async def plain_reward(folder: Path, config: Config, url: str) -> float:
+async def plain_reward(folder: Path, config: Config, url: str, dtype: torch.dtype = torch.float32) -> float:
     """Returns the mean held-out reward of the model in `folder`, decoded greedily by Transformers alone."""
     assert isinstance(config.env, OpenEnvConfig)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     pool = SessionPool(OpenEnvConfig(url=url))
     totals = []
     for task in SeededTasks(0).held_out(config.eval.tasks):
@@ -81,6 +82,10 @@ def main() -> None:
                 result = run(engine, seed, output)
                 after = asyncio.run(plain_reward(output / "model", config, server.url))
                 plain = {"plain_before": baseline, "plain_after": after}
+                rounded = output.with_suffix(".bf16")
+                export(RunFolder(output), None, rounded, adapter=False, bf16=True)
+                for name, folder in (("cast_to_bf16", output / "model"), ("exported_in_bf16", rounded)):
+                    plain[name] = asyncio.run(plain_reward(folder, config, server.url, torch.bfloat16))
                 print(json.dumps({"engine": engine, "seed": seed} | result | plain), flush=True)
 
 

@@ -72,6 +72,9 @@ def make_parser() -> argparse.ArgumentParser:
     _add_run_arguments(
         add_command("report", "write a run's curves, timeline and conversations to RUN/report.html", _report)
     )
+    _add_logs_arguments(add_command("logs", "show what a run's driver, or one of its actors, has printed", _logs))
+    _add_compare_arguments(add_command("compare", "compare runs in a table and on a page of curves", _compare))
+    _add_stop_arguments(add_command("stop", "stop a running run after a checkpoint", _stop))
     _add_scale_arguments(add_command("scale", "set a running run's generator count", _scale))
     _add_export_arguments(add_command("export", "write a checkpoint as a Hugging Face model folder", _export))
     return parser
@@ -134,6 +137,24 @@ def _add_submit_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_status_arguments(parser: argparse.ArgumentParser) -> None:
     _add_run_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--job", help=argparse.SUPPRESS)  # With --address, it tells the head of a job that is waiting.
+
+
+def _add_logs_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser)
+    parser.add_argument("name", metavar="NAME", nargs="?", help="as in learner or generator-3; by default the driver")
+    parser.add_argument("--lines", metavar="N", type=int, default=200, help="of each log's end, by default 200")
+    parser.add_argument("--follow", action="store_true", help="go on until the run ends")
+
+
+def _add_compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder or URI")
+    parser.add_argument("--output", metavar="FILE", type=Path, default="compare.html", help="by default compare.html")
+
+
+def _add_stop_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser)
+    parser.add_argument("--no-wait", action="store_true", help="return before the run has ended")
 
 
 def _add_scale_arguments(parser: argparse.ArgumentParser) -> None:
@@ -144,8 +165,18 @@ def _add_scale_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
     _add_run_arguments(parser, takes_address=False)
     parser.add_argument("target", metavar="DIR", type=Path, help="a new or empty folder")
-    parser.add_argument("--step", metavar="N", type=int, help="by default the newest checkpoint")
+    parser.add_argument("--step", metavar="N", type=_step, help="a step or `best`; by default the newest checkpoint")
     parser.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter for PEFT, without merging")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 is rounded to keep the training"
+    )
+    parser.add_argument("--trust-remote-code", action="store_true", help="let a LoRA merge run the model's own code")
+
+
+def _step(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError("should be a step's number, or best")
+    return text if text == "best" else int(text)
 
 
 def _train(arguments: argparse.Namespace) -> int:
@@ -213,11 +244,43 @@ def _submit(arguments: argparse.Namespace) -> int:
 
 def _status(arguments: argparse.Namespace) -> int:
     if arguments.address:
-        options = ["--json"] if arguments.json else []
-        return _run_on_head(["status", *options, "--", arguments.run], arguments.address)
+        from rlray.commands.submit import status_of_job
+
+        return status_of_job(arguments.run, arguments.json, arguments.address)
     from rlray.commands.runs import show_status
 
-    show_status(arguments.run, as_json=arguments.json)
+    show_status(arguments.run, as_json=arguments.json, live_job=arguments.job)
+    return 0
+
+
+def _logs(arguments: argparse.Namespace) -> int:
+    if arguments.lines < 1:
+        raise UserError("--lines should be at least 1")
+    if arguments.address:
+        from rlray.commands.submit import logs_of_job
+
+        return logs_of_job(arguments.run, arguments.name, arguments.lines, arguments.follow, arguments.address)
+    from rlray.commands.runs import show_logs
+
+    show_logs(arguments.run, arguments.name, arguments.lines, arguments.follow)
+    return 0
+
+
+def _stop(arguments: argparse.Namespace) -> int:
+    if arguments.address:
+        from rlray.commands.submit import stop_job
+
+        return stop_job(arguments.run, not arguments.no_wait, arguments.address)
+    from rlray.commands.runs import stop_run
+
+    stop_run(arguments.run, wait=not arguments.no_wait)
+    return 0
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from rlray.commands.compare import compare_runs
+
+    compare_runs(arguments.runs, arguments.output)
     return 0
 
 
@@ -240,9 +303,10 @@ def _scale(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    from rlray.commands.runs import export_run
+    from rlray.commands.export import export_run
 
-    export_run(arguments.run, arguments.target, arguments.step, arguments.adapter)
+    bf16 = arguments.dtype == "bfloat16"
+    export_run(arguments.run, arguments.target, arguments.step, arguments.adapter, bf16, arguments.trust_remote_code)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Operating-system helpers: child processes that die with their parent, environment variables, the cache folder."""
+"""Operating-system helpers: cleaning up after a kill, deadlines, environment variables, the cache folder."""
 
 import contextlib
 import os
@@ -6,10 +6,15 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
+from typing import TypeVar
 
 from rlray.errors import UserError
+
+T = TypeVar("T")
 
 
 class Tether:
@@ -21,19 +26,49 @@ class Tether:
 
     def __init__(self, group: int) -> None:
         self._group = group
-        self._shell = subprocess.Popen(
-            ["sh", "-c", f"read _ || kill -s KILL -- -{group:d}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._shell = _start_waiting_shell(f"read _ || kill -s KILL -- -{group:d}")
 
     def kill(self) -> None:
         """Kills the process group now, and ends the shell."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._group, signal.SIGKILL)
         self._shell.communicate(b"\n")
+
+
+@contextlib.contextmanager
+def removed_when_killed(folder: Path) -> Iterator[None]:
+    """Removes a folder if this process ends within the block, even by SIGKILL. It works as a `Tether` does."""
+    # The second removal takes what this process's children wrote while they were being killed.
+    script = 'read _ || { rm -rf -- "$1"; sleep 3; rm -rf -- "$1"; }'
+    shell = _start_waiting_shell(script, str(folder))
+    try:
+        yield
+    finally:
+        shell.communicate(b"\n")
+
+
+def _start_waiting_shell(script: str, *arguments: str) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        ["sh", "-c", script, "sh", *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def call_with_deadline(function: Callable[[], T], seconds: float) -> T:
+    """Calls a function that has no timeout of its own. After that many seconds, raises TimeoutError and abandons it."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:  # noqa: BLE001 - The caller gets it.
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()  # An executor's thread would hold up the program's exit.
+    return future.result(seconds)
 
 
 @contextlib.contextmanager

@@ -6,13 +6,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rlray.cluster.job_context import with_lasting_paths
+from rlray.cluster.job_context import job_id, with_lasting_paths
 from rlray.cluster.launch import launch, stop_requests
 from rlray.cluster.ray_supervisor import RaySupervisor
 from rlray.config import Config, LoraConfig, check_trainable, run_location
 from rlray.errors import RunError, UserError
+from rlray.monitor.logs import driver_log_name
 from rlray.monitor.progress import Progress
 from rlray.monitor.watch import sum_up, watching
+from rlray.redaction import keep_secret
 from rlray.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -22,12 +24,16 @@ def train(config: Config) -> Path | str:
     """Trains until the last step or a request to stop. Returns the folder of the trained model."""
     config = with_lasting_paths(config)
     check_trainable(config)
+    keep_secret(config.secrets)
     folder = RunFolder(config.output)
     given_loss = config.loss.type
     config = folder.continued(config)
     afterwards = contextlib.ExitStack()
-    with Progress(config.train.steps, sys.stdout) as progress, afterwards, folder.driving(config) as status:
-        # The summary is written only if the folder could be locked, and after its status says how the run ended.
+    with Progress(config.train.steps, sys.stdout) as progress, afterwards, folder.driving(config, job_id()) as status:
+        # The log and the summary are written only if the folder could be locked, and the summary after its status says
+        # how the run ended.
+        logs = afterwards.enter_context(folder.logs())
+        afterwards.enter_context(progress.logging_to(logs / driver_log_name()))
         afterwards.callback(sum_up, folder)
         logger.info("Run folder: %s", folder)
         if config.loss.type != given_loss:
@@ -38,7 +44,7 @@ def train(config: Config) -> Path | str:
             stop_requests() as stop_requested,
         ):
             while supervisor.outcome is None:
-                if stop_requested.is_set():
+                if stop_requested.is_set() or status.stop_requested:
                     supervisor.stop()
                 supervisor.tick()
                 requested_generators = status.exchange(supervisor.status())

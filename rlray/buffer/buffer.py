@@ -10,20 +10,23 @@ import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from rlray.buffer.evaluation import Evaluation
 from rlray.buffer.ledger import Ledger
 from rlray.buffer.messages import Assignment, Batch, BufferState, Heartbeat, Lease, LeaseId, Result
 from rlray.buffer.pacer import Pacer
+from rlray.buffer.suspects import Suspects
 from rlray.config import Config
 from rlray.data.task import Task, TaskSource, derive_seed
-from rlray.errors import UserError
+from rlray.errors import RunError, UserError
+from rlray.tasks.mix import continued_tasks
 from rlray.weights.update import PolicyVersion, WeightUpdate
 
 logger = logging.getLogger(__name__)
 # How many running tasks `awaited` names.
 TASKS_NAMED = 4
+# When this many tasks in a row kill their generator, the fault is not theirs.
+KILLERS_IN_A_ROW = 3
 
 
 def other_tasks(config: Config, step: int) -> UserError:
@@ -77,6 +80,9 @@ class Buffer:
         self._holders: dict[LeaseId, _Generator] = {}
         self._active: set[str] = set()
         """The generators that hold leases or want some. The open work is divided among them."""
+        self._expired: dict[str, list[Lease]] = {}
+        """What each silent generator was running, until it is heard of again or known to be dead."""
+        self.suspects = Suspects()
         self._serials = itertools.count()
         self.revision = 0
         """Rises whenever a generator might get a new assignment."""
@@ -91,19 +97,23 @@ class Buffer:
         """The weight versions whose evaluation has begun and has not been taken."""
         return set(self._evaluations)
 
-    def restore(self, state: BufferState, branch: bool) -> None:
+    def restore(self, state: BufferState, branch: bool, settings_changed: bool = False) -> None:
         """Starts training from a checkpoint's state.
 
-        A branch runs the open groups again, since its reward and its batch size may differ.
+        In a branch, or if settings have changed since the checkpoint, the open groups are run again: their reward,
+        their size and their step may now differ.
         """
         if state.step > self._config.train.steps:
             raise UserError(f"train.steps is {self._config.train.steps}, but the checkpoint is at step {state.step}")
-        if state.fingerprint not in (None, self._tasks.fingerprint):
-            if not branch:
-                raise other_tasks(self._config, state.step)
+        tasks = continued_tasks(self._tasks, state.fingerprint, state.cursor)
+        if tasks is not None:
+            self._tasks = tasks
+        elif branch:
             logger.warning("The tasks differ from those of init_from, so they start from their beginning.")
             state = BufferState(state.step)
-        if branch:
+        else:
+            raise other_tasks(self._config, state.step)
+        if branch or settings_changed:
             state = dataclasses.replace(state, steps=dict.fromkeys(state.steps), results=[])
         self._ledger = Ledger(self._config, state)
 
@@ -138,13 +148,13 @@ class Buffer:
         self.gather_until = -math.inf
         return batch
 
-    def take_evaluations(self, up_to: float = math.inf) -> list[dict[str, Any]]:
-        """Removes the finished evaluations of versions up to `up_to`, and returns the metrics row of each."""
-        rows = []
+    def take_evaluations(self, up_to: float = math.inf) -> list[Evaluation]:
+        """Removes and returns the finished evaluations of versions up to `up_to`."""
+        finished = []
         for version, evaluation in list(self._evaluations.items()):
             if version <= up_to and not evaluation.outstanding:
-                rows.append(self._evaluations.pop(version).metrics())
-        return rows
+                finished.append(self._evaluations.pop(version))
+        return finished
 
     def awaited(self, step: int | None) -> str:
         """Describes the running evaluations and, if a step is given, the tasks that its batch still waits for."""
@@ -164,6 +174,7 @@ class Buffer:
     def heartbeat(self, heartbeat: Heartbeat, now: float) -> Assignment:
         """Renews the leases that a generator still holds, and assigns it weights and further leases."""
         generator = self._generators.setdefault(heartbeat.generator, _Generator(heartbeat, now, {}))
+        self._expired.pop(heartbeat.generator, None)
         generator.heartbeat = heartbeat
         generator.last_seen = now
         self._generators.move_to_end(heartbeat.generator)
@@ -201,6 +212,7 @@ class Buffer:
             return False
         wave_opened = self._wave_opened.get(lease_id, now)
         lease = self._end_lease(lease_id)
+        self.suspects.task_finished(lease)
         if lease.evaluation:
             self._evaluations[lease.step].finish(result)
             return True
@@ -214,15 +226,20 @@ class Buffer:
         ledger.finish(lease.step, result)
         return True
 
-    def dismiss(self, name: str) -> None:
-        """Forgets a generator, and offers its leases to the others."""
-        generator = self._generators.pop(name, None)
-        if generator is None:
+    def dismiss(self, name: str, cause_of_death: str | None = None) -> None:
+        """Forgets a generator, and offers its leases to the others. If it has died, they become suspects.
+
+        Raises a RunError if generators die whatever they run.
+        """
+        leases = self._take_back_leases(name) or self._expired.pop(name, [])
+        if cause_of_death is None:
             return
-        for lease_id in list(generator.leases):
-            self._release(self._end_lease(lease_id))
-        self._active.discard(name)
-        self.revision += 1
+        killer = self.suspects.generator_died(leases, cause_of_death)
+        if killer is None:
+            return
+        if self.suspects.found_in_a_row >= KILLERS_IN_A_ROW:
+            raise RunError(f"Generators die on one task after the other. On task {killer.task.id}: {cause_of_death}")
+        logger.warning("Task %s keeps killing its generator, and is set aside from now on.", killer.task.id)
 
     def expire(self, now: float) -> None:
         """Dismisses the generators that have been silent for `recovery.heartbeat_timeout`."""
@@ -230,7 +247,18 @@ class Buffer:
             name, generator = next(iter(self._generators.items()))
             if now - generator.last_seen <= self._config.recovery.heartbeat_timeout:
                 break
-            self.dismiss(name)
+            self._expired[name] = self._take_back_leases(name)
+
+    def _take_back_leases(self, name: str) -> list[Lease]:
+        generator = self._generators.pop(name, None)
+        if generator is None:
+            return []
+        leases = list(generator.leases.values())
+        for lease in leases:
+            self._release(self._end_lease(lease.id))
+        self._active.discard(name)
+        self.revision += 1
+        return leases
 
     def _restored_ledger(self) -> Ledger:
         assert self._ledger is not None, "restore comes first"
@@ -304,6 +332,9 @@ class Buffer:
         while evaluation.pending and len(leases) < allowance and capacity > 0:
             group_id = evaluation.lease()
             eval_set, task = self.held_out[group_id]
+            if not self._may_run(generator, task, eval_set):
+                evaluation.pending.add(group_id)
+                break
             lease = self._grant(generator, task, group_id, version, eval_set)
             leases.append(lease)
             capacity -= len(lease.seeds)
@@ -322,15 +353,27 @@ class Buffer:
             if slot is None:
                 break
             group_id, step = slot
-            lease = self._grant(generator, self._tasks.task_at(group_id), group_id, step, None)
+            task = self._tasks.task_at(group_id)
+            if not self._may_run(generator, task, None):
+                self._ledger.release(group_id, step)
+                break
+            lease = self._grant(generator, task, group_id, step, None)
             self._wave_opened[lease.id] = self._pacer.opened(wave, now)
             leases.append(lease)
         return leases
 
+    def _may_run(self, generator: _Generator, task: Task, eval_set: str | None) -> bool:
+        """Whether the task may join those that a generator has. A suspect waits until one has finished all others."""
+        if not generator.leases:
+            return True
+        first = next(iter(generator.leases.values()))
+        return not (self.suspects.runs_alone(task, eval_set) or self.suspects.runs_alone(first.task, first.eval_set))
+
     def _grant(self, generator: _Generator, task: Task, group_id: int, step: int, eval_set: str | None) -> Lease:
         size = self._config.train.group_size if eval_set is None else self._eval_group_sizes[eval_set]
         seeds = tuple(derive_seed(self._config.seed, task.id, task.seed, index) for index in range(size))
-        lease = Lease(LeaseId(self._restart_id, next(self._serials)), task, seeds, group_id, step, eval_set)
+        lease_id = LeaseId(self._restart_id, next(self._serials))
+        lease = Lease(lease_id, task, seeds, group_id, step, eval_set, self.suspects.verdict(task, eval_set))
         generator.leases[lease.id] = lease
         self._holders[lease.id] = generator
         return lease

@@ -3,10 +3,13 @@
 import logging
 import math
 import statistics
+from dataclasses import replace
 from typing import Any
 
 from rlray.buffer.messages import Result
 from rlray.config import DEFAULT_SET
+from rlray.data.arrow import EVALUATION_SCHEMA, group_rows, to_parquet, to_table
+from rlray.data.packed import pack_group
 from rlray.data.trajectory import Group, Trajectory, mean_by_name
 from rlray.errors import RunError
 from rlray.weights.update import WeightUpdate
@@ -27,6 +30,10 @@ class Evaluation:
         self._results: list[Result] = []
 
     @property
+    def version(self) -> int:
+        return self.weights.version.number
+
+    @property
     def outstanding(self) -> int:
         """The number of tasks without a result."""
         return len(self._set_names) - len(self._results)
@@ -37,7 +44,7 @@ class Evaluation:
         return group_id
 
     def finish(self, result: Result) -> None:
-        version = self.weights.version.number
+        version = self.version
         if result.versions not in (None, (version, version)):
             raise RunError(f"The evaluation of version {version} got tokens of versions {result.versions}")
         self._results.append(result)
@@ -50,12 +57,21 @@ class Evaluation:
         if len(failed) <= PROBLEMS_SHOWN:
             logger.warning("Left out of the evaluation: %s", result.problem)
 
+    def conversations(self) -> bytes:
+        """The episodes as a Parquet file. It is like a step's, but has no tokens, and has the column `eval_set`."""
+        rows = []
+        for result in sorted(self._results, key=lambda result: result.group_id):
+            for row in group_rows(result.packed):
+                status = "evaluated" if row["error"] is None else "set_aside"
+                rows.append(row | {"status": status, "eval_set": self._set_names[result.group_id]})
+        return to_parquet([to_table(rows, EVALUATION_SCHEMA)], EVALUATION_SCHEMA)
+
     def metrics(self) -> dict[str, Any]:
         """The row for metrics.jsonl. The first set's metrics have plain names, and a named set's `eval/NAME/`."""
         by_set: dict[str, list[Result]] = {}
         for result in sorted(self._results, key=lambda result: result.group_id):
             by_set.setdefault(self._set_names[result.group_id], []).append(result)
-        row: dict[str, Any] = {"kind": "eval", "step": self.weights.version.number}
+        row: dict[str, Any] = {"kind": "eval", "step": self.version}
         for index, (name, results) in enumerate(by_set.items()):
             metrics = set_metrics(results)
             if index == 0:
@@ -80,13 +96,15 @@ def set_metrics(results: list[Result]) -> dict[str, Any]:
 
 
 def evaluation_result(group: Group) -> Result:
-    """Reduces an evaluated group to its metrics. Its tokens never leave the generator."""
+    """Reduces an evaluated group to its metrics and its conversations. Its tokens never leave the generator."""
+    without_tokens = [replace(trajectory, segments=[]) for trajectory in group.trajectories]
+    packed = pack_group(replace(group, trajectories=without_tokens))
     if not group.rewards:
         cause = group.error or "it was not scored"
-        return Result(group.id, f"task {group.task_id}: {cause}", None)
+        return Result(group.id, f"task {group.task_id}: {cause}", None, group=packed)
     parts = group.metrics | mean_by_name(trajectory.parts for trajectory in group.trajectories)
     reward = statistics.fmean(group.rewards)
-    return Result(group.id, None, group.version_range(), reward, parts=parts, passes=_pass_at_k(group))
+    return Result(group.id, None, group.version_range(), reward, packed, parts, _pass_at_k(group))
 
 
 def _pass_at_k(group: Group) -> dict[str, float]:

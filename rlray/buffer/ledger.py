@@ -42,7 +42,7 @@ class Ledger:
         self._delivered: set[int] = set()
         """The next step's groups that the learner has been given. They stay here until that step is trained."""
         self._backlog = sorted(group_id for group_id, step in state.steps.items() if step is None)
-        """A heap of open group ids that have no step. Only a branch starts with any."""
+        """A heap of open group ids that have no step. There are some after a branch or a change of settings."""
 
         results = {result.group_id: result for result in state.results}
         self._finished_earlier = state.cursor - len(state.steps.keys() - results.keys())

@@ -28,6 +28,8 @@ class Lease:
     """The step that will train the group, or the weight version that it evaluates."""
     eval_set: str | None
     """The name of its evaluation set, or None for training."""
+    error: str | None = None
+    """If this is set, the task is not run, and its group is set aside for this reason."""
 
     @property
     def evaluation(self) -> bool:
@@ -68,7 +70,7 @@ class Result:
     reward: float | None = None
     """For an evaluation, the group's mean reward."""
     group: PackedGroup | None = None
-    """For training, the group itself."""
+    """The group itself. An evaluation's has no tokens."""
     parts: dict[str, float] = field(default_factory=dict)
     """For an evaluation, the means of the reward's parts."""
     passes: dict[str, float] = field(default_factory=dict)
@@ -85,7 +87,7 @@ class Result:
 
     @property
     def packed(self) -> PackedGroup:
-        assert self.group is not None, "only a training result has its group"
+        assert self.group is not None, "a generator sends the group with every result"
         return self.group
 
 

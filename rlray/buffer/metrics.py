@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlray.buffer.messages import Batch
-from rlray.data.trajectory import WAITS, Group, mean_by_name
+from rlray.data.trajectory import WAITS, Group, Trajectory, mean_by_name
 
 
 def batch_metrics(batch: Batch) -> dict[str, Any]:
@@ -47,6 +47,25 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         **{f"reward/{name}": mean for name, mean in parts.items()},
         **{f"unscored_share/{name}": share for name, share in mean_by_name(missing_parts).items() if share},
     }
+
+
+def limit_metrics(batch: Batch, max_tokens: int) -> dict[str, float]:
+    """Splits `truncated_share` by the limit that was hit. `max_tokens` is the limit of one reply."""
+    groups = [result.packed.summary for result in batch.results + batch.rejected if result.problem is None]
+    episodes = [trajectory for group in groups for trajectory in group.trajectories]
+    counts = Counter(_limit_hit(episode, max_tokens) for episode in episodes if episode.truncated)
+    return {f"truncated_share/{limit}": count / len(episodes) for limit, count in sorted(counts.items())}
+
+
+def _limit_hit(episode: Trajectory, max_tokens: int) -> str:
+    if episode.ending == "max_tokens":
+        return "max_episode_tokens"
+    cut_lengths = [turn.end - turn.start for turn in episode.turns if turn.finish_reason == "length"]
+    if episode.ending == "context":
+        return "context"
+    if cut_lengths and max(cut_lengths) >= max_tokens:  # Such replies may also be why the turns ran out.
+        return "max_tokens"
+    return "max_turns" if episode.ending == "max_turns" else "context"
 
 
 def fresh_groups(batch: Batch) -> list[Group]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlray.buffer.buffer import Buffer
 from rlray.buffer.checkpoint import load_state
+from rlray.buffer.evaluation import Evaluation
 from rlray.buffer.messages import (
     Assignment,
     Batch,
@@ -27,6 +28,7 @@ from rlray.data.task import PreflightTask
 from rlray.errors import RunError
 from rlray.store.checkpoints import Checksums
 from rlray.store.location import Location
+from rlray.watchdog import note_progress
 from rlray.weights.update import WeightUpdate
 
 # The most seconds for which a call waits for a change. The caller then asks again.
@@ -69,12 +71,15 @@ class BufferService:
     async def heartbeat(self, heartbeat: Heartbeat, results: dict[LeaseId, Result]) -> tuple[Assignment, int]:
         """Accepts a generator's results. Returns its assignment, and the revision to pass to `wait_for_change`."""
         revision = self.buffer.revision
+        cleared = self.buffer.suspects.cleared
         now = time.monotonic()
         for lease_id, result in results.items():
             try:
                 self.buffer.submit(lease_id, result, now)
             except RunError as error:  # It concerns the run and not this generator.
                 self._run_failure = self._run_failure or error
+        if self.buffer.suspects.cleared != cleared:
+            note_progress()  # Suspects run one after the other, so their step may take much longer than others.
         if results:
             self._record_evaluations()
             self._for_learner.notify()
@@ -88,21 +93,26 @@ class BufferService:
         """Returns when there may be a new assignment, or after a long poll."""
         await self._for_generators.wait_until(lambda: self.buffer.revision != revision, LONG_POLL)
 
-    async def dismiss(self, generator: str) -> None:
+    async def dismiss(self, generator: str, cause_of_death: str | None = None) -> None:
         """Offers the leases of a generator that is gone to the others."""
-        self.buffer.dismiss(generator)
+        try:
+            self.buffer.dismiss(generator, cause_of_death)
+        except RunError as error:
+            self._run_failure = self._run_failure or error
+            self._for_learner.notify()
         self._for_generators.notify()
 
     # Calls of the learner.
 
     async def restore(self, checkpoint: Location | None, branch: bool, claim: str) -> Restored:
-        """Goes back to a checkpoint, or to the start, and removes the run's later records.
+        """Goes back to a checkpoint, or to the start, and moves the run's later records aside.
 
         `claim` is the learner's claim on the run's folder, under which the writer writes too.
         """
         await self._write(self._writer.open, claim)
         state = await asyncio.to_thread(load_state, checkpoint) if checkpoint else BufferState()
-        self.buffer.restore(state, branch)
+        settings_changed = await self._write(self._writer.settings_changed_since, state.step)
+        self.buffer.restore(state, branch, settings_changed)
         evaluated = await self._write(self._writer.roll_back, state.step)
         return Restored(state.step, bool(self.buffer.held_out), evaluated)
 
@@ -176,13 +186,13 @@ class BufferService:
 
     # Calls within the buffer's own process.
 
-    async def evaluate(self, update: WeightUpdate) -> dict[str, Any]:
-        """For a run without a learner: evaluates one weight version, and returns its metrics without recording them."""
+    async def evaluate(self, update: WeightUpdate) -> Evaluation:
+        """For a run without a learner: evaluates one weight version, and returns that without recording it."""
         await self.publish(update, evaluate=True)
         while True:
             self._raise_failure()
-            for row in self.buffer.take_evaluations():
-                return row
+            for evaluation in self.buffer.take_evaluations():
+                return evaluation
             await self._for_learner.wait()
 
     @property
@@ -203,9 +213,9 @@ class BufferService:
         if self._failure is not None:
             return
         unrecorded = self.buffer.evaluating
-        for row in self.buffer.take_evaluations(self._checkpointed):
-            unrecorded = unrecorded - {row["step"]}
-            self._write_later(self._writer.record_evaluation, row, unrecorded)
+        for evaluation in self.buffer.take_evaluations(self._checkpointed):
+            unrecorded = unrecorded - {evaluation.version}
+            self._write_later(self._writer.record_evaluation, evaluation, unrecorded)
 
     @property
     def _failure(self) -> Exception | None:

@@ -11,12 +11,14 @@ from typing import Any
 import pyarrow as pa
 
 from rlray.buffer import checkpoint
+from rlray.buffer.evaluation import Evaluation
 from rlray.buffer.messages import Batch, BufferState, StepReport
-from rlray.buffer.metrics import batch_metrics, fresh_groups, wait_metrics
+from rlray.buffer.metrics import batch_metrics, fresh_groups, limit_metrics, wait_metrics
 from rlray.config import Config
 from rlray.data.arrow import from_parquet, group_rows, to_parquet, to_tables
 from rlray.store.checkpoints import Checksums, add_files
 from rlray.store.location import Location
+from rlray.store.metrics_file import best_step, evaluation_rewards
 from rlray.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -44,14 +46,18 @@ class RunWriter:
         self._folder = RunFolder(self._config.output, claim)
         self._folder.join_writing()
 
+    def settings_changed_since(self, step: int) -> bool:
+        """Whether the checkpoint of `step` may have been written under other settings than the run has now."""
+        return any(change.step >= step for change in self._folder.changes.all())
+
     def roll_back(self, step: int) -> frozenset[int]:
-        """Removes all that was recorded after `step`. Returns the versions whose evaluation is still recorded."""
+        """Moves aside all that was recorded after `step`. Returns the versions whose evaluation is still recorded."""
         self._folder.confirm_writing()
         rows = self._folder.roll_back(step)
         self._forget_replays_after(step)
         self._first_step = step + 1
         self._started = time.monotonic() - max((row["elapsed"] for row in rows), default=0.0)
-        self._eval_rewards = {row["step"]: row["reward"] for row in rows if row["kind"] == "eval"}
+        self._eval_rewards = evaluation_rewards(rows)
         return frozenset(self._eval_rewards)
 
     def record_step(self, batch: Batch, report: StepReport) -> None:
@@ -63,17 +69,21 @@ class RunWriter:
         self._folder.trajectories(batch.step).write(to_parquet(to_tables(_trajectory_rows(batch, report))))
         self._record_replays(batch)
 
-        row = batch_metrics(batch) | report.metrics
+        row = batch_metrics(batch) | limit_metrics(batch, self._config.sampling.max_tokens) | report.metrics
         # The first wait is for the generators to start, which says nothing about the run's pace.
         if batch.step > self._first_step:
             row |= wait_metrics(row["wait_seconds"], fresh_groups(batch), self._send_seconds)
         self._send_seconds = row.get("send_seconds", 0.0)
         self._append_metrics(row)
 
-    def record_evaluation(self, row: dict[str, Any], evaluating: Collection[int]) -> None:
+    def record_evaluation(self, evaluation: Evaluation, evaluating: Collection[int]) -> None:
+        """Writes an evaluation's conversations, and then its row of metrics."""
         self._folder.confirm_writing()
-        self._append_metrics(row)
+        self._folder.evaluations(evaluation.version).write(evaluation.conversations())
+        row = evaluation.metrics()
         self._eval_rewards[row["step"]] = row["reward"]
+        self._folder.metrics_file.index_evaluations(self._eval_rewards)
+        self._append_metrics(row)
         self.prune_checkpoints(evaluating)
 
     def save_state(self, state: BufferState, folder: Location) -> Checksums:
@@ -87,7 +97,7 @@ class RunWriter:
         keep = {*steps[-settings.keep :], *evaluating}
         evaluated = [step for step in steps if step in self._eval_rewards]
         if settings.keep_best and evaluated:
-            keep.add(max(evaluated, key=lambda step: (self._eval_rewards[step], step)))
+            keep.add(best_step(self._eval_rewards, evaluated))
         for step in set(steps) - keep:
             self._folder.checkpoints.remove(step)
 
@@ -111,7 +121,9 @@ class RunWriter:
         train = self._config.train
         if train.max_uses == 1:
             return
-        for first_step in range(max(1, step + 1 - train.max_staleness), step + 1):
+        earlier_bounds = [change.old for change in self._folder.changes.all() if change.key == "train.max_staleness"]
+        bound = max([train.max_staleness, *earlier_bounds])
+        for first_step in range(max(1, step + 1 - bound), step + 1):
             self._rewrite_steps(first_step, lambda _, steps: [use for use in steps if use <= step])
 
     def _rewrite_steps(self, step: int, change: Callable[[int, list[int]], list[int]]) -> None:

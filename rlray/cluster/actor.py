@@ -17,13 +17,20 @@ from rlray.cluster.links import BufferLink
 from rlray.cluster.messages import ActorSpec, Event, Exit, Health, State
 from rlray.errors import RunError, UnavailableError, UserError
 from rlray.extras import broken_install
+from rlray.monitor.logs import OwnOutput
 from rlray.monitor.memory import peak_memory
 from rlray.planning.out_of_memory import is_out_of_memory, out_of_memory
+from rlray.redaction import keep_secret, redact, redact_within
 from rlray.watchdog import progress_count
 
 logger = logging.getLogger(__name__)
 # The least time between two lines on an actor's state in its log.
 STATE_LOG_SECONDS = 5
+
+
+class _RedactingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
 
 
 class _EventHandler(logging.Handler):
@@ -34,7 +41,7 @@ class _EventHandler(logging.Handler):
         self._events = events
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._events.append((record.levelno, record.getMessage()))
+        self._events.append((record.levelno, redact(record.getMessage())))
 
 
 class Actor:
@@ -51,6 +58,7 @@ class Actor:
         self._node = ray.util.get_node_ip_address()
         self._link = BufferLink(self._config.recovery.heartbeat_timeout)
         self._events: deque[Event] = deque()
+        self._output = OwnOutput()
         self._logged_state = ""
         self._next_state_log = 0.0
         _set_environment(spec)
@@ -65,17 +73,18 @@ class Actor:
         Secrets arrive here because Ray records an actor's environment and constructor arguments, but not a call's.
         """
         os.environ.update(secrets)
+        keep_secret(secrets)
         try:
             complete = await self._work()
         except Exception as error:  # noqa: BLE001 - Every failure is the supervisor's to judge.
-            return self._exit_for(error)
+            return _without_secrets(self._exit_for(error))
         return Exit("done" if complete else "stopped")
 
     def _exit_for(self, error: Exception) -> Exit:
         """Logs a failure, and tells an error that ends the run from a crash that a restart may mend."""
         starting = not self._state().ready
         logged_error = _first_logged_error(self._node) if starting else ""  # Before our own traceback is in the log.
-        traceback.print_exception(error)
+        print(redact("".join(traceback.format_exception(error))), file=sys.stderr, flush=True)
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, UnavailableError):
@@ -95,7 +104,7 @@ class Actor:
         self._log_state(state)
         events = [self._events.popleft() for _ in range(len(self._events))]
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        return Health(os.getpid(), self._node, gpus, state, events, progress_count())
+        return Health(os.getpid(), self._node, gpus, state, events, progress_count(), self._output.take())
 
     def _log_state(self, state: State) -> None:
         """Logs a changed state. The log is all that an actor can keep current on its page of Ray's dashboard.
@@ -126,6 +135,13 @@ class Actor:
         raise NotImplementedError
 
 
+def _without_secrets(result: Exit) -> Exit:
+    """An actor's error goes on to the driver, and from `rlray.train` to the user's own program."""
+    if result.error is not None:
+        result.error.args = tuple(map(redact_within, result.error.args))
+    return result
+
+
 def _set_environment(spec: ActorSpec) -> None:
     """Sets the variables that torch and the Hugging Face libraries read when they are imported."""
     if not spec.gpus:  # Ray leaves all of a node's GPUs visible to an actor that asked for none.
@@ -142,7 +158,7 @@ def _set_environment(spec: ActorSpec) -> None:
 def _set_up_logging(events: deque[Event]) -> None:
     """Sends all of rlray's records to the actor's own log, and those from INFO up to the driver too."""
     own_log = logging.StreamHandler(sys.stderr)
-    own_log.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%m-%d %H:%M:%S"))
+    own_log.setFormatter(_RedactingFormatter("%(asctime)s %(message)s", "%m-%d %H:%M:%S"))
     package_logger = logging.getLogger("rlray")
     package_logger.setLevel(logging.DEBUG)
     package_logger.addHandler(own_log)

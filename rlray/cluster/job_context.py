@@ -6,24 +6,32 @@ The command line imports this module before it knows whether Ray is needed, so R
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from rlray.config import Config
-from rlray.config.env import members
-from rlray.config.paths import map_paths, resolve
+from rlray.config.paths import SUBMITTED_FROM, map_paths, resolve
 from rlray.errors import UserError
+from rlray.redaction import keep_secret
 
-# The environment variables that `rlray submit` gives a job: the submitter's working folder, and the key under which
-# the head node keeps the job's secrets.
-SUBMITTED_FROM = "RLRAY_SUBMITTED_FROM"
+# The environment variable in which `rlray submit` tells a job the key under which the head node keeps its secrets.
 SECRETS_KEY = "RLRAY_SECRETS_KEY"
 
 
 def in_package() -> bool:
     """Whether the working folder is Ray's copy of a job's files. Every node has one, and none of them lasts."""
-    job_config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
-    return "working_dir" in job_config.get("runtime_env", {})
+    return "working_dir" in _job_config().get("runtime_env", {})
+
+
+def job_id() -> str | None:
+    """The id under which this process was submitted as a job, if it was."""
+    job_id: str | None = _job_config().get("metadata", {}).get("job_submission_id")
+    return job_id
+
+
+def _job_config() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")))
 
 
 def with_lasting_paths(config: Config) -> Config:
@@ -66,10 +74,9 @@ def take_secrets() -> None:
 
 
 def secret_values(config: Config) -> dict[str, str]:
-    """The environment variables that the run needs on every node. Their values are recorded nowhere."""
-    names = list(config.cluster.secrets)
-    for env in members(config.env).values():
-        names.extend(env.secrets)
+    """The values of the run's secrets, by name. From now on this process hides them in all that it writes."""
+    names = config.secrets
+    keep_secret(names)
     for name in names:
         if name not in os.environ:
             raise UserError(f"The secret {name} is not set in the environment")

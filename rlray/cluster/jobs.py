@@ -18,14 +18,17 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus
 from ray.runtime_env import RuntimeEnv
 
-from rlray.cluster.job_context import SECRETS_KEY, SUBMITTED_FROM
+from rlray.cluster.job_context import SECRETS_KEY
 from rlray.cluster.package import Package
 from rlray.cluster.ray_internals import JobClient
+from rlray.config.paths import SUBMITTED_FROM
 from rlray.errors import RunError, UserError
 from rlray.host import environment
 
 # A job goes on without its submitter, so a broken connection is tried again for this long.
 RECONNECT_SECONDS = 300
+# The entry of a job's metadata that names its run.
+_RUN_KEY = "rlray.run"
 # The lines short of an error that Ray itself adds to a job's log, from Python and from C++.
 _RAY_LOG_LINE = re.compile(
     r"Running entrypoint for job |[\d-]+ [\d:,]+\s+INFO \w+\.py:\d+ -- |\[[\d-]+ [\d:,]+ [IW] \d+ \d+\] \w+\.cc:\d+: "
@@ -57,10 +60,12 @@ class Jobs:
         runtime_env: dict[str, Any],
         secret_values: dict[str, str],
         grace: float,
+        run: str | None = None,
     ) -> str:
         """Starts `rlray ARGUMENTS` in the package, and returns the job's id.
 
         `texts` are further files for the package, by name. A job that is stopped has `grace` seconds to end.
+        `run` is the run that the job trains, under which `newest_for` finds it.
         """
         job_id = f"rlray-{arguments[0]}-{time.strftime('%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         variables = {SUBMITTED_FROM: os.getcwd(), "RAY_JOB_STOP_WAIT_TIME_S": str(round(grace))}
@@ -79,7 +84,31 @@ class Jobs:
                 self._client.put_package(variables[SECRETS_KEY], json.dumps(secret_values).encode())
             # With `exec`, the signal of `ray job stop` does not end a shell first, which would end the job.
             entrypoint = shlex.join(["exec", "python", "-m", "rlray", *arguments])
-            return self._client.submit_job(entrypoint=entrypoint, submission_id=job_id, runtime_env=settings)
+            metadata = {_RUN_KEY: run} if run else None
+            return self._client.submit_job(
+                entrypoint=entrypoint, submission_id=job_id, runtime_env=settings, metadata=metadata
+            )
+
+    def newest_for(self, run: str) -> tuple[str | None, bool]:
+        """Returns the id of the last job that was submitted to train a run, and whether it has yet to end."""
+        with self._as_user_errors():
+            jobs = [job for job in self._client.list_jobs() if (job.metadata or {}).get(_RUN_KEY) == run]
+        if not jobs:
+            return None, False
+        # A second job for a folder is refused, and ends while the first goes on.
+        newest = max(jobs, key=lambda job: (not job.status.is_terminal(), job.start_time or 0))
+        return newest.submission_id, not newest.status.is_terminal()
+
+    def stop(self, job_id: str, wait: bool) -> None:
+        """Sends a job's driver SIGTERM, upon which it writes a checkpoint. With `wait`, returns once it has ended."""
+        with self._as_user_errors():
+            self._client.stop_job(job_id)
+            while wait and not self._client.get_job_status(job_id).is_terminal():
+                time.sleep(1)
+
+    def log_lines(self, job_id: str) -> list[str]:
+        _, log = self._fetch(job_id)
+        return [line for line in log.splitlines() if not _RAY_LOG_LINE.match(line)]
 
     def follow(self, job_id: str, show: Callable[[str], None]) -> int:
         """Shows the job's output as it comes, and returns its exit status."""

@@ -19,6 +19,7 @@ from rlray.envs.openenv.server import run_servers, with_addresses
 from rlray.envs.preflight import check_env, check_reachable_servers
 from rlray.errors import UnavailableError, UserError
 from rlray.models.source import with_commits, with_local_base
+from rlray.monitor.logs import redact_logs
 from rlray.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def launch(
         stack.enter_context(_on_signal(_interrupt))
         secret_values(config)  # Raises if a secret is not set.
         logs = stack.enter_context(folder.logs())
+        stack.callback(redact_logs, logs)
         if not on_a_cluster():  # On a cluster only the workers' view counts, and the actors check it as they start.
             check_extras(config)
             check_env(config.env)
@@ -55,7 +57,7 @@ def launch(
         config = with_addresses(config, launched)
         for server in servers:
             server.wait_until_up()
-        supervisor = RaySupervisor(config, mode, folder.claim, servers, report, generators_env)
+        supervisor = RaySupervisor(config, mode, folder.claim, servers, report, generators_env, logs)
         stack.callback(supervisor.close)
         supervisor.start()
         yield supervisor

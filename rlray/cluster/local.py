@@ -11,6 +11,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,16 @@ import psutil
 import ray
 
 from rlray.cluster import ray_internals
-from rlray.errors import UserError
-from rlray.host import Tether, environment
+from rlray.errors import RunError, UserError
+from rlray.host import Tether, call_with_deadline, environment, removed_when_killed
+from rlray.monitor.logs import ACTORS_FOLDER
 from rlray.weights.rendezvous import SCRATCH
 
 logger = logging.getLogger(__name__)
 # The arguments of `ray.init` that keep Ray's own output out of the driver's.
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 SHUTDOWN_SECONDS = 10
+START_ATTEMPTS = 3
 # Ray reads the token once per process, so every private cluster of this process has the same one.
 _PROCESS_TOKEN = secrets.token_hex(32)
 
@@ -38,7 +41,7 @@ def private_home() -> Iterator[Path]:
     `~/ray_bootstrap_config.yaml` exists. This folder has that file.
     """
     # Under /tmp whatever TMPDIR says: Ray's sockets live here, and their paths must be short.
-    with tempfile.TemporaryDirectory(prefix="rlray-", dir="/tmp") as folder:
+    with tempfile.TemporaryDirectory(prefix="rlray-", dir="/tmp") as folder, removed_when_killed(Path(folder)):
         home = Path(folder)
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         yield home
@@ -72,19 +75,35 @@ def private_ray(logs: Path, metrics_port: int | None = None, **options: Any) -> 
         stack.callback(_shut_down, daemons, tethers)
         # Workers get the real home back, where the user's caches and credentials are.
         runtime_env = {"env_vars": {"HOME": str(Path.home()), SCRATCH: str(home)}}
-        earlier_children = set(psutil.Process().children())
-        try:
-            with environment(HOME=str(home)), keep_sigterm_handler():
-                context = ray_internals.init_on_loopback(
-                    home / "ray", metrics_port, runtime_env=runtime_env, **(QUIET | options)
-                )
-        finally:
-            daemons.update(set(psutil.Process().children()) - earlier_children)
+        with environment(HOME=str(home)), keep_sigterm_handler():
+            context = _start_ray(home / "ray", metrics_port, daemons, {"runtime_env": runtime_env} | QUIET | options)
         # The daemons die with this process, but their own children would linger after a SIGKILL.
         tethers.extend(Tether(daemon.pid) for daemon in daemons)
         if context.dashboard_url:
             logger.info("Ray dashboard: http://%s (its token is in %s)", context.dashboard_url, home / "token")
         yield
+
+
+def _start_ray(folder: Path, metrics_port: int | None, daemons: set[psutil.Process], options: dict[str, Any]) -> Any:
+    """Starts the head node, adds its processes to `daemons`, and returns Ray's context.
+
+    Ray gives each of its processes a fixed time to start, which a busy machine may miss. So that is tried again.
+    """
+    attempt = 1
+    while True:
+        earlier_children = set(psutil.Process().children())
+        try:
+            return ray_internals.init_on_loopback(folder, metrics_port, **options)
+        except Exception as error:  # Ray raises a plain Exception for a timeout.
+            cause = str(error).strip().partition("\n")[0]
+            if attempt == START_ATTEMPTS or not re.search(r"timed? ?out|failed to (start|connect)", cause, re.I):
+                raise RunError(f"Ray did not start: {cause}") from error
+            logger.warning("Ray did not start in time, so it is started again: %s", cause)
+        finally:
+            daemons.update(set(psutil.Process().children()) - earlier_children)
+        _shut_down(daemons, [])
+        daemons.clear()
+        attempt += 1
 
 
 def _check_port_is_free(port: int) -> None:
@@ -114,7 +133,8 @@ def _shut_down(daemons: set[psutil.Process], tethers: list[Tether]) -> None:
     for daemon in daemons:
         with contextlib.suppress(psutil.NoSuchProcess):
             processes.update(daemon.children(recursive=True))
-    ray.shutdown(wait_for_processes=True)
+    with contextlib.suppress(TimeoutError):  # Its head may be frozen.
+        call_with_deadline(partial(ray.shutdown, wait_for_processes=True), SHUTDOWN_SECONDS)
     for tether in tethers:
         tether.kill()
     for process in processes:
@@ -133,12 +153,12 @@ def _is_running(process: psutil.Process) -> bool:
 
 
 def _copy_logs(ray_logs: Path, logs: Path) -> None:
-    """Copies what the actors and the raylet printed into the run's logs."""
+    """Copies what the actors and the raylet printed into the run's logs, with what an actor printed as it died."""
     with contextlib.suppress(OSError):  # A full disk must not hide the error that ended the run.
-        (logs / "ray").mkdir(parents=True, exist_ok=True)
+        (logs / ACTORS_FOLDER).mkdir(parents=True, exist_ok=True)
         for path in [*ray_logs.glob("worker-*"), *ray_logs.glob("raylet.err")]:
             if path.stat().st_size:
-                shutil.copy(path, logs / "ray" / _log_name(path))
+                shutil.copy(path, logs / ACTORS_FOLDER / _log_name(path))
 
 
 def _log_name(path: Path) -> str:

@@ -62,6 +62,8 @@ class State:
     """The finished groups that wait in the buffer."""
     writing: bool = False
     """Whether the buffer has records left to write."""
+    killers: int = 0
+    """How many tasks the buffer has found to kill their generator."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Health:
     """What the actor has reported since its previous answer."""
     progress: int = 0
     """A count that changes while the actor transfers files or computes passes. See `rlray.watchdog`."""
+    output: dict[str, str] = field(default_factory=dict)
+    """What the actor has printed since its previous answer, under `out` and `err`."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +186,8 @@ class DismissGenerator:
     """Have the buffer take back the leases of a generator that is gone."""
 
     name: str
+    cause_of_death: str | None = None
+    """None if it has left, or was ended for another reason than its own failure."""
 
 
 @dataclass(frozen=True)
@@ -213,7 +219,8 @@ class Fail:
     error: Exception
 
 
-Decision = (
+# The decisions that Ray carries out.
+ClusterDecision = (
     ReserveForLearner
     | StartActor
     | StopActor
@@ -222,8 +229,5 @@ Decision = (
     | SetReceivers
     | StartEngine
     | DismissGenerator
-    | RestartServer
-    | ReportMetrics
-    | Log
-    | Fail
 )
+Decision = ClusterDecision | RestartServer | ReportMetrics | Log | Fail

@@ -17,7 +17,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from rlray.config import Config, PathKind
-from rlray.config.paths import CODE_KINDS, INPUT_KINDS, map_paths
+from rlray.config.paths import CODE_KINDS, ELSEWHERE, INPUT_KINDS, map_paths
 from rlray.config.walk import Setting
 from rlray.errors import UserError
 from rlray.store.run_folder import RunFolder
@@ -180,7 +180,7 @@ def _name_in_package(path: Path) -> str:
     path = Path(os.path.abspath(path))
     if path.is_relative_to(Path.cwd()):
         return str(path.relative_to(Path.cwd()))
-    return f"elsewhere{path}"
+    return f"{ELSEWHERE}{path}"
 
 
 def _may_name_a_file(text: str) -> bool:

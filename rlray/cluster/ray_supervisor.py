@@ -1,11 +1,14 @@
 """Connects the supervisor to Ray: gathers its observations, and carries out its decisions."""
 
+import contextlib
 import logging
 import time
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, assert_never
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, assert_never
 
 import ray
 from ray.exceptions import RayError
@@ -17,14 +20,19 @@ from rlray.cluster.member import Member
 from rlray.cluster.messages import ActorSpec, Decision, Mode, Observation, Poll, Survey
 from rlray.cluster.metrics import RunMetrics
 from rlray.cluster.placement import SETTLING_SECONDS, Placement, Reservation, on_the_drivers_node
+from rlray.cluster.ray_internals import GCS_TIMEOUT
 from rlray.cluster.resources import fit_config
 from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, GeneratorActor, LearnerActor
 from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config, EnvConfig
 from rlray.envs.openenv.server import Server
+from rlray.errors import RunError
+from rlray.host import call_with_deadline
 from rlray.monitor.gauges import run_label
+from rlray.monitor.logs import ACTORS_FOLDER, append_log
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 TICK_SECONDS = 0.25
 SURVEY_SECONDS = 2
 
@@ -81,8 +89,14 @@ class RaySupervisor:
         servers: list[Server],
         report: Callable[[dict[str, Any]], None],
         generators_env: EnvConfig | None = None,
+        logs: Path | None = None,
     ) -> None:
-        """`generators_env` takes the place of `config.env` for the generators, if they cannot reach `servers`."""
+        """`generators_env` takes the place of `config.env` for the generators, if they cannot reach `servers`.
+
+        What the actors print is collected in the folder `logs`.
+        """
+        self._logs = logs
+        self._head_is_lost = False
         self._generators_env = generators_env
         self._placement = Placement(config, training=mode != "eval")
         self._needs = self._placement.needs
@@ -116,19 +130,44 @@ class RaySupervisor:
         """Waits a moment, and then updates the supervisor once. Raises if the run cannot go on."""
         time.sleep(TICK_SECONDS)
         now = time.monotonic()
-        self._carry_out(self._supervisor.update(self._observe(now), now))
+        observation = self._from_head(partial(self._observe, now))
+        self._keep_output(observation)
+        self._carry_out(self._supervisor.update(observation, now))
         if self._metrics and self.outcome is None:
             self._metrics.refresh(self._supervisor.restarts, self.members)
 
     def scale(self, count: int) -> None:
         """Sets the number of generators. Raises UserError if they do not fit."""
-        self._carry_out(self._supervisor.scale(count, self._placement.nodes(), time.monotonic()))
+        self._carry_out(self._supervisor.scale(count, self._from_head(self._placement.nodes), time.monotonic()))
 
     def stop(self) -> None:
         """Has the learner write a checkpoint and end."""
         self._carry_out(self._supervisor.stop(time.monotonic()))
 
     def close(self) -> None:
+        if not self._head_is_lost:
+            with contextlib.suppress(RunError):  # It must not hide how the run ended.
+                self._from_head(self._release_all)
+
+    def _from_head(self, function: Callable[[], T]) -> T:
+        """Calls a function that asks Ray's head. Ray's own calls would wait for a frozen one for minutes."""
+        try:
+            return call_with_deadline(function, GCS_TIMEOUT)
+        except TimeoutError:
+            self._head_is_lost = True
+            raise RunError(
+                f"Ray's head (its GCS) has not answered for {GCS_TIMEOUT} s. Run the same command to resume."
+            ) from None
+
+    def _keep_output(self, observation: Observation) -> None:
+        if self._logs is None:
+            return
+        for name, poll in observation.polls.items():
+            if poll.health is not None:
+                for stream, text in poll.health.output.items():
+                    append_log(self._logs / ACTORS_FOLDER / f"{name}-{poll.health.pid}.{stream}", text)
+
+    def _release_all(self) -> None:
         for name in list(self._actors):
             self._kill(name)
         if self._learner_reservation:
@@ -165,27 +204,6 @@ class RaySupervisor:
     def _carry_out(self, decisions: list[Decision]) -> None:
         for decision in decisions:
             match decision:
-                case messages.ReserveForLearner(nodes):
-                    self._reserve_for_learner(nodes)
-                case messages.StartActor("buffer", spec):
-                    buffer_class = EvaluatingBufferActor if spec.mode == "eval" else BufferActor
-                    self._actors[spec.name] = RemoteActor(buffer_class, spec, on_the_drivers_node())
-                case messages.StartActor("learner", spec, rank):
-                    self._start_rank(spec, rank)
-                case messages.StartActor(_, spec):
-                    self._start_generator(spec)
-                case messages.StopActor(name):
-                    self._handle(name).stop.remote()
-                case messages.KillActor(name):
-                    self._kill(name)
-                case messages.AttachToBuffer(name):
-                    self._handle(name).attach.remote(self._handle("buffer"))
-                case messages.SetReceivers(names):
-                    self._handle("learner").set_receivers.remote({name: self._handle(name) for name in names})
-                case messages.StartEngine(name):
-                    self._handle(name).start_engine.remote()
-                case messages.DismissGenerator(name):
-                    self._handle("buffer").call.remote("dismiss", name)
                 case messages.RestartServer(url):
                     self._servers[url].close()
                     self._servers[url].start()
@@ -198,7 +216,33 @@ class RaySupervisor:
                 case messages.Fail(error):
                     raise error
                 case _:
-                    assert_never(decision)
+                    self._from_head(partial(self._carry_out_on_ray, decision))
+
+    def _carry_out_on_ray(self, decision: messages.ClusterDecision) -> None:
+        match decision:
+            case messages.ReserveForLearner(nodes):
+                self._reserve_for_learner(nodes)
+            case messages.StartActor("buffer", spec):
+                buffer_class = EvaluatingBufferActor if spec.mode == "eval" else BufferActor
+                self._actors[spec.name] = RemoteActor(buffer_class, spec, on_the_drivers_node())
+            case messages.StartActor("learner", spec, rank):
+                self._start_rank(spec, rank)
+            case messages.StartActor(_, spec):
+                self._start_generator(spec)
+            case messages.StopActor(name):
+                self._handle(name).stop.remote()
+            case messages.KillActor(name):
+                self._kill(name)
+            case messages.AttachToBuffer(name):
+                self._handle(name).attach.remote(self._handle("buffer"))
+            case messages.SetReceivers(names):
+                self._handle("learner").set_receivers.remote({name: self._handle(name) for name in names})
+            case messages.StartEngine(name):
+                self._handle(name).start_engine.remote()
+            case messages.DismissGenerator(name, cause_of_death):
+                self._handle("buffer").call.remote("dismiss", name, cause_of_death)
+            case _:
+                assert_never(decision)
 
     def _handle(self, name: str) -> Any:
         return self._actors[name].handle

@@ -8,6 +8,7 @@ import gc
 import importlib
 import logging
 import os
+import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -77,7 +78,13 @@ class BufferActor(Actor):
         if self._service is None:
             return State("reading the tasks")
         depth = self._service.buffer.depth
-        return State(f"holding {depth} finished groups", ready=True, groups=depth, writing=self._service.is_writing)
+        return State(
+            f"holding {depth} finished groups",
+            ready=True,
+            groups=depth,
+            writing=self._service.is_writing,
+            killers=self._service.buffer.suspects.killers,
+        )
 
 
 class EvaluatingBufferActor(BufferActor):
@@ -91,13 +98,20 @@ class EvaluatingBufferActor(BufferActor):
             )
         self._service = service
         own_files = WeightUpdate(PolicyVersion(self._spec.restart_id, 0), None)
-        self._events.append(await service.evaluate(own_files))
+        evaluation = await service.evaluate(own_files)
+        file = (
+            RunFolder(self._config.output).root / "evals" / f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}.parquet"
+        )
+        await asyncio.to_thread(file.write, evaluation.conversations())
+        logger.info("Conversations: %s", file)
+        self._events.append(evaluation.metrics())
         return True
 
     def _state(self) -> State:
         if self._service is None:
             return State("reading the tasks")
-        return State(f"waiting for {self._service.buffer.awaited(None) or 'the driver'}", ready=True)
+        buffer = self._service.buffer
+        return State(f"waiting for {buffer.awaited(None) or 'the driver'}", ready=True, killers=buffer.suspects.killers)
 
 
 class LearnerActor(Actor):

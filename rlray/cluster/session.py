@@ -12,10 +12,11 @@ from ray.exceptions import AuthenticationError
 
 from rlray.cluster import ray_internals
 from rlray.cluster.job_context import in_package
-from rlray.cluster.local import QUIET, keep_sigterm_handler, private_ray
+from rlray.cluster.local import QUIET, SHUTDOWN_SECONDS, keep_sigterm_handler, private_ray
 from rlray.cluster.package import Package
 from rlray.config import Config
 from rlray.errors import UserError
+from rlray.host import call_with_deadline
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ def ray_session(config: Config, logs: Path) -> Iterator[Config]:
             try:
                 yield _connect(config, os.environ["RAY_ADDRESS"])
             finally:
-                ray.shutdown()
+                with contextlib.suppress(TimeoutError):  # Its head may be frozen.
+                    call_with_deadline(ray.shutdown, SHUTDOWN_SECONDS)
         else:
             with private_ray(logs, config.monitor.prometheus_port):
                 yield config

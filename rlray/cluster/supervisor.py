@@ -72,6 +72,7 @@ class Supervisor:
         self._automatic_count = config.generators.count == "auto"
         self._slots = capacity.automatic_count if self._automatic_count else int(config.generators.count)
         self._code_checked = False
+        self._killers = 0  # How many tasks the buffer has found to kill their generator.
 
         self._startup_lines: set[str] = set()
         self._furthest_step = 0
@@ -116,6 +117,7 @@ class Supervisor:
             "steps": self._config.train.steps,
             "restarts": self.restarts,
             "actors": [member.status() for member in self.members if member.health],
+            "starting": [{"role": member.role, "name": member.name} for member in self.members if not member.health],
         }
 
     def start(self, now: float) -> list[Decision]:
@@ -345,10 +347,14 @@ class Supervisor:
         self._decisions.extend(KillActor(member.name) for member in self._core)
 
     def _supervise_generators(self, now: float) -> None:
+        if self._buffer.state.killers > self._killers:  # The deaths so far are explained, and will not recur.
+            for slot in range(self._slots):
+                self._budget.reset(_generator_part(slot))
+        self._killers = self._buffer.state.killers
         for slot, generator in list(self._generators.items()):
             if generator.exit:
                 self._count_restart(_generator_part(slot), str(generator.exit.error), f"Replacing {generator.name}")
-                self._retire(self._generators.pop(slot))
+                self._retire(self._generators.pop(slot), cause_of_death=str(generator.exit.error))
         for generator in list(self._leaving):
             if generator.exit or not generator.ready or generator.missed_stop_deadline(now):
                 self._retire(generator)
@@ -362,10 +368,10 @@ class Supervisor:
                 name = f"generator-{next(self._generator_numbers)}"
                 self._generators[slot] = self._start_actor("generator", name, now)
 
-    def _retire(self, generator: Member) -> None:
+    def _retire(self, generator: Member, cause_of_death: str | None = None) -> None:
         self._decisions.append(KillActor(generator.name))
         if self._buffer.ready:  # The generator's leases would expire anyway. This frees them at once.
-            self._decisions.append(DismissGenerator(generator.name))
+            self._decisions.append(DismissGenerator(generator.name, cause_of_death))
 
     def _connect_actors(self, now: float) -> None:
         """Attaches the actors to the current buffer once it can answer, and tells rank 0 of the ready generators."""

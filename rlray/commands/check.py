@@ -44,7 +44,7 @@ from rlray.monitor.progress import Progress
 from rlray.monitor.trackers.feeds import check_trackers
 from rlray.store.run_folder import RunFolder
 from rlray.tasks.dataset import Dataset
-from rlray.tasks.mix import naming_the_env
+from rlray.tasks.mix import continued_tasks, naming_the_env
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +65,8 @@ def check(config: Config, say: Callable[[str], None]) -> None:
         step = folder.check(config)
         resuming = f", resuming from step {step}" if step else ""
         say(f"Output: {config.output}{resuming}")
+        for change in folder.changes_to(config, step) if folder.has_begun else ():
+            say(f"The resume changes {change.key} from {change.values}.")
 
         check_env(config.env)
         # These import the user's own advantage and objective.
@@ -79,7 +81,7 @@ def check(config: Config, say: Callable[[str], None]) -> None:
         tasks = RunTasks(config)
         if step:
             fingerprint = saved_fingerprint(folder.checkpoints.of(step).location)
-            if fingerprint not in (None, tasks.training.fingerprint):
+            if continued_tasks(tasks.training, fingerprint, 0) is None:
                 raise other_tasks(config, step)
         asyncio.run(_check_model_and_tasks(config, tasks, needs.generator.gpus, say))
     say("Nothing would stop the run, but read the warnings." if progress.warned else "No problems found.")

@@ -3,17 +3,51 @@
 import contextlib
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from rlray.commands.runs import open_run
 from rlray.config import LoraConfig
+from rlray.config.paths import as_submitted
 from rlray.errors import UserError
 from rlray.store.disk import Disk
+from rlray.store.metrics_file import best_step
 from rlray.store.run_folder import RunFolder
+from rlray.text import printable
+
+# A checkpoint's step, the best evaluated one, or None for the newest.
+Step = int | Literal["best"] | None
 
 
-def export(run: RunFolder, step: int | None, target: Path, adapter: bool) -> int:
+def export_run(run: str, target: Path, step: Step, adapter: bool, bf16: bool, trust_remote_code: bool) -> None:
+    target = target.absolute()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} already holds something. Choose a new or empty folder.")
+    if adapter and bf16:
+        raise UserError("--dtype is for a full model, and does not go with --adapter")
+    with open_run(run) as folder:
+        chosen = _best_checkpoint(folder) if step == "best" else step
+        exported_step = export(folder, chosen, target, adapter, bf16, trust_remote_code)
+    print(printable(f"Wrote step {exported_step} to {target}"))
+
+
+def _best_checkpoint(run: RunFolder) -> int:
+    rewards = run.metrics_file.evaluation_rewards()
+    kept = [step for step in run.checkpoints.steps() if step in rewards]
+    if not kept:
+        raise UserError(f"--step best: no checkpoint of {run} has been evaluated")
+    step = best_step(rewards, kept)
+    overall = best_step(rewards, rewards)
+    if rewards[overall] > rewards[step]:
+        reason = "is the model before training" if overall == 0 else "has no checkpoint"
+        print(f"Step {overall} scored {rewards[overall]:.3f}, but {reason}. Step {step} scored {rewards[step]:.3f}.")
+    return step
+
+
+def export(
+    run: RunFolder, step: int | None, target: Path, adapter: bool, bf16: bool = False, trust_remote_code: bool = False
+) -> int:
     """Writes a checkpoint's model, or only its adapter, and returns its step. The default is the newest step."""
-    settings = run.edited_config()  # If the base model has moved, the user can write its new path there.
+    settings = as_submitted(run.edited_config())  # If the base model has moved, the user can write its new path there.
     lora = LoraConfig(**settings["lora"])
     if adapter and not lora.rank:
         raise UserError(f"--adapter: {run} was trained without LoRA")
@@ -22,9 +56,13 @@ def export(run: RunFolder, step: int | None, target: Path, adapter: bool) -> int
     source = saved.fetch(owner=checkpoint)
     with _destination(target) as destination, destination.receiving() as folder:
         if lora.rank and not adapter:
-            _write_merged(folder, source, settings, lora)
+            _write_merged(folder, source, settings, lora, trust_remote_code)
         else:
             shutil.copytree(source, folder, dirs_exist_ok=True)
+        if bf16:
+            from rlray.learner.rounding import round_folder_to_bf16  # It brings in torch.
+
+            round_folder_to_bf16(folder)
     return checkpoint.step
 
 
@@ -35,15 +73,25 @@ def _destination(target: Path) -> contextlib.AbstractContextManager[Disk]:
     return Disk(target, scratch=target.parent).draft()
 
 
-def _write_merged(target: Path, adapter: Path, settings: dict[str, Any], lora: LoraConfig) -> None:
+def _write_merged(
+    target: Path, adapter: Path, settings: dict[str, Any], lora: LoraConfig, trust_remote_code: bool
+) -> None:
     from rlray.learner.model_writer import write_merged  # These bring in torch.
     from rlray.models.source import find_model
     from rlray.models.spec import ModelSpec
 
-    base = ModelSpec.from_source(
-        find_model(settings),
-        trust_remote_code=settings["trust_remote_code"],
-        chat_template=settings["chat"]["template"],
-        lora=lora,
-    )
+    # Anyone may have written the run's folder, so its own `trust_remote_code` grants nothing.
+    try:
+        base = ModelSpec.from_source(
+            find_model(settings | {"trust_remote_code": trust_remote_code}),
+            trust_remote_code=trust_remote_code,
+            chat_template=settings["chat"]["template"],
+            lora=lora,
+        )
+    except UserError as error:
+        if trust_remote_code or "trust_remote_code" not in str(error):
+            raise
+        raise UserError(
+            f"Merging needs the code of {settings['model']}. If you trust it, add --trust-remote-code."
+        ) from None
     write_merged(target, adapter, base)

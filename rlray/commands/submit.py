@@ -1,5 +1,6 @@
 """Commands that run on a cluster as Ray jobs."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -12,11 +13,12 @@ import yaml
 from rlray.cluster.job_context import secret_values
 from rlray.cluster.jobs import Jobs
 from rlray.cluster.package import Package
-from rlray.config import Config, check_trainable
+from rlray.config import Config, check_trainable, run_location
 from rlray.config.yaml_text import parse_yaml
-from rlray.errors import UserError
+from rlray.errors import RunError, UserError
 from rlray.models.source import with_local_base
 from rlray.monitor.progress import Progress
+from rlray.store.run_folder import RunFolder
 from rlray.text import printable
 
 logger = logging.getLogger(__name__)
@@ -40,10 +42,13 @@ def submit(
         texts = {CONFIG_NAME: yaml.safe_dump(shipped_config.to_dict(), sort_keys=False)}
         # A stopped job gets time for a large checkpoint. The driver gives up by itself if that makes no progress.
         grace = config.recovery.stop_timeout + 1800
-        job = jobs.submit([*command, CONFIG_NAME], package, texts, settings, secrets, grace)
+        run = _run_name(str(config.output)) if command[0] == "train" else None
+        job = jobs.submit([*command, CONFIG_NAME], package, texts, settings, secrets, grace, run)
         logger.info("Submitted %s. To stop it: ray job stop %s --address %s", job, job, jobs.address)
-        if not wait:
+        if run and not wait:
+            _note_submitted(run, job)
             _log_run_folder(config.output)
+            logger.info("`rlray status`, `logs` and `stop` take that folder, and --address %s", jobs.address)
     if not wait:
         return 0
     try:
@@ -58,6 +63,64 @@ def run_on_head(command: Sequence[str], address: str) -> int:
     jobs = Jobs(address)
     job = jobs.submit(command, Package(), {}, {}, {}, grace=5)
     return jobs.follow(job, _print_job_line)
+
+
+def status_of_job(run: str, as_json: bool, address: str) -> int:
+    job, is_live = Jobs(address).newest_for(_run_name(run))
+    options = ["--json"] if as_json else []
+    if is_live:
+        options.append(f"--job={job}")
+    return run_on_head(["status", *options, "--", run], address)
+
+
+def stop_job(run: str, wait: bool, address: str) -> int:
+    """Stops the job that trains a run. If `rlray submit` did not start it, the head asks through the run's folder."""
+    jobs = Jobs(address)
+    job, is_live = jobs.newest_for(_run_name(run))
+    if not job or not is_live:
+        return run_on_head(["stop", *([] if wait else ["--no-wait"]), "--", run], address)
+    _print_job_line(f"Asked the job {job} to stop after a checkpoint.")
+    jobs.stop(job, wait)
+    if wait:
+        _print_job_line("It has ended.")
+        _forget_submitted(_run_name(run))
+    return 0
+
+
+def logs_of_job(run: str, name: str | None, lines: int, follow: bool, address: str) -> int:
+    """Shows the log of the job that trains a run, which exists before the run's folder does. Other logs are there."""
+    jobs = Jobs(address)
+    job, _ = jobs.newest_for(_run_name(run))
+    if name or not job:
+        options = [f"--lines={lines}", *(["--follow"] if follow else [])]
+        return run_on_head(["logs", *options, "--", run, *([name] if name else [])], address)
+    if follow:
+        with contextlib.suppress(RunError):  # How the job has ended is no failure of this command.
+            jobs.follow(job, _print_job_line)
+    else:
+        for line in jobs.log_lines(job)[-lines:]:
+            print(printable(line))
+    return 0
+
+
+def _run_name(run: str) -> str:
+    """A run's folder or URI in one spelling."""
+    return run.rstrip("/") if "://" in run else os.path.abspath(os.path.expanduser(run))
+
+
+def _note_submitted(run: str, job: str) -> None:
+    """Lets `rlray status` find the job before its driver has begun, if this machine can reach the run's folder."""
+    with contextlib.suppress(UserError, RunError, OSError):
+        location = run_location(run)
+        if isinstance(location, str) or location.parent.is_dir() or location.is_relative_to(Path.cwd()):
+            folder = RunFolder(location)
+            folder.create()
+            folder.status.note_submitted(job)
+
+
+def _forget_submitted(run: str) -> None:
+    with contextlib.suppress(UserError, RunError, OSError):
+        RunFolder(run_location(run)).status.forget_submitted()
 
 
 def _include_working_dir(package: Package, settings: dict[str, Any]) -> None:

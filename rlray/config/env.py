@@ -11,6 +11,7 @@ from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, mode
 from rlray.config.rewards import RewardSettings
 from rlray.config.section import VARIABLE, Count, Name, OnResume, PathKind, Seconds, Section, as_list, variables_in
 from rlray.config.tools import ToolSettings
+from rlray.config.variables import variables_of
 
 PLACEHOLDER = re.compile(r"\{\{ *([^{}\s][^{}]*?) *\}\}")
 """Matches `{{name}}` in a prompt template or an observation template."""
@@ -86,7 +87,7 @@ class EnvSection(ToolSettings, RewardSettings):
 
     system_prompt: str | None = None
     """A system message for every conversation that has none."""
-    max_episode_tokens: Count | None = None
+    max_episode_tokens: Annotated[Count | None, OnResume.RECORDED] = None
     """Tokens that the model may write in one episode, over all its replies."""
     invalid_reward: float = 0
     """Added to the reward for a reply with an invalid action, so that it does not beat a lost game. Not for agents."""
@@ -98,6 +99,10 @@ class EnvSection(ToolSettings, RewardSettings):
     """Seconds that one episode may take. Waiting for a session on the server does not count."""
     attempts: Annotated[Count, OnResume.MAY_CHANGE] = 3
     """Attempts at a failing episode or reward call before its task is set aside."""
+
+    @property
+    def secrets(self) -> list[str]:
+        return super().secrets + variables_of([function.options for function in self.reward_functions])
 
 
 class ObservationReward(Section):
@@ -189,7 +194,7 @@ class OpenEnvConfig(RowSettings, SteppedSection):
     """`file.py:function` or `module:function` that turns a reply into an action, or into a list of them."""
     action_errors: str | None = r"(?i)\b(invalid|illegal|unknown) (action|move|literal)|\bis not a (valid|legal) "
     """A pattern for more of the server's exceptions that mean a [bad action](environments.md#actions). Null is none."""
-    max_turns: Count = 4
+    max_turns: Annotated[Count, OnResume.RECORDED] = 4
     """Replies of the model per episode, not counting those that only call `env.tools`."""
     step_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 120
     """Seconds that one reset or step may take, and one call of `render` or `parse`."""
@@ -269,11 +274,15 @@ class CodeSection(RowSettings, EnvSection):
     code: Annotated[str, PathKind.CODE]
     """`file.py:name` or `module:name`: the class, the function that makes a Gym environment, or the agent."""
     options: Annotated[dict[str, JsonValue], OnResume.FIXED_EVEN_IF_NEW] = {}
-    """Keyword arguments for `code`."""
-    max_turns: Count = 32
+    """Keyword arguments for `code`. A value may take a [secret](clusters.md#secrets) as `${NAME}`."""
+    max_turns: Annotated[Count, OnResume.RECORDED] = 32
     """Replies of the model per episode. Replies that only call `env.tools` count only for an agent."""
     block_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 120
     """Seconds that the code may run without returning or awaiting."""
+
+    @property
+    def secrets(self) -> list[str]:
+        return super().secrets + variables_of(self.options)
 
     @field_validator("code")
     @classmethod
@@ -345,7 +354,7 @@ class MixConfig(Section):
     """May be left out when `mix` is given."""
     mix: dict[Name, Annotated[OneEnv, _by_type("dataset, openenv, python, gym or agent")]] = Field(min_length=1)
     """The environments by name. Each is written like an `env` section."""
-    weights: Annotated[dict[str, _Weight], OnResume.FIXED_EVEN_IF_NEW] = {}
+    weights: Annotated[dict[str, _Weight], OnResume.RECORDED] = {}
     """Each environment's weight among the tasks, by name. The default is 1, and at 0 it is only evaluated."""
 
     @model_validator(mode="after")

@@ -1,6 +1,6 @@
 """Reads a config from YAML and `key=value` overrides, and explains what is wrong with it."""
 
-import difflib
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ from rlray.config.paths import anchor_paths
 from rlray.config.resume import KEPT_SETTINGS
 from rlray.config.schema import Config
 from rlray.config.section import Section
+from rlray.config.suggestions import suggestion
 from rlray.config.training import PRESETS, LossConfig
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
@@ -91,7 +92,10 @@ def _follow_moved_run(data: dict[str, Any], path: Path) -> None:
     kept = path.with_name(KEPT_SETTINGS)
     if path.name != "config.yaml" or not kept.is_file():
         return
-    if json.loads(kept.read_bytes())["output"] == data.get("output"):
+    recorded = data.get("output")
+    with contextlib.suppress(ValueError, KeyError, TypeError):  # If it is damaged, the folder that it is in will do.
+        recorded = json.loads(kept.read_bytes())["output"]
+    if recorded == data.get("output"):
         data["output"] = str(path.parent)
 
 
@@ -170,17 +174,8 @@ def _explain_unknown_key(parts: list[str], env_type: str | None, env_prefix: str
         known = _keys()
 
     in_mix = env_prefix != "env."
-    meant = f"env.weights.{parts[2]}" if in_mix and parts[-1] == "weight" else _nearest_key(key, known)
+    is_weight = in_mix and parts[-1] == "weight"
+    advice = f"Did you mean env.weights.{parts[2]}?" if is_weight else suggestion(key, known)
     shown = key if key.isprintable() else repr(key)
     scope = f" for env.type {env_type}" if env_type else ""
-    return f"Unknown key {shown}{scope}. Did you mean {meant}?"
-
-
-def _nearest_key(key: str, known: list[str]) -> str:
-    """The known key of the same name in another section, or else the key or section that is spelled most alike."""
-    name = key.rpartition(".")[2].replace("learning_rate", "lr")
-    candidates = [other for other in known if other.rpartition(".")[2] == name]
-    if not candidates:
-        sections = [other.rpartition(".")[0] for other in known if "." in other]
-        candidates = known + sections
-    return difflib.get_close_matches(key, candidates, n=1, cutoff=0)[0]
+    return f"Unknown key {shown}{scope}. {advice}"

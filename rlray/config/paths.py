@@ -13,6 +13,11 @@ from rlray.config.walk import Setting, map_settings
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
+# The environment variable in which `rlray submit` tells a job the submitter's working folder.
+SUBMITTED_FROM = "RLRAY_SUBMITTED_FROM"
+# In a job's package, what was outside of that folder has its absolute path under this one.
+ELSEWHERE = "elsewhere"
+
 RUN_KINDS = frozenset({PathKind.RUN, PathKind.RUN_AT_STEP})
 INPUT_KINDS = frozenset(PathKind) - RUN_KINDS
 """The files that a run reads and that a job has to ship. Run folders stay where they are."""
@@ -88,6 +93,28 @@ def _locate(path: str, kind: PathKind | None, folders: Collection[Path]) -> str:
             pattern = os.path.join(glob.escape(str(folder)), expanded)
             if any(glob.iglob(pattern, recursive=True)):
                 return os.path.normpath(pattern)
+    if path.startswith(f"{ELSEWHERE}/") and os.path.exists(path.removeprefix(ELSEWHERE)):
+        return path.removeprefix(ELSEWHERE)  # The first release recorded a job's own paths.
+    return path
+
+
+def as_submitted(data: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config's plain data with the paths that a job's inputs have on the submitter's machine."""
+
+    def original(setting: Setting, path: str) -> str:
+        is_module = setting.path_kind is PathKind.CODE and not path.endswith(".py")
+        return path if is_module else submitted_path(path)
+
+    return map_paths(data, original)
+
+
+def submitted_path(path: str) -> str:
+    """Returns the path from which a file in a job's package was taken. Any other path stays as it is."""
+    if path.startswith(f"{ELSEWHERE}/"):
+        return path.removeprefix(ELSEWHERE)
+    submitted_from = os.environ.get(SUBMITTED_FROM)
+    if submitted_from and not os.path.isabs(path) and (os.path.exists(path) or glob.glob(path, recursive=True)):
+        return os.path.normpath(os.path.join(submitted_from, path))
     return path
 
 

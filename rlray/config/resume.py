@@ -4,16 +4,18 @@ import os
 from typing import Any
 
 from rlray.config.env import UNMIXED, members, with_members
-from rlray.config.paths import map_paths
+from rlray.config.paths import map_paths, submitted_path
+from rlray.config.rewards import RewardFunction
 from rlray.config.schema import Config
 from rlray.config.section import OnResume
 from rlray.config.training import LoraConfig, LossConfig
 from rlray.config.walk import OMIT, Setting, map_settings
+from rlray.redaction import public_settings
 
 KEPT_SETTINGS = ".settings.json"
 """The file in a run's folder that a resume is compared with. Users may edit `config.yaml` and train with it."""
 
-_COMPARED = frozenset(OnResume) - {OnResume.MAY_CHANGE}
+_COMPARED = frozenset(OnResume) - {OnResume.MAY_CHANGE, OnResume.RECORDED}
 
 
 def with_recorded_defaults(before: dict[str, Any], config: Config) -> Config:
@@ -73,7 +75,8 @@ def recorded_lora(before: dict[str, Any]) -> LoraConfig:
 
 def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     """Returns one line for each setting that would make `config` another experiment than the saved `before`."""
-    after = config.to_dict()
+    before = _with_rewards_as_lists(before)
+    after = _with_rewards_as_lists(config.to_dict())
     old = _values(before, *_COMPARED)
     new = _values(after, *_COMPARED)
 
@@ -88,12 +91,45 @@ def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     return [f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in sorted(keys) if old.get(key) != new.get(key)]
 
 
+def recorded_changes(before: dict[str, Any], config: Config) -> list[tuple[str, Any, Any]]:
+    """Returns the key, the old value and the new value of each RECORDED setting that differs from `before`."""
+
+    def select(setting: Setting) -> Any:
+        if setting.key.endswith(".reward") and isinstance(setting.value, list):
+            return {str(index): function for index, function in enumerate(setting.value)}
+        return setting.value if setting.on_resume is OnResume.RECORDED else OMIT
+
+    def values(data: dict[str, Any]) -> dict[str, Any]:
+        return flatten(map_settings(public_settings(_with_rewards_as_lists(data)), select))
+
+    old = values(before)
+    new = values(config.to_dict())
+    keys = sorted(key for key in old.keys() | new.keys() if key.split(".")[0] != "eval")
+    return [(key, old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)]
+
+
+def _with_rewards_as_lists(data: dict[str, Any]) -> dict[str, Any]:
+    """A reward that is given options has to be written as a list, and is still the same reward."""
+
+    def as_list(setting: Setting) -> Any:
+        if setting.key.endswith(".reward") and setting.path_kind and isinstance(setting.value, str):
+            return [RewardFunction(function=setting.value).model_dump()]
+        return setting.value
+
+    return map_settings(data, as_list)
+
+
 def same_location(old: str, old_run: str, new: str, new_run: str) -> bool:
     """Whether a path is unchanged, or has moved together with its run.
 
     The last part of the path would not tell, since every run's final model is in a folder named `model`.
     """
     if old == new:
+        return True
+    old = submitted_path(old)
+    new = submitted_path(new)
+    # The first release recorded a job's input relative to the folder from which it was submitted.
+    if new in (old, os.path.abspath(old) if os.path.exists(old) else old):
         return True
     if not all(os.path.isabs(path) for path in (old, old_run, new, new_run)):
         return False
@@ -106,7 +142,7 @@ def _values(data: dict[str, Any], *rules: OnResume) -> dict[str, Any]:
     def select(setting: Setting) -> Any:
         return setting.value if setting.on_resume in rules else OMIT
 
-    return _flatten(map_settings(map_paths(data, _comparable_path), select))
+    return flatten(map_settings(map_paths(data, _comparable_path), select))
 
 
 def _comparable_path(setting: Setting, path: str) -> str:
@@ -115,11 +151,12 @@ def _comparable_path(setting: Setting, path: str) -> str:
     return os.path.basename(path)  # A job has its own copy of each file.
 
 
-def _flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A config's plain data by dotted key."""
     flat: dict[str, Any] = {}
     for name, value in data.items():
         if isinstance(value, dict):
-            flat |= _flatten(value, f"{prefix}{name}.")
+            flat |= flatten(value, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}"] = value
     return flat

@@ -20,8 +20,8 @@ class RewardFunction(Section):
     """Its factor in the episode's reward. At 0 it is only logged."""
     name: str | None = Field(None, pattern=r"^[^/]+$")
     """What it is logged as. By default the function's own name."""
-    options: dict[str, JsonValue] = {}
-    """Keyword arguments for each call of a function, or for making an instance of a class."""
+    options: Annotated[dict[str, JsonValue], OnResume.RECORDED] = {}
+    """Keyword arguments for a function's calls or a class. A value may take a [secret](clusters.md#secrets)."""
 
     @model_validator(mode="before")
     @classmethod
@@ -55,7 +55,7 @@ class RewardSettings(Section):
     """Seconds before a failed reward call is tried again. The pause doubles with each failure."""
     max_unscored: Annotated[float, OnResume.MAY_CHANGE] = Field(0.5, ge=0, le=1)
     """The run stops when clearly more than this share of recent episodes got None for a reward."""
-    overlong_tokens: tuple[int, int] | None = None
+    overlong_tokens: Annotated[tuple[int, int] | None, OnResume.RECORDED] = None
     """`[start, end]`: the reply lengths between which a penalty grows from 0 to `overlong_penalty`."""
     overlong_penalty: float = Field(1, ge=0)
     """What a reply loses at the end of `overlong_tokens`."""

@@ -116,6 +116,15 @@ class Config(Section):
     def eval_sets(self) -> dict[str, EvalSet]:
         return eval_sets(self.eval, self.env, self.sampling)
 
+    @property
+    def secrets(self) -> list[str]:
+        """The environment variables that the run needs on every node, and whose values it records nowhere."""
+        names = list(self.cluster.secrets)
+        for section in [self.env, *(eval_set.env for eval_set in self.eval_sets.values())]:
+            for env in members(section).values():
+                names += env.secrets
+        return list(dict.fromkeys(names))
+
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain data, without what evaluation inherits or the plan chooses: those follow a change."""
         data = self.model_dump(mode="json")

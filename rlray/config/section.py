@@ -54,6 +54,8 @@ class OnResume(enum.Enum):
     """As FIXED, but a key that the saved config lacks is a change too, since only the user can have added it."""
     MAY_CHANGE = enum.auto()
     """The value has no bearing on what is learned."""
+    RECORDED = enum.auto()
+    """The value may change, which changes what is learned from then on. The run records that with its step."""
     MAY_BE_UNSET = enum.auto()
     """The value may change to or from None, but not from one value to another."""
     MAY_MOVE_WITH_RUN = enum.auto()

@@ -112,7 +112,7 @@ class ToolSettings(Section):
 
     tools: Annotated[list[ToolConfig], PathKind.CODE] = []
     """[Tools](environments.md#tools): `python`, `file.py:function`, or an MCP server's `{command}` or `{url}`."""
-    max_tool_turns: Count = 8
+    max_tool_turns: Annotated[Count, OnResume.RECORDED] = 8
     """Replies with tool calls in one episode. A further one ends the episode as truncated."""
     tool_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 30
     """Seconds that one tool call may take."""

@@ -78,7 +78,7 @@ class SamplingConfig(Section):
 
     temperature: float = Field(1.0, ge=0)
     """At least 0.01. Evaluation also takes 0, which is greedy."""
-    max_tokens: Count = 512
+    max_tokens: Annotated[Count, OnResume.RECORDED] = 512
     """Tokens per reply."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Nucleus sampling. For evaluation only."""
@@ -118,11 +118,11 @@ class TrainConfig(Section):
 
     steps: Annotated[Count, OnResume.MAY_CHANGE] = 100
     """Steps in the whole run. Raise it to extend a finished run."""
-    groups_per_step: Count = 4
+    groups_per_step: Annotated[Count, OnResume.RECORDED] = 4
     """Groups in a step's batch."""
-    group_size: int = Field(8, ge=2)
+    group_size: Annotated[int, OnResume.RECORDED] = Field(8, ge=2)
     """Episodes for each task, which make one group."""
-    max_staleness: int = Field(2, ge=0)
+    max_staleness: Annotated[int, OnResume.RECORDED] = Field(2, ge=0)
     """The most versions that a trained token may lag. A run uses only what keeps the learner busy. 0 is on-policy."""
     max_uses: Count = 1
     """How many steps may train on one group. Capped at `max_staleness` + 1."""
@@ -134,15 +134,15 @@ class TrainConfig(Section):
     """`sgd` has no momentum, and so keeps no state."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     """AdamW's decay rates."""
-    lr: float = Field(1e-5, ge=0)
+    lr: Annotated[float, OnResume.RECORDED] = Field(1e-5, ge=0)
     """The learning rate, at its peak."""
-    warmup_steps: int = Field(0, ge=0)
+    warmup_steps: Annotated[int, OnResume.RECORDED] = Field(0, ge=0)
     """Steps over which the rate rises to `lr`."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Annotated[Literal["constant", "linear", "cosine"], OnResume.RECORDED] = "constant"
     """How the rate falls towards 0 between the warm-up and the end of `steps`."""
     weight_decay: float = Field(0.0, ge=0)
     """Each update shrinks the weights by this share, times the rate."""
-    max_grad_norm: float | None = Field(None, gt=0)
+    max_grad_norm: Annotated[float | None, OnResume.RECORDED] = Field(None, gt=0)
     """Clips the gradient to this norm."""
 
     @model_validator(mode="after")

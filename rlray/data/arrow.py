@@ -61,6 +61,7 @@ SCHEMA = pa.schema(
     },
     metadata={"rlray.trajectories.version": str(FORMAT_VERSION)},
 )
+EVALUATION_SCHEMA = SCHEMA.append(pa.field("eval_set", pa.string()))
 
 
 def group_rows(
@@ -121,9 +122,9 @@ def _turn_rows(trajectory: Trajectory, advantage: Advantage | None) -> list[dict
     return [vars(turn) | {"advantage": value} for turn, value in zip(trajectory.turns, values, strict=True)]
 
 
-def to_table(rows: Iterable[dict[str, Any]]) -> pa.Table:
+def to_table(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> pa.Table:
     in_full = [row | {"segments": [segment.columns() for segment in row["segments"]]} for row in rows]
-    return pa.Table.from_pylist(in_full, schema=SCHEMA)
+    return pa.Table.from_pylist(in_full, schema=schema)
 
 
 def to_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
@@ -135,12 +136,12 @@ def to_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
     return map(to_table, chunks_of_tokens(rows, tokens_of, TABLE_TOKENS))
 
 
-def to_parquet(tables: Iterable[pa.Table]) -> bytes:
+def to_parquet(tables: Iterable[pa.Table], schema: pa.Schema = SCHEMA) -> bytes:
     """The bytes of a Parquet file that has each table as a row group."""
     sink = io.BytesIO()  # Arrow's own buffer would be copied each time that it grows, and again into bytes.
-    with pq.ParquetWriter(sink, SCHEMA, compression="zstd") as writer:
+    with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
         for table in tables:
-            writer.write_table(table.cast(SCHEMA))  # Parquet renames the items of lists.
+            writer.write_table(table.cast(schema))  # Parquet renames the items of lists.
     return sink.getvalue()
 
 

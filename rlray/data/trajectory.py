@@ -1,5 +1,6 @@
 """Trajectories and groups: what episodes produce, token by token."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,7 +29,14 @@ def mean_by_name(metrics: Iterable[Mapping[str, float | None]]) -> dict[str, flo
         for name, value in mapping.items():
             if value is not None:
                 values[name].append(value)
-    return {name: statistics.fmean(numbers) for name, numbers in values.items()}
+    return {name: _mean(numbers) for name, numbers in values.items()}
+
+
+def _mean(numbers: list[float]) -> float:
+    try:
+        return statistics.fmean(numbers)
+    except (OverflowError, ValueError):  # The user may log anything: huge numbers, or both infinities.
+        return math.nan
 
 
 @dataclass

@@ -141,8 +141,9 @@ def validated_config(arguments: dict[str, Any]) -> tuple[Any, Any]:
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     unknown = sorted(arguments.keys() - set(known))
     if unknown:
-        nearest = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0)[0]
-        raise UserError(f"generators.vllm: vLLM has no argument {unknown[0]}. Did you mean {nearest}?")
+        nearest = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0.9)
+        advice = f" Did you mean {nearest[0]}?" if nearest else ""
+        raise UserError(f"generators.vllm: vLLM has no argument {unknown[0]}.{advice}")
     try:
         engine_args = AsyncEngineArgs(**arguments)
         if current_platform.is_cpu():

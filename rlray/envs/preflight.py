@@ -51,7 +51,7 @@ def _check_urls(config: OpenEnvConfig) -> None:
     headers = secret_headers(config)
     for url in config.url:
         try:
-            fetch_action_schema(url, headers)
+            fetch_action_schema(url, headers, config.connect_timeout)
         except ConnectionError as error:
             raise UserError(f"env.url: {error}") from None
 

@@ -15,6 +15,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from rlray.config import CodeSection, GymConfig, PythonConfig
+from rlray.config.variables import with_variables
 from rlray.data.history import History, Message
 from rlray.data.task import Task
 from rlray.envs.base import Env, Outcome
@@ -44,16 +45,17 @@ def load_code(config: CodeSection, *parameters: str) -> partial[Any]:
         keywords = [f"{name}=..." for name in config.options]
         call = ", ".join([*parameters, *keywords])
         raise UserError(f"env.code: {config.code} cannot be called with ({call}): {error}") from None
-    return partial(target, **config.options)
+    return partial(target, **with_variables("env.options", config.options))
 
 
 def finite_or_none(value: Any, description: str) -> float | None:
     """Converts a reward from the user's code to a float. Anything but None or a finite number fails the task."""
     if value is None:
         return None
-    if not isinstance(value, SupportsFloat) or not math.isfinite(value):
-        raise TaskError(f"{description} should be a finite number or None, not {value!r:.80}")
-    return float(value)
+    with contextlib.suppress(OverflowError):  # An int may be too large for a float.
+        if isinstance(value, SupportsFloat) and math.isfinite(value):
+            return float(value)
+    raise TaskError(f"{description} should be a finite number or None, not {value!r:.80}")
 
 
 class PythonEnvFactory:
@@ -146,7 +148,7 @@ def _json_copy(observation: Any) -> Any:
 
     try:
         return json.loads(json.dumps(observation, default=plain))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise TaskError(f"an observation should be JSON: {error}") from None
 
 

@@ -5,6 +5,7 @@ import logging
 import statistics
 import time
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 from rlray.buffer.messages import Lease
@@ -13,9 +14,11 @@ from rlray.config import DEFAULT_SET, ENV_PART, Config, OneEnv, SamplingConfig, 
 from rlray.data.trajectory import Group, Trajectory
 from rlray.engines.base import Completion, TokenIds
 from rlray.envs.openenv.resets import NO_BASELINE
-from rlray.errors import EnvLostError, TaskError
+from rlray.envs.threads import StuckError
+from rlray.errors import EnvLostError, RunError, TaskError, UserError, WeightsError
 from rlray.generator.env_runner import EnvRunner, EnvRunners, EpisodeTimeoutError
 from rlray.generator.recorder import EpisodeRecorder, Sampler
+from rlray.generator.results import describe
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,14 @@ logger = logging.getLogger(__name__)
 ENV_LOST_ATTEMPTS = 10
 # EnvWarnings looks at this many groups of each environment.
 REVIEWED_GROUPS = 16
+
+
+class EngineError(Exception):
+    """The engine failed while it sampled. Only a new generator helps."""
+
+
+# These end the generator, or the run.
+_NOT_THE_TASKS_FAULT = (UserError, RunError, WeightsError, StuckError, EngineError)
 
 
 class GroupRunner:
@@ -49,6 +60,8 @@ class GroupRunner:
         # A training lease has no evaluation set. It runs in the run's own environment, as the default set does.
         env_runner = self._env_runners[lease.eval_set or DEFAULT_SET, lease.task.env]
         group = Group(lease.task.id, lease.group_id, [], self._name, started=time.time())
+        if lease.error is not None:
+            return replace(group, error=lease.error, finished=group.started)
         try:
             async with asyncio.TaskGroup() as tasks:
                 episodes = [
@@ -56,9 +69,11 @@ class GroupRunner:
                 ]
             group.trajectories = [episode.result() for episode in episodes]
             await self._score(env_runner, lease, group)
-        except* TaskError as errors:
+        except* _NOT_THE_TASKS_FAULT:
+            raise
+        except* Exception as errors:  # noqa: BLE001 - Whatever an episode raises is its task's failure.
             group.trajectories = []
-            group.error = str(errors.exceptions[0]).encode(errors="replace").decode()
+            group.error = describe(errors.exceptions[0])
         group.finished = time.time()
         return group
 
@@ -81,7 +96,9 @@ class GroupRunner:
             recorder = EpisodeRecorder(stopwatch, renderer, self._context, sampling, seed, keep_call_text)
             try:
                 return await env_runner.run_episode(lease.task, recorder, preview_reward)
-            except TaskError as error:
+            except _NOT_THE_TASKS_FAULT:
+                raise
+            except Exception as error:
                 cause = _failure_cause(error)
                 failures[cause] += 1
                 group.retries[cause] = group.retries.get(cause, 0) + 1
@@ -103,7 +120,7 @@ class GroupRunner:
             _prefix_metrics(lease.task.env, group)
 
 
-def _failure_cause(error: TaskError) -> str:
+def _failure_cause(error: Exception) -> str:
     """Returns the key of `Group.retries` under which an episode's failure is counted."""
     if isinstance(error, EnvLostError):
         return "env_lost"
@@ -143,6 +160,10 @@ class Stopwatch:
         self._open_requests += 1
         try:
             return await self._sampler.generate(prompt, sampling, seed)
+        except (TaskError, *_NOT_THE_TASKS_FAULT):
+            raise
+        except Exception as error:
+            raise EngineError(f"{type(error).__name__}: {error}") from error
         finally:
             self.lap()
             self._open_requests -= 1

@@ -7,13 +7,13 @@ import time
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from rlray.buffer.evaluation import evaluation_result
-from rlray.buffer.messages import Heartbeat, Lease, LeaseId, Result, training_result
+from rlray.buffer.messages import Heartbeat, Lease, LeaseId, Result
 from rlray.buffer.service import BufferService
 from rlray.config import Config
 from rlray.engines.verified import VerifiedEngine
 from rlray.errors import DisconnectedError
 from rlray.generator.group_runner import GroupRunner
+from rlray.generator.results import result_of
 from rlray.weights.update import PolicyVersion, Receiver, WeightUpdate
 
 logger = logging.getLogger(__name__)
@@ -121,10 +121,10 @@ class Generator:
         held_before = self._engine.held_seconds
         group = await self._group_runner.run(lease)
         # The time for which weight updates held replies back is not generation time.
-        held = min(self._engine.held_seconds - held_before, group.seconds["generation"])
-        group.seconds["generation"] -= held
-        group.seconds["weights"] = idle_seconds + held
-        self._finished[lease.id] = evaluation_result(group) if lease.evaluation else training_result(group)
+        generation_seconds = group.seconds.get("generation", 0.0)
+        held = min(self._engine.held_seconds - held_before, generation_seconds)
+        group.seconds |= {"generation": generation_seconds - held, "weights": idle_seconds + held}
+        self._finished[lease.id] = result_of(lease, group)
         self._running.pop(lease.id, None)
         self._wake.set()
 

@@ -17,11 +17,17 @@ from rlray.data.task import derive_seed
 from rlray.data.trajectory import Turn
 from rlray.engines.base import Completion, TokenIds
 from rlray.errors import ContextFullError
+from rlray.redaction import redact
 
 # The form of a tool call's id that the strictest templates demand.
 _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 # An agent may hold several conversations at once. The last prompts of this many are kept, for the next to build on.
 KEPT_CONVERSATIONS = 8
+# A message of more characters than this for each token of the context is counted in pieces, until it is too long.
+CHARACTERS_PER_TOKEN = 8
+PIECE_CHARACTERS = 2**14
+# The most tokens that cutting a text in two is taken to add.
+TOKENS_OF_A_CUT = 8
 
 
 class Sampler(Protocol):
@@ -110,7 +116,9 @@ class EpisodeRecorder:
         sampling = self.sampling
         if max_tokens is not None:
             sampling = sampling.model_copy(update={"max_tokens": min(max_tokens, sampling.max_tokens)})
-        history = History(history, history.tools)  # The caller may change its own while the engine samples.
+        self._refuse_a_huge_message(history)
+        # This is also a copy: the caller may change its own history while the engine samples.
+        history = History(map(_without_secrets, history), history.tools)
         conversation = self._conversation_of(history)
         rendered = incremental.render(self._renderer, history, self._now, conversation.rendered)
         conversation.rendered = rendered
@@ -141,6 +149,24 @@ class EpisodeRecorder:
         conversation.segment_ids = np.concatenate([prompt_ids, completion.token_ids])
         self.turns.append(Turn(index, len(prompt_ids), segment.length, completion.finish_reason))
         return reply
+
+    def _refuse_a_huge_message(self, history: History) -> None:
+        """Raises a ContextFullError for a message that fills the context, without rendering or encoding all of it.
+
+        Replies are not looked at, since a template may drop their reasoning.
+        """
+        for message in history:
+            text = message.content
+            if message.role == "assistant" or len(text) <= max(PIECE_CHARACTERS, CHARACTERS_PER_TOKEN * self._context):
+                continue
+            tokens = 0
+            for start in range(0, len(text), PIECE_CHARACTERS):
+                tokens += len(self._renderer.encode(text[start : start + PIECE_CHARACTERS])) - TOKENS_OF_A_CUT
+                if tokens >= self._context:
+                    raise ContextFullError(
+                        f"a {message.role} message has {len(text):,} characters, "
+                        f"and the context holds {self._context} tokens"
+                    )
 
     def _conversation_of(self, history: History) -> _Conversation:
         """Returns the conversation that `history` continues. If it only branches off one, that one is copied."""
@@ -196,6 +222,14 @@ class EpisodeRecorder:
             # The template writes a tool call in its own spacing. Its text then stands for the sampled ids.
             text = self._renderer.restated(history, prompt, reply, last_text, later_prompt) or text
         return reply, text
+
+
+def _without_secrets(message: Message) -> Message:
+    """The model's own replies stay as they were sampled. It can have read no secret."""
+    if message.role == "assistant":
+        return message
+    content = redact(message.content)
+    return message if content == message.content else replace(message, content=content)
 
 
 def _with_call_ids(reply: Message, seed: int) -> Message:

@@ -33,7 +33,14 @@ GAP_FACTOR = 3
 GAP_CEILING = 0.05
 # The policy has drifted far from the sampler when staleness adds this many nats to the log-prob gap.
 DRIFT_CEILING = 0.5
-WATCHED_METRICS = ("flat_share", "truncated_share", "entropy", "logprob_gap", "fresh_logprob_gap")
+# For each limit that can cut an episode short, its metric and the setting that raises it.
+LIMITS = {
+    "truncated_share/max_tokens": "sampling.max_tokens",
+    "truncated_share/max_turns": "env.max_turns or env.max_tool_turns",
+    "truncated_share/max_episode_tokens": "env.max_episode_tokens",
+    "truncated_share/context": "generators.max_context, as far as the model allows",
+}
+WATCHED_METRICS = ("flat_share", "truncated_share", "entropy", "logprob_gap", "fresh_logprob_gap", *LIMITS)
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Diagnosis:
 
     @classmethod
     def of(cls, metrics: Sequence[dict[str, Any]], settings: dict[str, Any]) -> Self:
-        """Diagnoses a run from the rows of its `metrics.jsonl` and its saved config."""
+        """Diagnoses a run from its saved config and its metrics. It reads only the first and the last steps."""
         symptoms = Symptoms(metrics).present()
         return cls(find_bottleneck(metrics, settings["train"]["max_staleness"]), list(symptoms.values()))
 
@@ -184,7 +191,7 @@ class Symptoms:
         # It has to hold in every step, since a young policy often learns to stop within a few.
         if all(step.get("truncated_share", 0) > 0.5 for step in latest):
             found["truncated"] = (
-                f"{now['truncated_share']:.0%} of episodes are cut short. Raise sampling.max_tokens or env.max_turns, "
+                f"{now['truncated_share']:.0%} of episodes are cut short. {_truncation_remedy(now)}, "
                 "unless that is meant."
             )
         if "entropy" in now and now["entropy"] < min(ENTROPY_FLOOR, ENTROPY_SHARE * start.get("entropy", 0)):
@@ -199,6 +206,13 @@ class Symptoms:
         while self._steps and self._steps[-1]["step"] >= row["step"]:  # The run was rolled back.
             self._steps.pop()
         self._steps.append({key: row[key] for key in ("step", *WATCHED_METRICS) if row.get(key) is not None})
+
+
+def _truncation_remedy(now: dict[str, float]) -> str:
+    measured = {metric: now[metric] for metric in LIMITS if metric in now}
+    if not measured:  # The first release did not record which limit was hit.
+        return "Raise sampling.max_tokens or env.max_turns"
+    return f"Raise {LIMITS[_largest(measured)]}"
 
 
 def _gap_symptoms(start: dict[str, float], now: dict[str, float]) -> dict[str, str]:

@@ -5,7 +5,9 @@ import logging
 import re
 import time
 from collections import deque
+from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TextIO
 
@@ -13,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.progress import Progress as Bar
 
+from rlray.monitor.logs import append_log
 from rlray.text import printable
 
 
@@ -26,12 +29,25 @@ class Progress(logging.Handler):
         self._recent_steps: deque[tuple[int, float]] = deque(maxlen=10)
         """The latest steps, each with the monotonic time of its end."""
         self._bar: Bar | None = None
+        self._log_file: Path | None = None
         self.warned = False
         """Whether a warning has been printed."""
         if stream.isatty() and steps:
             columns = ("step", MofNCompleteColumn(), BarColumn(8), TextColumn("{task.description}", markup=False))
             self._bar = Bar(*columns, console=Console(file=stream), refresh_per_second=2)
             self._bar_task = self._bar.add_task("starting", total=steps)
+
+    @contextlib.contextmanager
+    def logging_to(self, file: Path) -> Iterator[None]:
+        """Copies all lines to a file, and at the end the error that the block raises."""
+        self._log_file = file
+        try:
+            yield
+        except Exception as error:
+            self._write_log(f"rlray: {error}")
+            raise
+        finally:
+            self._log_file = None
 
     def __enter__(self) -> Self:
         logger = logging.getLogger("rlray")
@@ -76,6 +92,7 @@ class Progress(logging.Handler):
         )
         if self._bar:
             self._bar.update(self._bar_task, completed=step, description=text)
+            self._write_log(f"step {step}/{self._steps}  {text}")
         else:
             self._print(f"step {step}/{self._steps}  {text}")
 
@@ -99,7 +116,12 @@ class Progress(logging.Handler):
         seconds_per_step = (now - first_time) / (step - first_step)
         return str(timedelta(seconds=round(seconds_per_step * (self._steps - step))))
 
+    def _write_log(self, text: str) -> None:
+        if self._log_file:
+            append_log(self._log_file, f"{time.strftime('%m-%d %H:%M:%S')} {printable(text)}\n")
+
     def _print(self, text: str) -> None:
+        self._write_log(text)
         if self._bar:
             self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlray.config import RewardSettings
+from rlray.config.variables import with_variables
 from rlray.errors import TaskError
 from rlray.workers import Pool, Worker, WorkerLostError
 
@@ -36,7 +37,10 @@ class RewardPool:
     def __init__(self, settings: RewardSettings) -> None:
         self._functions = settings.reward_functions
         self._timeout = settings.reward_timeout
-        specs = [function.model_dump() for function in self._functions]
+        specs = [
+            function.model_dump() | {"options": with_variables("env.reward", function.options)}
+            for function in self._functions
+        ]
         self._pool = Pool("rlray.rewards.worker", specs, settings.reward_workers, "env.reward")
         self._start_lock = asyncio.Lock()
         self._shared_worker: Worker | None = None

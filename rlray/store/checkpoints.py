@@ -173,6 +173,6 @@ class Checkpoints:
             newest, damage = damaged[0]
             raise RunError(
                 f"{newest.location} is damaged ({damage}), and no earlier checkpoint is intact. "
-                f"To train from the start, remove {self._folder}."
+                f"To train from the start, move {self._folder} away."
             )
         return None

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import math
+import logging
 import tempfile
 import time
 import uuid
@@ -13,9 +13,11 @@ from typing import Any
 import yaml
 
 from rlray.config import Config
+from rlray.config.paths import as_submitted
 from rlray.config.resume import (
     KEPT_SETTINGS,
     changed_meaning,
+    recorded_changes,
     recorded_lora,
     same_location,
     with_recorded_defaults,
@@ -25,15 +27,19 @@ from rlray.config.resume import (
 )
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import RunError, UserError
+from rlray.store.changes import Change, Changes
 from rlray.store.checkpoints import Checkpoints, by_step, step_name
 from rlray.store.disk import Disk
 from rlray.store.location import Location
-from rlray.store.status import StatusBoard
+from rlray.store.metrics_file import MetricsFile, append_row
+from rlray.store.status import REQUEST_FILES, StatusBoard
 
+logger = logging.getLogger(__name__)
 _HEADER = "# An rlray run, format 1. These are its resolved settings.\n"
 SMOKE = ".smoke"
-# What `rlray eval`, `rlray check`, or a start that failed early, leaves behind.
-_HARMLESS = {".driver.lock", ".tmp", SMOKE, "logs", "evals.jsonl"}
+# What `rlray eval`, `rlray check`, `rlray submit`, or a start that failed early, leaves behind.
+_HARMLESS = {".driver.lock", ".tmp", SMOKE, "logs", "evals", "evals.jsonl", *REQUEST_FILES}
+_SAVED_SECTIONS = {"model", "output", "env", "train", "loss", "lora"}
 # A network file system may take a moment to show another machine's write.
 SHARING_SECONDS = 10
 
@@ -48,7 +54,10 @@ class RunFolder:
         self.claim = claim or uuid.uuid4().hex
         """Identifies this object as the run's driver (see `driving`) or its writer (see `begin_writing`)."""
         self.checkpoints = Checkpoints(self.root)
+        self.metrics_file = MetricsFile(self.root)
+        self.changes = Changes(self.root)
         self.status = StatusBoard(self.root, self.claim)
+        self._warned_of_settings = False
 
     def __str__(self) -> str:
         return str(self.root)
@@ -126,35 +135,49 @@ class RunFolder:
                 stack.close()
 
     @contextlib.contextmanager
-    def driving(self, config: Config) -> Iterator[StatusBoard]:
-        """Claims the folder for one driver, as a new run or as the continuation of the same one."""
+    def driving(self, config: Config, job: str | None = None) -> Iterator[StatusBoard]:
+        """Claims the folder for one driver, as a new run or as the continuation of the same one.
+
+        `job` is the id of the Ray job that the driver runs as.
+        """
         self.create()
         with self.status.exclusive():
             newest = self._check_settings(config)
-            if not newest and not self._has_trained():
-                (self.root / "metrics.jsonl").remove()
-            previous = {name: (self.root / name).read() for name in ("config.yaml", KEPT_SETTINGS)}
+            settings_files = [self.root / "config.yaml", self.root / KEPT_SETTINGS, self.changes.file]
+            previous = [file.read() for file in settings_files]
+            if self.has_begun:
+                changes = self.changes_to(config, newest)
+                self.changes.add(changes)
+                for change in changes:
+                    logger.info("%s", change)
+            else:
+                self.metrics_file.remove()
             self.record_settings(config)
-            with self.status.showing(newest):
+            with self.status.showing(newest, job):
                 try:
                     yield self.status
                 except UserError:
                     # A resume can still be refused: only the buffer can tell, for example, that the rows have changed.
                     # The folder then keeps the settings that it was trained with.
                     if newest and not self.status.has_run:
-                        for name, text in previous.items():
+                        self.changes.file.remove()
+                        for file, text in zip(settings_files, previous, strict=True):
                             if text:
-                                (self.root / name).write(text)
+                                file.write(text)
                     raise
+
+    def changes_to(self, config: Config, step: int) -> list[Change]:
+        """What a resume from `step` under `config` would change."""
+        return [Change(step, *change) for change in recorded_changes(self.saved_config(), config)]
 
     def record_settings(self, config: Config) -> None:
         """Writes the settings that the run trains with. Only its driver may call this."""
-        config_text = _HEADER + yaml.safe_dump(config.to_dict(), sort_keys=False)
-        (self.root / "config.yaml").write(config_text.encode())
-        (self.root / KEPT_SETTINGS).write(json.dumps(config.to_dict()).encode())
+        settings = as_submitted(config.to_dict())  # A job's own copies of its inputs do not last.
+        (self.root / "config.yaml").write((_HEADER + yaml.safe_dump(settings, sort_keys=False)).encode())
+        (self.root / KEPT_SETTINGS).write(json.dumps(settings).encode())
 
     def _has_trained(self) -> bool:
-        return any(row["kind"] == "train" for row in self.metrics())
+        return any(row["kind"] == "train" for row in self.metrics_file.first_and_last(1, 0))
 
     def _check_settings(self, config: Config) -> int:
         """Refuses a config that cannot run in this folder. Returns the newest checkpoint's step, or 0."""
@@ -181,12 +204,26 @@ class RunFolder:
 
     def saved_config(self) -> dict[str, Any]:
         """Returns the settings that the run was trained with. In a copy without hidden files, config.yaml has them."""
-        kept = (self.root / KEPT_SETTINGS).read()
-        return dict(json.loads(kept)) if kept else self.edited_config()
+        file = self.root / KEPT_SETTINGS
+        kept = file.read()
+        if kept is not None:
+            with contextlib.suppress(ValueError, TypeError):
+                settings = dict(json.loads(kept))
+                if settings.keys() >= _SAVED_SECTIONS:
+                    return settings
+            if not self._warned_of_settings:
+                self._warned_of_settings = True
+                logger.warning("%s is damaged, so config.yaml is taken for the settings that the run has had.", file)
+        return self.edited_config()
 
     def edited_config(self) -> dict[str, Any]:
         """Returns the settings in config.yaml, which the user may have edited."""
-        return dict(parse_yaml((self.root / "config.yaml").read() or b"", f"{self}/config.yaml"))
+        file = self.root / "config.yaml"
+        settings = parse_yaml(file.read() or b"", str(file))
+        missing = _SAVED_SECTIONS - set(settings) if isinstance(settings, dict) else _SAVED_SECTIONS
+        if missing:
+            raise UserError(f"{file} is damaged: it lacks `{min(missing)}`")
+        return dict(settings)
 
     def check_shared(self, claim: str, node: str) -> None:
         """Verifies that a learner's node can read and write the same folder that the driver has claimed."""
@@ -225,35 +262,48 @@ class RunFolder:
             raise RunError(f"Another learner has taken over {self}")
 
     def roll_back(self, step: int) -> list[dict[str, Any]]:
-        """Removes all that was written after `step`, and returns the rows of metrics that remain."""
+        """Moves all that was recorded after `step` to `rolled_back/`, and returns the rows of metrics that remain."""
         scratch = self.root / ".tmp"
         for name in scratch.names():
             leftover = scratch / name
             if leftover.names():  # Only folders are removed. A single file may be one that the driver is writing.
                 leftover.remove()
         self.checkpoints.remove_incomplete()
-        for folder in (self.root / "trajectories", self.snapshots):
-            for entry_step, entry in by_step(folder).items():
-                if entry_step > step:
-                    entry.remove()
-        rows = [row for row in self.metrics() if row["step"] <= step]
-        (self.root / "metrics.jsonl").write("".join(json.dumps(row) + "\n" for row in rows).encode())
+        earlier = [int(name) for name in (self.root / "rolled_back").names() if name.isdecimal()]
+        aside = self.root / "rolled_back" / str(max(earlier, default=0) + 1)
+
+        snapshots = {later: folder for later, folder in by_step(self.snapshots).items() if later > step}
+        for later, folder in snapshots.items():
+            folder.move(aside / "snapshots" / step_name(later))
+        for name in ("trajectories", "evaluations"):
+            for later, file in by_step(self.root / name).items():
+                if later > step:
+                    (aside / name / f"{step_name(later)}.parquet").write(file.read() or b"")
+                    file.remove()
+        self.changes.roll_back(step)
+        rows = self.metrics_file.roll_back(step, aside / "metrics.jsonl")
+        if aside.names():
+            of_weights = f", with the snapshots of steps {', '.join(map(str, snapshots))}" if snapshots else ""
+            start = (
+                f"its checkpoint of step {step}" if self.checkpoints.steps() else f"step {step}, having no checkpoint"
+            )
+            level = logging.WARNING if snapshots or not self.checkpoints.steps() else logging.INFO
+            logger.log(
+                level, "The run goes on from %s. What it had recorded since is in %s%s.", start, aside, of_weights
+            )
         return rows
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Returns the rows of metrics.jsonl. A last line that a crash cut short is left out."""
-        text = (self.root / "metrics.jsonl").read() or b""
-        lines = text.split(b"\n")[:-1]
-        try:
-            return [json.loads(line) for line in lines if line]
-        except ValueError as error:
-            raise UserError(f"{self.root / 'metrics.jsonl'} has a line that is not JSON: {error}") from None
+        """Returns the rows of metrics.jsonl."""
+        return self.metrics_file.rows()
 
     def append_metrics(self, row: dict[str, Any], name: str = "metrics.jsonl") -> dict[str, Any]:
-        """Appends a row and returns it as written. JSON has no NaN or infinity, so those become null."""
-        row = {key: _finite_or_none(value) for key, value in row.items()}
-        (self.root / name).append(json.dumps(row).encode() + b"\n")
-        return row
+        """Appends a row, and returns it as written."""
+        return append_row(self.root / name, row)
+
+    def evaluations(self, step: int) -> Location:
+        """The Parquet file of the conversations in which a step's weights were evaluated."""
+        return self.root / "evaluations" / f"{step_name(step)}.parquet"
 
     def trajectories(self, step: int) -> Location:
         """The Parquet file of a step's episodes."""
@@ -267,10 +317,6 @@ def locate(where: Path | str) -> Location:
     from rlray.store.remote import Remote  # Brings in pyarrow.
 
     return Remote(where)
-
-
-def _finite_or_none(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _check_one_file_system(run: Path) -> None:

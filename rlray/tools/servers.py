@@ -12,7 +12,7 @@ from mcp.types import CallToolResult, EmbeddedResource, ResourceLink, TextConten
 
 from rlray.config import McpTool
 from rlray.errors import EnvLostError, UserError
-from rlray.text import check_secret, without_secrets
+from rlray.redaction import check_secret, redact
 from rlray.tools.connection import Connection, UnreachableError
 from rlray.tools.source import Caller, CallError, tool_schema
 
@@ -122,7 +122,7 @@ class McpServer:
 
     def _redact(self, text: str) -> str:
         """Hides the server's secrets, because results and errors end up in the run's folder."""
-        return without_secrets(text, self._config.secrets)
+        return redact(text)
 
 
 def _result_text(result: CallToolResult) -> str:

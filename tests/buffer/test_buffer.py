@@ -147,7 +147,7 @@ def test_an_evaluation_pins_its_generator_and_a_replacement_continues_on_the_sam
     assert ask(buffer, "b", version=None).weights.version.number == 0
     (rest,) = ask(buffer, "b", capacity=1).leases
     submit(buffer, rest)
-    assert buffer.take_evaluations()[0].items() >= {"reward": 1, "tasks": 2}.items()
+    assert buffer.take_evaluations()[0].metrics().items() >= {"reward": 1, "tasks": 2}.items()
     assert ask(buffer, "b").weights.version.number == 1
 
 
@@ -156,7 +156,7 @@ def test_an_evaluation_says_why_a_task_was_left_out(caplog):
     first, second, *_ = ask(buffer).leases
     submit(buffer, first)
     buffer.submit(second.id, Result(second.group_id, "task 2: too long", None), 0)
-    assert buffer.take_evaluations()[0]["failed"] == 1
+    assert buffer.take_evaluations()[0].metrics()["failed"] == 1
     assert "task 2: too long" in caplog.text
 
 

@@ -176,7 +176,8 @@ class Run(RuleBasedStateMachine):
                 batch = self.buffer.finish_step(step, train_seconds, self.now)
                 assert sorted(self.delivered) == [result.group_id for result in batch.results]
                 self.delivered = []
-        for evaluation in self.buffer.take_evaluations():
+        for finished in self.buffer.take_evaluations():
+            evaluation = finished.metrics()
             assert evaluation["tasks"] == HELD_OUT
             assert evaluation["step"] not in self.evaluated
             self.evaluated.add(evaluation["step"])

@@ -75,7 +75,8 @@ class FakeCluster:
             "stop_timeout": STOP_TIMEOUT,
         }
         settings["recovery"] = recovery | settings.get("recovery", {})
-        self.config = Config(model="model", output="run", env={"url": SERVER}, train={"steps": STEPS}, **settings)
+        settings["train"] = {"steps": STEPS} | settings.get("train", {})
+        self.config = Config(**({"model": "model", "output": "run", "env": {"url": SERVER}} | settings))
         self.now = 0
         self.nodes = {}
         for name, count in zip("abcd", gpus, strict=False):

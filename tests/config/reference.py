@@ -80,6 +80,7 @@ RESUME_TEXTS = {
     OnResume.FIXED: "fixed",
     OnResume.FIXED_EVEN_IF_NEW: "fixed",
     OnResume.MAY_CHANGE: "may change",
+    OnResume.RECORDED: "may change, and is recorded",
     OnResume.MAY_BE_UNSET: "may be set or unset",
     OnResume.MAY_MOVE_WITH_RUN: "may move with the run",
 }

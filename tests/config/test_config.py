@@ -248,3 +248,25 @@ def test_a_boolean_is_no_number(override):
 def test_expert_iteration_is_another_name_for_sft():
     old, new = (load_config("quickstart", [f"loss.type={name}"]).loss for name in ("sft", "expert_iteration"))
     assert old.model_dump(exclude={"type"}) == new.model_dump(exclude={"type"})
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("train.max_steps", "Did you mean train.steps?"),
+        ("train.batch_size", "Did you mean train.groups_per_step?"),
+        ("train.beta", "Did you mean loss.kl?"),
+        ("train.num_generations", "Did you mean train.group_size?"),
+        ("sampling.max_new_tokens", "Did you mean sampling.max_tokens?"),
+        ("train.epochs", "train has the keys steps, "),
+        ("train.max_tries", "train has the keys steps, "),
+        ("sampling.min_p", "sampling has the keys temperature, "),
+        ("sampling.min_tokens", "sampling has the keys temperature, "),
+        ("eval.steps", "eval has the keys "),
+        ("train.warmup_ratio", "train has the keys "),
+        ("dataset", "The top level has the keys model, "),
+    ],
+)
+def test_a_wrong_key_is_not_answered_with_a_look_alike_that_means_something_else(key, advice):
+    with pytest.raises(UserError, match=re.escape(f"Unknown key {key}. {advice}")):
+        load_config("quickstart", [f"{key}=1"])

@@ -98,6 +98,12 @@ def test_exactly_these_keys_hold_paths():
 def test_exactly_these_keys_may_change_on_resume():
     in_sections = {row.key for row in all_rows() if row.key.partition(".")[0] in CHANGEABLE_SECTIONS}
     assert keys_under(OnResume.MAY_CHANGE) == CHANGEABLE_KEYS | in_sections
+    assert keys_under(OnResume.RECORDED) == {
+        *("env.max_episode_tokens", "env.max_tool_turns", "env.max_turns", "env.overlong_tokens"),
+        *("env.reward[].options", "env.weights", "sampling.max_tokens"),
+        *("train.group_size", "train.groups_per_step", "train.max_staleness"),
+        *("train.lr", "train.max_grad_norm", "train.schedule", "train.warmup_steps"),
+    }
     assert keys_under(OnResume.MAY_BE_UNSET) == {"env.server", "base_model"}
     assert keys_under(OnResume.MAY_MOVE_WITH_RUN) == {"model", "init_from"}
     assert keys_under(OnResume.FIXED_EVEN_IF_NEW) == {
@@ -108,7 +114,6 @@ def test_exactly_these_keys_may_change_on_resume():
         "env.reset",
         "env.server_variables",
         "env.type",
-        "env.weights",
         "loss.mask_probability",
         "loss.weight_cap",
         "sampling.stop",

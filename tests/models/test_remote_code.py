@@ -1,5 +1,6 @@
 """Models that come with their own Python code."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -9,7 +10,9 @@ import torch
 from safetensors.torch import save_file
 
 from rlray import UserError
+from rlray.cli import main
 from rlray.models.spec import ModelSpec
+from rlray.store.run_folder import RunFolder
 from tests.models.averager import Averager, AveragerConfig
 from tests.runs import metrics, train, weight_distance
 from tests.tiny import END, VOCAB, make_tokenizer
@@ -48,3 +51,16 @@ async def test_a_trusted_model_trains_and_is_saved_with_its_code(configure, cust
     shutil.rmtree(custom)
     saved = ModelSpec(config.output / "model", trust_remote_code=True).load(torch.float32)
     assert type(saved).__name__ == "Averager"
+
+
+def test_only_the_command_can_let_an_export_run_a_models_code(configure, custom, tmp_path, capsys):
+    config = configure(model=custom, trust_remote_code=True, lora={"rank": 2})
+    folder = RunFolder(config.output)
+    with folder.driving(config):
+        folder.checkpoints.write(1, False, lambda draft: {})
+    assert main(["export", str(config.output), str(tmp_path / "exported")]) == 2
+    assert "If you trust it, add --trust-remote-code." in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
+    with contextlib.suppress(Exception):  # The checkpoint is empty.
+        main(["export", str(config.output), str(tmp_path / "exported"), "--trust-remote-code"])
+    assert (tmp_path / "ran").exists()

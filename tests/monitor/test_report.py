@@ -25,6 +25,7 @@ from rlray.monitor.report.curves import learning_trend
 from rlray.monitor.report.timeline import timeline
 from rlray.store.disk import Disk
 from rlray.store.run_folder import RunFolder
+from rlray.text import printable
 from tests import runs
 
 OFFLINE = [
@@ -385,3 +386,36 @@ def test_the_driver_and_its_report_need_no_torch(write):
     script = "import sys, rlray.run, rlray.cli; sys.exit(rlray.cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
     run = write([trained(1, 0, make_episode("a", 1.0), make_episode("b", 0.0))])
     subprocess.run([sys.executable, "-c", script, "report", str(run)], check=True)
+
+
+async def test_the_report_has_a_tasks_reply_in_each_evaluation_and_the_changes_of_a_resume(show, configure, dataset):
+    settings = {"env": dataset(holdout=0.25), "eval": {"tasks": 2, "every": 1}}
+    assert await runs.train(configure(**settings, train={"steps": 1}))
+    config = configure(**settings, train={"steps": 2, "lr": 0.01})
+    assert await runs.train(config)
+    page = await show(config.output)
+    await expect(page.locator("#changes")).to_have_text("After step 1, train.lr changed from 0.001 to 0.01.")
+    await page.select_option("#evaluated-task", index=1)
+    await expect(page.locator("#versions .episode .row b:first-child")).to_have_text(["Step 0", "Step 1", "Step 2"])
+    for step in range(3):
+        episode = pq.read_table(config.output / f"evaluations/step-{step:06d}.parquet").to_pylist()[1]
+        reply = json.loads(episode["messages"])[-1]["content"]
+        assert await page.locator("#versions .episode .text").nth(step).text_content() == printable(reply)
+
+
+async def test_the_comparison_has_a_line_for_each_run_and_shows_settings_as_text(browser, configure, tmp_path):
+    for name, prompt in [("first", MARKUP), ("second", "plain")]:
+        config = configure(output=tmp_path / name, env={"url": "http://127.0.0.1:1", "system_prompt": prompt})
+        folder = RunFolder(config.output)
+        with folder.driving(config):
+            for step in (1, 2):
+                folder.append_metrics({"kind": "train", "step": step, "reward": step * len(name), "elapsed": step})
+    file = tmp_path / "page.html"
+    assert main(["compare", str(tmp_path / "first"), str(tmp_path / "second"), "--output", str(file)]) == 0
+    page = await browser.new_page()
+    await page.goto(file.as_uri())
+    await expect(page.locator("#table tr").last.locator("td")).to_have_text([MARKUP, "plain"])
+    await expect(page.locator('[data-name="reward"] .legend span')).to_have_text(["first", "second"])
+    await expect(page.locator('[data-name="reward"] polyline')).to_have_count(2)
+    assert await page.evaluate("window.ran") is None
+    await page.close()

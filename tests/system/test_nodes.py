@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 import yaml
 
-from rlray import Config
+from rlray import Config, load_config
 from tests import runs
 from tests.adapters import make_adapter
 from tests.marks import needs_linux, needs_logical_gpus, needs_vllm
@@ -273,6 +273,26 @@ def test_a_stopped_job_writes_a_checkpoint_and_leaves_no_vllm_process(nodes, pro
     job.config = Job(project, disk / "stopped", len(metrics(job.config))).config
     runs.assert_exact(job.config)
     assert "delta" in {row["weight_transport"] for row in metrics(job.config)}
+
+
+@pytest.mark.slow
+def test_a_submitted_job_is_watched_read_and_stopped_by_its_run_and_then_resumes_here(nodes, project, disk, tmp_path):
+    def rlray(*arguments):
+        return nodes.run("-m", "rlray", *arguments, cwd=project)
+
+    (tmp_path / "gate").touch()
+    run = str(disk / "operated")
+    job_id = re.search(r"Submitted (\S+)\.", submit(nodes, project, f"output={run}", "train.steps=999", "--no-wait"))[1]
+    job = Job(project, disk / "operated", 999)
+    assert job.folder.status.read()["job"] == job_id
+    assert f"as job {job_id}" in rlray("status", run, "--address", DASHBOARD)
+    job.advance(2)
+    assert "step 1/999" in rlray("logs", run, "--address", DASHBOARD)
+    assert "State: " in rlray("logs", run, "generator-0", "--address", DASHBOARD)  # Its node does not see the folder.
+    assert "It has ended." in rlray("stop", run, "--address", DASHBOARD)
+    assert (job.status()["state"], job.folder.checkpoints.steps()[-1]) == ("stopped", len(metrics(job.config)))
+    assert job.folder.saved_config()["model"] == str(project / "tiny")
+    assert job.folder.check(load_config(project / "run.yaml", [f"output={run}", "train.steps=999"])) > 0
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from rlray.config import OpenEnvConfig
 from rlray.envs.openenv.web import is_loopback, secret_headers, socket_url
 from rlray.errors import EnvLostError, RunError, TaskError
-from rlray.text import without_secrets
+from rlray.redaction import redact
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +48,9 @@ class ServerError(TaskError):
 class Session:
     """One connection to a server. Requests and replies alternate."""
 
-    def __init__(self, socket: ClientConnection, timeout: float, secrets: Sequence[str]) -> None:
-        """`secrets` names environment variables. Their values are removed from replies, which may repeat a header."""
+    def __init__(self, socket: ClientConnection, timeout: float) -> None:
         self._socket = socket
         self._timeout = timeout
-        self._secrets = secrets
         self._reply_outstanding = False
 
     async def call(self, kind: str, data: dict[str, Any]) -> Observation:
@@ -79,11 +77,10 @@ class Session:
         except TimeoutError:
             raise TaskError(f"the server took more than {self._timeout:g} s over a {kind} (env.step_timeout)") from None
         except ConnectionClosed as error:
-            reason = without_secrets(str(error), self._secrets)
-            raise EnvLostError(f"the server closed the connection during a {kind}: {reason}") from None
+            raise EnvLostError(f"the server closed the connection during a {kind}: {redact(str(error))}") from None
         self._reply_outstanding = False
         text = reply if isinstance(reply, str) else reply.decode(errors="replace")
-        return parse_reply(without_secrets(text, self._secrets))
+        return parse_reply(redact(text))  # It may repeat a header, and errors quote only a part of it.
 
     async def close(self) -> None:
         """Ends the session. The server hangs up once it has freed it, so the next episode is not refused."""
@@ -108,7 +105,7 @@ def parse_reply(text: str) -> dict[str, Any]:
             message = json.loads(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
         kind = message["type"]
         data = dict(message["data"])
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise TaskError(f"the server's reply is no OpenEnv message: {text!r:.200}") from None
     if kind == "error":
         raise ServerError(data)
@@ -119,7 +116,7 @@ def parse_observation(data: dict[str, Any]) -> Observation:
     try:
         reward = None if data.get("reward") is None else float(data["reward"])
         observation = Observation(dict(data["observation"]), reward, bool(data.get("done")))
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError):
         raise TaskError(f"the server's reply is no OpenEnv observation: {data!r:.200}") from None
     if reward is not None and not math.isfinite(reward):
         raise TaskError(f"the server gave the reward {reward}")
@@ -276,4 +273,4 @@ class SessionPool:
             max_size=MAX_MESSAGE_BYTES,
             proxy=None if is_loopback(replica.url) else True,
         )
-        return Session(socket, self._config.step_timeout, self._config.secrets)
+        return Session(socket, self._config.step_timeout)

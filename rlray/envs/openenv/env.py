@@ -5,6 +5,7 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rlray.config import OpenEnvConfig
@@ -188,7 +189,8 @@ async def connect_openenv(
     pool = SessionPool(config, progress_timeout)
     async with contextlib.aclosing(UserFunctions(config)) as functions:
         await functions.start()
-        action_schema = await asyncio.to_thread(from_any_replica, config, fetch_action_schema)
+        ask = partial(fetch_action_schema, timeout=config.connect_timeout)
+        action_schema = await asyncio.to_thread(from_any_replica, config, ask)
 
         @contextlib.asynccontextmanager
         async def open_env(task: Task) -> AsyncIterator[OpenEnv]:

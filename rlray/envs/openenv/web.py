@@ -13,9 +13,11 @@ from urllib.parse import urlsplit
 
 from rlray.config import VARIABLE, OpenEnvConfig
 from rlray.errors import RunError
-from rlray.text import check_secret
+from rlray.host import call_with_deadline
+from rlray.redaction import check_secret
 
 T = TypeVar("T")
+REQUEST_SECONDS = 10
 
 
 class RefusedError(ConnectionError):
@@ -44,7 +46,7 @@ def secret_headers(config: OpenEnvConfig) -> dict[str, str]:
     return headers
 
 
-def fetch(url: str, route: str, headers: Mapping[str, str], body: Any = None, timeout: float = 10) -> Any:
+def fetch(url: str, route: str, headers: Mapping[str, str], body: Any = None, timeout: float = REQUEST_SECONDS) -> Any:
     """Returns the JSON at `route`, by POST if there is a `body`.
 
     Raises a RefusedError if the server rejects the request, and a plain ConnectionError if it seems to be down.
@@ -57,19 +59,26 @@ def fetch(url: str, route: str, headers: Mapping[str, str], body: Any = None, ti
     try:
         proxies = urllib.request.ProxyHandler({} if is_loopback(url) else None)  # None means the environment's.
         opener = urllib.request.build_opener(proxies)
-        with opener.open(request, timeout=timeout) as response:
-            return json.load(response)
+
+        def request_json() -> Any:
+            with opener.open(request, timeout=timeout) as response:
+                return json.load(response)
+
+        # urllib's timeout holds for each read, so a server that drips its answer would never meet it.
+        return call_with_deadline(request_json, timeout)
+    except TimeoutError:
+        raise ConnectionError(f"{problem} no complete answer in {timeout:g} s") from None
     except urllib.error.HTTPError as error:
         if error.code in (429, 502, 503, 504):  # The server is overloaded, or a proxy cannot reach it.
             raise ConnectionError(f"{problem} {error}") from None
         advice = ". Check env.headers" if error.code in (401, 403) else ""
         raise RefusedError(f"{problem} {error}{advice}") from None
-    except (OSError, http.client.HTTPException, ValueError) as error:
+    except (OSError, http.client.HTTPException, ValueError, RecursionError) as error:
         raise ConnectionError(f"{problem} {error}") from None
 
 
-def fetch_action_schema(url: str, headers: Mapping[str, str]) -> dict[str, Any]:
-    match fetch(url, "/schema", headers):
+def fetch_action_schema(url: str, headers: Mapping[str, str], timeout: float = REQUEST_SECONDS) -> dict[str, Any]:
+    match fetch(url, "/schema", headers, timeout=min(timeout, REQUEST_SECONDS)):
         case {"action": dict(schema)}:
             return schema
     raise ConnectionError(f"No OpenEnv server answers at {url}: GET /schema gave no action schema")

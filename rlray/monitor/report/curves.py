@@ -84,6 +84,18 @@ def curves(metrics: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"name": name, "leading": _position(name) < len(LEADING), "series": charts[name]} for name in names]
 
 
+def compared_curves(runs: Sequence[tuple[str, Sequence[dict[str, Any]]]]) -> list[dict[str, Any]]:
+    """Charts with one line for each named run. Series that share a chart in one run's report get one each."""
+    charts: dict[str, dict[str, Any]] = {}
+    for number, (run, metrics) in enumerate(runs):
+        for chart in curves(sorted(metrics, key=lambda row: row["step"])):
+            for series in chart["series"]:
+                name = chart["name"] if series["label"] == "train" else f"{chart['name']}: {series['label']}"
+                empty = {"name": name, "leading": chart["leading"], "series": []}
+                charts.setdefault(name, empty)["series"].append(series | {"label": run, "run": number})
+    return sorted(charts.values(), key=lambda chart: _position(chart["name"].partition(": ")[0]))
+
+
 def _collect_series(metrics: Sequence[dict[str, Any]]) -> Series:
     series: Series = defaultdict(list)
     for row in metrics:

@@ -3,18 +3,25 @@
 import base64
 import hashlib
 import time
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
+from typing import Any
+
+import yaml
 
 from rlray.monitor.diagnosis import Diagnosis
-from rlray.monitor.report.curves import curves, learning_trend
+from rlray.monitor.report.curves import compared_curves, curves, learning_trend
 from rlray.monitor.report.encoding import encode
+from rlray.monitor.report.evaluations import evaluated_tasks
 from rlray.monitor.report.sample import Sample
 from rlray.monitor.report.timeline import timeline
+from rlray.redaction import public_settings
 from rlray.store.location import Location
 from rlray.store.run_folder import RunFolder
 
-SCRIPTS = ("dom.js", "curves.js", "timeline.js", "groups.js", "main.js")
+SCRIPTS = ("dom.js", "curves.js", "timeline.js", "groups.js", "evaluations.js", "main.js")
+COMPARISON_SCRIPTS = ("dom.js", "curves.js", "compare.js")
 ERROR_CHARACTERS = 10_000
 
 
@@ -32,7 +39,7 @@ def write_report(folder: RunFolder) -> Location:
         "state": status["state"],
         "error": status.get("error", "")[-ERROR_CHARACTERS:],
         "model": settings["model"],
-        "settings": ((folder.root / "config.yaml").read() or b"").decode(),
+        "settings": yaml.safe_dump(public_settings(settings), sort_keys=False, allow_unicode=True),
         "step": steps[-1]["step"] if steps else 0,
         "steps": settings["train"]["steps"],
         "elapsed": metrics[-1]["elapsed"] if metrics else 0,
@@ -41,23 +48,31 @@ def write_report(folder: RunFolder) -> Location:
         "curves": curves(by_step),
         "timeline": timeline(metrics, sample.rollouts),
         "groups": sample.groups,
+        "evaluations": evaluated_tasks(folder.root / "evaluations"),
+        "changes": [str(change) for change in folder.changes.all()],
         "notes": sample.notes(),
     }
     target = folder.root / "report.html"
-    target.write(_render_page(encode(data)))
+    target.write(_render_page("page.html", SCRIPTS, data))
     return target
 
 
-def _render_page(data: bytes) -> bytes:
+def comparison_page(metrics: Mapping[str, list[dict[str, Any]]], table: list[list[str]], notes: list[str]) -> bytes:
+    """Returns the page that compares runs. `metrics` has each run's rows, by its name in the table's first row."""
+    data = {"table": table, "notes": notes, "curves": compared_curves(list(metrics.items()))}
+    return _render_page("compare.html", COMPARISON_SCRIPTS, data)
+
+
+def _render_page(page: str, scripts: Sequence[str], data: dict[str, Any]) -> bytes:
     style = _read_asset("page.css")
-    script = "\n".join(_read_asset(name) for name in SCRIPTS)
+    script = "\n".join(_read_asset(name) for name in scripts)
     # The page may use its own script and style, and may make no request.
     policy = (
         f"default-src 'none'; script-src {_policy_hash(script)}; style-src {_policy_hash(style)}; img-src data:; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
-    template = Template(_read_asset("page.html"))
-    return template.substitute(policy=policy, style=style, script=script, data=data.decode()).encode()
+    template = Template(_read_asset(page))
+    return template.substitute(policy=policy, style=style, script=script, data=encode(data).decode()).encode()
 
 
 def _read_asset(name: str) -> str:

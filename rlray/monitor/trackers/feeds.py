@@ -11,11 +11,11 @@ import time
 from types import TracebackType
 from typing import Any, Self
 
-from rlray.config import Config, members
+from rlray.config import Config
 from rlray.extras import require
 from rlray.monitor.trackers import TENSORBOARD_FOLDER, WANDB_JOURNAL, Row
+from rlray.redaction import keep_secret, public_settings, redact
 from rlray.store.run_folder import RunFolder
-from rlray.text import without_secrets
 from rlray.workers import Worker, WorkerLostError
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,6 @@ MAX_PAUSE_SECONDS = 60.0
 WORKER_MODULE = "rlray.monitor.trackers.worker"
 # Each is the name of a key in `monitor`, of an extra and of a package.
 _TRACKERS = ("tensorboard", "wandb")
-_KEYS_WITH_SECRETS = ("headers", "variables", "server_variables")
 
 
 def check_trackers(config: Config) -> list[str]:
@@ -98,11 +97,8 @@ class _Feed:
 
     def __init__(self, name: str, config: Config, folder: RunFolder) -> None:
         self._name = name
-        self._secrets = ["WANDB_API_KEY", *config.cluster.secrets]
-        for env in members(config.env).values():
-            self._secrets += env.secrets
-        public_config = _hide_secrets(config.to_dict(), self._secrets)
-        self._setup = {"tracker": name, "output": str(folder), "config": public_config}
+        keep_secret(config.secrets)
+        self._setup = {"tracker": name, "output": str(folder), "config": public_settings(config.to_dict())}
         self._copy_due = asyncio.Event()
         self._run_ended = asyncio.Event()
         self._run_failed = False
@@ -142,7 +138,7 @@ class _Feed:
     def _warn_once(self, reason: str) -> None:
         if not self._warned:
             self._warned = True
-            reason = without_secrets(reason, self._secrets).rstrip(".")
+            reason = redact(reason).rstrip(".")
             logger.warning("monitor.%s is behind: %s. It catches up when it works again.", self._name, reason)
 
     async def _feed_with_retries(self) -> None:
@@ -196,20 +192,3 @@ def _checked(reply: dict[str, Any]) -> dict[str, Any]:
     if "error" in reply:
         raise _TrackerError(reply["error"])
     return reply
-
-
-def _hide_secrets(value: Any, secrets: list[str]) -> Any:
-    """A config, or a part of one, in the form in which it may leave the machine."""
-    if isinstance(value, str):
-        return without_secrets(value, secrets)
-    if isinstance(value, list):
-        return [_hide_secrets(item, secrets) for item in value]
-    if not isinstance(value, dict):
-        return value
-    public = {}
-    for key, item in value.items():
-        if key in _KEYS_WITH_SECRETS and isinstance(item, dict):
-            public[key] = dict.fromkeys(item, "(hidden)")
-        else:
-            public[key] = _hide_secrets(item, secrets)
-    return public

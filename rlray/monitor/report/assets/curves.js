@@ -14,7 +14,7 @@ const SMOOTH_FROM = 20;
 // On a wide screen, the reward's chart and six more fill two rows of five.
 const [FIRST_ROWS, ROW] = [7, 5];
 
-function showCurves(charts, openStep) {
+function showCurves(charts, openStep, note) {
   const points = (chart) => chart.series.flatMap((series) => series.points);
   const steps = range(charts.flatMap(points).map(([step]) => step));
   if (steps[0] === steps[1]) steps[1] += 1;
@@ -38,11 +38,14 @@ function showCurves(charts, openStep) {
     ? "No step has ended yet."
     : merged > 1
       ? `By step. A point is the mean of up to ${merged} steps, and the band is their range.`
-      : "By step. Where a line is smoothed, the faint one has the values. Click to see a step's groups.";
+      : note;
 }
 
 function chartCard(chart, steps, values, openStep) {
-  const tint = (series, index) => ACTIVITIES.get(series.label) ?? colour(series.marks ? Math.max(1, index) : index);
+  const tint = (series, index) =>
+    "run" in series
+      ? colour(series.run)
+      : (ACTIVITIES.get(series.label) ?? colour(series.marks ? Math.max(1, index) : index));
   const alone = chart.series.filter((series) => !series.marks).length === 1;
   const lines = chart.series.map((series, index) => ({ ...series, tint: tint(series, index), alone }));
   const last = (line) => number(line.points.at(-1)[1]);
@@ -92,7 +95,7 @@ function drawChart(lines, steps, [low, high], width, height, openStep) {
     cursor);
 }
 
-function drawLine({ points, tint, marks, merged, alone }, x, y) {
+function drawLine({ points, tint, marks, merged, alone, run }, x, y) {
   const path = (some, column) => some.map((point) => `${x(point[0])},${y(point[column])}`).join(" ");
   const line = (some, opacity) => svg("polyline", { points: path(some, 1), stroke: tint, opacity });
   if (merged > 1) {
@@ -100,7 +103,7 @@ function drawLine({ points, tint, marks, merged, alone }, x, y) {
     return [svg("polygon", { points: band, fill: tint, opacity: 0.18 }), line(points, 1)];
   }
   if (!marks && points.length >= SMOOTH_FROM) {
-    return alone ? [line(points, 0.25), line(smoothed(points), 1)] : line(points, 1);
+    return alone || run !== undefined ? [line(points, 0.25), line(smoothed(points), 1)] : line(points, 1);
   }
   const dot = ([step, value, low, high]) => [
     svg("line", { x1: x(step), x2: x(step), y1: y(low), y2: y(high), stroke: tint, "stroke-width": 1.5 }),

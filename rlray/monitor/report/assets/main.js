@@ -20,6 +20,7 @@ function showHeader(data) {
   byId("written").textContent =
     `Written on ${new Date(1000 * data.written).toLocaleString()}. To update it: rlray report ${data.run}`;
   setChildren(byId("warnings"), data.warnings.map((warning) => html("p", { class: "warning" }, warning)));
+  setChildren(byId("changes"), data.changes.map((change) => html("p", { class: "note" }, change)));
   setChildren(byId("notes"), data.notes.map((note) => html("p", { class: "note" }, note)));
 }
 
@@ -78,5 +79,7 @@ showHeader(data);
 fill(byId("learning"), {}, [learningView(data.learning)]);
 fill(byId("speed"), {}, [speedView(data.bottleneck)]);
 fill(byId("saying"), {}, [sayingView(browser)]);
-showCurves(data.curves, (step) => browser.openStep(step));
+showCurves(data.curves, (step) => browser.openStep(step),
+  "By step. Where a line is smoothed, the faint one has the values. Click to see a step's groups.");
 showTimeline(data.timeline, browser);
+showEvaluations(data.evaluations);
