@@ -1,5 +1,6 @@
 """Asynchronous GRPO for language models on Ray."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from rlray.data.task import Task
 from rlray.envs.base import Env, Outcome
 from rlray.errors import LimitError, RunError, TaskError, UserError
 from rlray.generator.llm import LLM
+from rlray.recorded import Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "LimitError",
     "Message",
     "Outcome",
+    "Run",
     "RunError",
     "Task",
     "TaskError",
@@ -34,11 +37,15 @@ __all__ = [
 
 
 # The driver is imported on use: it brings in Ray, which reward workers and `rlray --help` should not wait for.
-def train(config: Config) -> Path | str:
-    """Trains, or resumes the run in `config.output`. Returns the final model's folder, or its URI."""
+def train(config: Config, on_metrics: Callable[[dict[str, Any]], object] | None = None) -> Path | str:
+    """Trains, or resumes the run in `config.output`. Returns the final model's folder, or its URI.
+
+    `on_metrics` gets each new line of `metrics.jsonl`. If it returns True, the run stops with a checkpoint, whose model
+    is then returned.
+    """
     from rlray import run
 
-    return run.train(config)
+    return run.train(config, on_metrics)
 
 
 def evaluate(config: Config) -> dict[str, Any]:

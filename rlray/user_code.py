@@ -1,4 +1,4 @@
-"""Imports the function or class that a config names as `file.py:name` or `module:name`."""
+"""Imports the function or class that a config names as `file.py:name` or `module:name`, or that it refers to."""
 
 import importlib
 import importlib.util
@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from rlray.errors import UserError
+from rlray.objects import REFERENCE, find_object
 
 
 def find_callable(key: str, spec: str) -> Callable[..., Any]:
@@ -19,6 +20,9 @@ def find_callable(key: str, spec: str) -> Callable[..., Any]:
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise UserError(f"{key} is {spec!r}. Write file.py:function or module:function")
+    if REFERENCE.fullmatch(source):
+        code: Callable[..., Any] = find_object(key, source)
+        return code
     module = _import_source(key, source)
     found = getattr(module, name, None)
     if not callable(found):

@@ -21,7 +21,8 @@ from typing import Any
 from benchmarks.common import REPOSITORY, make_parser, publish, release_checkout
 from benchmarks.families.steps import make_learner
 from benchmarks.systems import Row
-from tests.families import FAMILIES, branching_groups, export_problem, gradient_error, make_family
+from tests.exports import export_problem
+from tests.families import FAMILIES, branching_groups, gradient_error, make_family
 
 
 def last_line_of(module: str, folders: Sequence[Path], checkout: Path) -> Any:

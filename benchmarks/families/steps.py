@@ -38,7 +38,9 @@ def shared_prompt_group(prompt: int = 256, replies: int = 8, reply: int = 16) ->
 def make_learner(folder: Path) -> Learner:
     env = {"path": "unread.jsonl", "reward": "gsm8k"}
     # A set number of `cpus` keeps the learner from borrowing idle cores.
-    config = Config(model=str(folder), output="unused", env=env, loss={"type": "grpo"}, learner={"cpus": 1})
+    # The loss and the temperature are those of the plain gradient.
+    settings = {"loss": {"type": "grpo"}, "sampling": {"temperature": 0.7}, "learner": {"cpus": 1}}
+    config = Config(model=str(folder), output="unused", env=env, **settings)
     return Learner(config, ModelSpec(folder))
 
 

@@ -1,14 +1,17 @@
 """Measures the peak resident memory of a real learner on the CPU, above what its libraries take."""
 
+import itertools
 import json
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.plan.cases import Case
 from benchmarks.workload import advantages_of, random_group
@@ -21,6 +24,7 @@ from tests.tiny import make_tokenizer
 
 # Large enough to stand out from the libraries: 25 to 75 million weights.
 LAYERS = 6
+TILE = 512
 SIZES = {
     "num_hidden_layers": LAYERS,
     "hidden_size": 512,
@@ -52,6 +56,22 @@ def write_model(folder: Path, family: str) -> Path:
     return folder
 
 
+class _ProductsInFp32(TorchDispatchMode):
+    """Computes bf16 matrix products in small fp32 tiles. Without bf16 instructions, torch's own take hours."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function is torch.ops.aten.mm.default and arguments[0].dtype == torch.bfloat16:
+            left, right = arguments
+            product = left.new_empty(len(left), right.shape[1])
+            for row, column in itertools.product(range(0, len(left), TILE), range(0, right.shape[1], TILE)):
+                pairs = zip(
+                    left[row : row + TILE].split(TILE, 1), right[:, column : column + TILE].split(TILE), strict=True
+                )
+                product[row : row + TILE, column : column + TILE] = sum(a.float() @ b.float() for a, b in pairs)
+            return product
+        return function(*arguments, **(options or {}))
+
+
 def measure(case: Case, folder: Path) -> int:
     """Returns the bytes of the fullest rank."""
     tiny = make_family(folder.with_name("tiny"), case.model)
@@ -64,6 +84,8 @@ def measure(case: Case, folder: Path) -> int:
 
 def _measure_rank(case: Case, folder: Path, tiny: Path, rank: int) -> int:
     torch.set_num_threads(1)
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        _ProductsInFp32().__enter__()  # For the rest of this process.
     ranks = Ranks()
     if case.ranks > 1:
         ranks = Ranks.join(rank, case.ranks, "127.0.0.1", str(folder.with_name("rendezvous")), timeout=3600)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
@@ -91,6 +91,40 @@ class Renderer:
 
     def prompt(self, history: History, now: datetime | None = None) -> Prompt:
         """Returns the prompt for the next reply. A template that prints the date gets `now`."""
+        for_template, schemas = self._for_template(history)
+        if self.is_plain or any("token_ids" in message.extra for message in for_template):
+            prompt = self._plain_prompt(for_template)
+        else:
+            prompt = self._chat_prompt(for_template, now or datetime.now())
+        return dataclasses.replace(prompt, tools=schemas, reply_prefix=prompt.reply_prefix.replace(BREAK, ""))
+
+    def reply_ids(self, history: History, reply: Message, stop_ids: Collection[int]) -> list[int]:
+        """Returns the tokens that the model would sample to give `reply` to `history`, with the one that stops it."""
+        now = datetime.now()
+        prompt = self.prompt(history, now)
+        text = self.special_tokens.as_text(reply).content
+        if not self.is_plain and history.unfinished_reply is None:
+            with_reply, _ = self._for_template(History([*history, reply], history.tools))
+            complete = self._template.render(list(with_reply), with_reply.tools, now, add_generation_prompt=False)
+            text = self._text_after(prompt, complete, text)
+        token_ids = self.encode(text, after=self.encode(prompt.text[-256:])[-1] if prompt.text else None)
+        stops = [index for index, token_id in enumerate(token_ids) if token_id in stop_ids]
+        return token_ids[: stops[-1] + 1] if stops else [*token_ids, *sorted(stop_ids)[:1]]
+
+    def _text_after(self, prompt: Prompt, complete: str, content: str) -> str:
+        """The part of a complete conversation's text that the model writes after `prompt`."""
+        if complete.startswith(prompt.text):
+            return complete.removeprefix(prompt.text)
+        # The prompt opens a think block, or has an empty one, that the template leaves out of a finished turn.
+        thinking = self._thinking_format
+        before_thinking, opening, _ = prompt.text.rpartition(thinking.open.rstrip())
+        if not opening or not complete.startswith(before_thinking):
+            return content
+        closing = thinking.close + thinking.answer_prefix if prompt.reply_prefix else ""
+        return closing + complete.removeprefix(before_thinking)
+
+    def _for_template(self, history: History) -> tuple[History, Schemas]:
+        """Returns a conversation as the template can take it, and the complete schemas of its tools."""
         messages = [self.special_tokens.as_text(self._with_known_role(message)) for message in history]
         schemas = [complete_schema(tool) for tool in history.tools]
         tools = [self.special_tokens.schema_as_text(schema) for schema in schemas]
@@ -100,12 +134,7 @@ class Renderer:
             for_template = History(with_tool_names(messages), tools)
         else:
             for_template = History(messages)
-
-        if self.is_plain or any("token_ids" in message.extra for message in for_template):
-            prompt = self._plain_prompt(for_template)
-        else:
-            prompt = self._chat_prompt(for_template, now or datetime.now())
-        return dataclasses.replace(prompt, tools=schemas, reply_prefix=prompt.reply_prefix.replace(BREAK, ""))
+        return for_template, schemas
 
     def _with_known_role(self, message: Message) -> Message:
         if message.role in ROLES or self._template.has_role(message.role):

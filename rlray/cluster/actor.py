@@ -15,6 +15,7 @@ import ray
 
 from rlray.cluster.links import BufferLink
 from rlray.cluster.messages import ActorSpec, Event, Exit, Health, State
+from rlray.cluster.own_objects import code_for_workers
 from rlray.errors import RunError, UnavailableError, UserError
 from rlray.extras import broken_install
 from rlray.monitor.logs import OwnOutput
@@ -67,7 +68,7 @@ class Actor:
     def __repr__(self) -> str:
         return self._name
 
-    async def run(self, secrets: dict[str, str]) -> Exit:
+    async def run(self, secrets: dict[str, str], pickles: dict[str, bytes]) -> Exit:
         """Does the actor's work, and returns how it ended.
 
         Secrets arrive here because Ray records an actor's environment and constructor arguments, but not a call's.
@@ -75,7 +76,8 @@ class Actor:
         os.environ.update(secrets)
         keep_secret(secrets)
         try:
-            complete = await self._work()
+            with code_for_workers(pickles):
+                complete = await self._work()
         except Exception as error:  # noqa: BLE001 - Every failure is the supervisor's to judge.
             return _without_secrets(self._exit_for(error))
         return Exit("done" if complete else "stopped")

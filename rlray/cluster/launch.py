@@ -11,6 +11,7 @@ from typing import Any
 
 from rlray.cluster.job_context import secret_values
 from rlray.cluster.messages import Mode
+from rlray.cluster.own_objects import code_for_workers, pickled_code, rows_in_files
 from rlray.cluster.ray_supervisor import RaySupervisor
 from rlray.cluster.session import on_a_cluster, ray_session
 from rlray.cluster.sizing import sized_on_ray
@@ -33,6 +34,10 @@ def launch(
     with contextlib.ExitStack() as stack:
         stack.enter_context(_on_signal(_interrupt))
         secret_values(config)  # Raises if a secret is not set.
+        pickles = pickled_code(config)
+        stack.enter_context(code_for_workers(pickles))
+        given = config
+        config = stack.enter_context(rows_in_files(config))
         logs = stack.enter_context(folder.logs())
         stack.callback(redact_logs, logs)
         if not on_a_cluster():  # On a cluster only the workers' view counts, and the actors check it as they start.
@@ -45,7 +50,7 @@ def launch(
             if mode != "train" or not (folder.has_begun or config.init_from):
                 config = _with_commits_if_found(config)
         if mode == "train":
-            folder.record_settings(config)
+            folder.record_settings(given.model_copy(update={"commits": config.commits}))
         config = with_local_base(config)
         # Servers listen on loopback. Where generators may be on other nodes, each launches its own.
         may_span_nodes = on_a_cluster() or config.cluster.wait > 0
@@ -57,7 +62,7 @@ def launch(
         config = with_addresses(config, launched)
         for server in servers:
             server.wait_until_up()
-        supervisor = RaySupervisor(config, mode, folder.claim, servers, report, generators_env, logs)
+        supervisor = RaySupervisor(config, mode, folder.claim, servers, report, generators_env, logs, pickles)
         stack.callback(supervisor.close)
         supervisor.start()
         yield supervisor

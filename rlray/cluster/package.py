@@ -20,6 +20,7 @@ from rlray.config import Config, PathKind
 from rlray.config.paths import CODE_KINDS, ELSEWHERE, INPUT_KINDS, map_paths
 from rlray.config.walk import Setting
 from rlray.errors import UserError
+from rlray.objects import REFERENCE
 from rlray.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -85,6 +86,8 @@ class Package:
 
     def _add_code(self, source: str) -> str:
         """Adds a Python file or a module with what it uses. Returns the value that the cluster should use."""
+        if REFERENCE.fullmatch(source):  # An object goes to the actors in a call.
+            return source
         if not source.endswith(".py"):
             self._add_module(source, script_folder=None)
             return source

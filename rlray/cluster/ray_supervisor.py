@@ -40,7 +40,9 @@ SURVEY_SECONDS = 2
 class RemoteActor:
     """A running Ray actor. Looking at it never blocks, so a frozen actor cannot hold up the driver."""
 
-    def __init__(self, actor_class: type[Actor], spec: ActorSpec, options: dict[str, Any], *arguments: Any) -> None:
+    def __init__(
+        self, actor_class: type[Actor], spec: ActorSpec, options: dict[str, Any], pickles: Any, *arguments: Any
+    ) -> None:
         run_name = run_label(spec.config).rpartition("/")[2]
         options = options | {
             "name": f"{run_name}/{spec.name}",
@@ -52,7 +54,7 @@ class RemoteActor:
         }
         remote_class: Any = ray.remote(**options)(actor_class)
         self.handle: Any = remote_class.remote(spec, *arguments)
-        self._work = self.handle.run.remote(secret_values(spec.config))
+        self._work = self.handle.run.remote(secret_values(spec.config), pickles)
         self._health_check = self.handle.health.remote()
 
     def poll(self) -> Poll:
@@ -90,12 +92,14 @@ class RaySupervisor:
         report: Callable[[dict[str, Any]], None],
         generators_env: EnvConfig | None = None,
         logs: Path | None = None,
+        pickles: dict[str, bytes] | None = None,
     ) -> None:
         """`generators_env` takes the place of `config.env` for the generators, if they cannot reach `servers`.
 
-        What the actors print is collected in the folder `logs`.
+        What the actors print is collected in the folder `logs`. `pickles` has the config's Python objects.
         """
         self._logs = logs
+        self._pickles: Any = ray.put(pickles) if pickles else {}  # Ray then sends them to each node once.
         self._head_is_lost = False
         self._generators_env = generators_env
         self._placement = Placement(config, training=mode != "eval")
@@ -224,7 +228,7 @@ class RaySupervisor:
                 self._reserve_for_learner(nodes)
             case messages.StartActor("buffer", spec):
                 buffer_class = EvaluatingBufferActor if spec.mode == "eval" else BufferActor
-                self._actors[spec.name] = RemoteActor(buffer_class, spec, on_the_drivers_node())
+                self._actors[spec.name] = RemoteActor(buffer_class, spec, on_the_drivers_node(), {})
             case messages.StartActor("learner", spec, rank):
                 self._start_rank(spec, rank)
             case messages.StartActor(_, spec):
@@ -259,14 +263,14 @@ class RaySupervisor:
         # Ray resolves this reference before it creates the actor, so the driver does not wait for rank 0.
         rendezvous_address = self._handle("learner").address.remote() if rank else None
         options = self._learner_reservation.actor_options(rank)
-        self._actors[spec.name] = RemoteActor(LearnerActor, spec, options, rank, rendezvous_address)
+        self._actors[spec.name] = RemoteActor(LearnerActor, spec, options, self._pickles, rank, rendezvous_address)
 
     def _start_generator(self, spec: ActorSpec) -> None:
         if self._generators_env is not None:
             spec = replace(spec, config=spec.config.model_copy(update={"env": self._generators_env}))
         reservation = Reservation(self._needs.generator)
         self._generator_reservations[spec.name] = reservation
-        self._actors[spec.name] = RemoteActor(GeneratorActor, spec, reservation.actor_options())
+        self._actors[spec.name] = RemoteActor(GeneratorActor, spec, reservation.actor_options(), self._pickles)
 
     def _kill(self, name: str) -> None:
         self._actors.pop(name).kill()

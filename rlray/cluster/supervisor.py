@@ -75,6 +75,7 @@ class Supervisor:
         self._killers = 0  # How many tasks the buffer has found to kill their generator.
 
         self._startup_lines: set[str] = set()
+        self._first_to_say: dict[str, str] = {}  # For each warning of a generator, its name.
         self._furthest_step = 0
         self._progress_at = 0.0  # When the core last made progress, or a step or an evaluation ended.
         self._capacity_at = 0.0  # When the learner and one generator last had their resources.
@@ -202,7 +203,10 @@ class Supervisor:
                 continue
             level, text = event
             if member.ready:
-                self._decisions.append(Log(level, text))
+                # Generators all find the same faults in the user's code, and one of them saying so is enough.
+                is_shared = member.role == "generator" and level >= logging.WARNING
+                if not is_shared or self._first_to_say.setdefault(text, member.name) == member.name:
+                    self._decisions.append(Log(level, text))
             elif text not in self._startup_lines:  # Actors that are starting all have the same things to say.
                 self._startup_lines.add(text)
                 self._decisions.append(Log(level, text))

@@ -18,11 +18,12 @@ from rlray.buffer.buffer import other_tasks
 from rlray.buffer.checkpoint import saved_fingerprint
 from rlray.chat.renderer import Renderer
 from rlray.cluster.job_context import secret_values, with_lasting_paths
+from rlray.cluster.own_objects import rows_in_files, with_epochs_as_steps
 from rlray.cluster.placement import Placement
 from rlray.cluster.resources import Needs, Node, describe_needs, make_layout, needs_of
 from rlray.cluster.session import on_a_cluster, ray_session
 from rlray.cluster.sizing import find_hardware, sized, sized_on_ray
-from rlray.config import DEFAULT_SET, UNMIXED, Config, check_extras, check_trainable, members
+from rlray.config import DEFAULT_SET, UNMIXED, AgentSection, Config, check_extras, check_trainable, members
 from rlray.config.paths import resolve
 from rlray.data.history import History
 from rlray.data.task import Task, TaskSource
@@ -36,6 +37,7 @@ from rlray.extras import require
 from rlray.generator.build import uses_vllm
 from rlray.generator.env_runner import EnvRunner, open_env_runners
 from rlray.generator.preflight import check_tasks
+from rlray.generator.rehearsal import rehearse
 from rlray.models.footprint import model_sizes
 from rlray.models.forward import sharing_obstacle
 from rlray.models.spec import ModelSpec
@@ -61,13 +63,14 @@ def check(config: Config, say: Callable[[str], None]) -> None:
     with Progress(0, sys.stderr) as progress, contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder = RunFolder(config.output)
-        config = folder.continued(config)
+        config = with_epochs_as_steps(folder.continued(config))
         step = folder.check(config)
         resuming = f", resuming from step {step}" if step else ""
         say(f"Output: {config.output}{resuming}")
         for change in folder.changes_to(config, step) if folder.has_begun else ():
             say(f"The resume changes {change.key} from {change.values}.")
 
+        config = stack.enter_context(rows_in_files(config))
         check_env(config.env)
         # These import the user's own advantage and objective.
         make_estimator(config.loss)
@@ -156,6 +159,15 @@ async def _check_model_and_tasks(config: Config, tasks: RunTasks, gpus: float, s
             with naming_the_env(name):
                 say(await _describe_first_prompt(name, runner, sources[name], renderer, spec.context))
                 await _warn_about_resets(name, runner, sources[name])
+                if isinstance(runner.config, AgentSection):
+                    task = sources[name].task_at(0)
+                    own_renderer = renderer.with_arguments(task.chat_arguments)
+                    lines, failure = await rehearse(
+                        runner, task, own_renderer, spec.context, config.sampling, spec.stop_ids
+                    )
+                    say("\n".join(lines))
+                    if failure:
+                        logger.warning("With scripted replies, %s", failure)
         await check_tasks(tasks.preflight_tasks(None), env_runners, renderer, spec.context, config.loss.type)
     # This comes last, because it takes longest.
     if uses_vllm(config, on_gpu=gpus > 0):

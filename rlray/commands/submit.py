@@ -12,6 +12,7 @@ import yaml
 
 from rlray.cluster.job_context import secret_values
 from rlray.cluster.jobs import Jobs
+from rlray.cluster.own_objects import rows_in_files
 from rlray.cluster.package import Package
 from rlray.config import Config, check_trainable, run_location
 from rlray.config.yaml_text import parse_yaml
@@ -33,12 +34,12 @@ def submit(
     secrets = secret_values(config)
     settings = _read_runtime_env(runtime_env)
     package = Package()
-    with Progress(0, sys.stdout):
+    with Progress(0, sys.stdout), rows_in_files(config) as readable:
         jobs = Jobs(address)
         _include_working_dir(package, settings)
         for path in include:
             package.include(path)
-        shipped_config = package.take(with_local_base(config))
+        shipped_config = package.take(with_local_base(readable))
         texts = {CONFIG_NAME: yaml.safe_dump(shipped_config.to_dict(), sort_keys=False)}
         # A stopped job gets time for a large checkpoint. The driver gives up by itself if that makes no progress.
         grace = config.recovery.stop_timeout + 1800

@@ -18,7 +18,7 @@ PLACEHOLDER = re.compile(r"\{\{ *([^{}\s][^{}]*?) *\}\}")
 UNMIXED = ""
 """The name that a run's only environment has, where the environments of a mix have theirs."""
 
-_TYPE_IMPLIED_BY_KEY = {"mix": "mix", "url": "openenv", "server": "openenv", "code": "unsaid"}
+_TYPE_IMPLIED_BY_KEY = {"mix": "mix", "url": "openenv", "server": "openenv", "command": "command", "code": "unsaid"}
 """The type of a section without `type`. `code` fits three types, so it implies an invalid one and the user is asked."""
 _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 _Weight = Annotated[float, Field(ge=0)]
@@ -37,7 +37,10 @@ class RowSettings(Section):
 
     # A checkpoint holds a fingerprint of the rows, so the files may move.
     path: Annotated[str | None, PathKind.DATA, OnResume.MAY_CHANGE] = Field(None, min_length=1)
-    """A JSONL, JSON, CSV, TSV or Parquet file, a folder, a glob, or `hf://datasets/OWNER/NAME[/SUBSET]/SPLIT`."""
+    """A JSONL, JSON, CSV, TSV or Parquet file, a folder, a glob, or `hf://datasets/OWNER/NAME[/SUBSET]/SPLIT`.
+
+    In Python, `rows` takes [a table](python.md) in its place, and `eval_rows` in that of `eval_path`.
+    """
     prompt_column: str = "prompt"
     """The column with the prompt: text, a list of messages, or a list of token ids. Only a dataset must have one."""
     prompt_template: str | None = None
@@ -303,9 +306,11 @@ class GymConfig(CodeSection, SteppedSection):
     """A text environment with Gymnasium's `reset` and `step`."""
 
 
-class AgentConfig(CodeSection):
-    type: Annotated[Literal["agent"], OnResume.FIXED_EVEN_IF_NEW]
-    """Your own `async def run(task, llm)`."""
+class AgentSection(RowSettings, EnvSection):
+    """[An agent](agents.md), which drives its episodes itself: a function or a command."""
+
+    endpoint_host: Annotated[str, OnResume.MAY_CHANGE] = "127.0.0.1"
+    """The address on which each generator serves the model. An agent in a container may need another than loopback."""
 
     @field_validator("invalid_reward")
     @classmethod
@@ -319,6 +324,30 @@ class AgentConfig(CodeSection):
     def _not_for_agents(cls, value: float | None) -> None:
         if value is not None:
             raise ValueError("an agent writes its own turns, so it has to ask for a second try itself")
+
+
+class AgentConfig(CodeSection, AgentSection):
+    type: Annotated[Literal["agent"], OnResume.FIXED_EVEN_IF_NEW]
+    """Your own `async def run(task, llm)`."""
+
+
+class CommandConfig(AgentSection):
+    """[Any program](agents.md#a-command) that speaks OpenAI's or Anthropic's API."""
+
+    type: Annotated[Literal["command"], OnResume.FIXED_EVEN_IF_NEW] = "command"
+    """May be left out when `command` is given."""
+    command: Annotated[list[_Text], PathKind.COMMAND] = Field(min_length=1)
+    """A program and its arguments. `python` is rlray's own, and a `.py` file is looked for beside the config."""
+    max_turns: Annotated[Count, OnResume.RECORDED] = 32
+    """Replies of the model per episode."""
+    max_processes: Annotated[Count, OnResume.MAY_CHANGE] = 32
+    """How many commands a generator runs at once. The wait for a turn does not count for `episode_timeout`."""
+
+    @model_validator(mode="after")
+    def _brings_its_own_tools(self) -> Self:
+        if self.tools:
+            raise ValueError("a command offers and runs its own tools, so `tools` would have no effect")
+        return self
 
 
 def _env_type(env: Any) -> str | None:
@@ -344,6 +373,7 @@ OneEnv = (
     | Annotated[PythonConfig, Tag("python")]
     | Annotated[GymConfig, Tag("gym")]
     | Annotated[AgentConfig, Tag("agent")]
+    | Annotated[CommandConfig, Tag("command")]
 )
 
 
@@ -352,7 +382,9 @@ class MixConfig(Section):
 
     type: Annotated[Literal["mix"], OnResume.FIXED_EVEN_IF_NEW] = "mix"
     """May be left out when `mix` is given."""
-    mix: dict[Name, Annotated[OneEnv, _by_type("dataset, openenv, python, gym or agent")]] = Field(min_length=1)
+    mix: dict[Name, Annotated[OneEnv, _by_type("dataset, openenv, python, gym, agent or command")]] = Field(
+        min_length=1
+    )
     """The environments by name. Each is written like an `env` section."""
     weights: Annotated[dict[str, _Weight], OnResume.RECORDED] = {}
     """Each environment's weight among the tasks, by name. The default is 1, and at 0 it is only evaluated."""
@@ -371,7 +403,7 @@ class MixConfig(Section):
 
 
 EnvConfig = Annotated[
-    OneEnv | Annotated[MixConfig, Tag("mix")], _by_type("dataset, openenv, python, gym, agent or mix")
+    OneEnv | Annotated[MixConfig, Tag("mix")], _by_type("dataset, openenv, python, gym, agent, command or mix")
 ]
 ENV_SECTIONS: dict[str, type[Section]] = {
     "dataset": DatasetConfig,
@@ -379,6 +411,7 @@ ENV_SECTIONS: dict[str, type[Section]] = {
     "python": PythonConfig,
     "gym": GymConfig,
     "agent": AgentConfig,
+    "command": CommandConfig,
     "mix": MixConfig,
 }
 

@@ -1,22 +1,18 @@
-"""Reads a config from YAML and `key=value` overrides, and explains what is wrong with it."""
+"""Reads a config from YAML and `key=value` overrides."""
 
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
-from rlray.config.env import ENV_SECTIONS
-from rlray.config.evaluation import EvalSetConfig
+from rlray.config.errors import explain, known_keys, settings
 from rlray.config.paths import anchor_paths
 from rlray.config.resume import KEPT_SETTINGS
 from rlray.config.schema import Config
-from rlray.config.section import Section
-from rlray.config.suggestions import suggestion
 from rlray.config.training import PRESETS, LossConfig
 from rlray.config.yaml_text import parse_yaml
 from rlray.errors import UserError
@@ -40,23 +36,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     try:
         return Config.model_validate(data)
     except ValidationError as error:
-        raise UserError("\n".join(_explain(details) for details in error.errors())) from None
-
-
-def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, type[Section], str]]:
-    """Yields (dotted key, section class, field name) for each setting, with those of every type of `env`."""
-    for name, field in section.model_fields.items():
-        if section is Config and name == "env":
-            for env_section in ENV_SECTIONS.values():
-                yield from settings(env_section, "env.")
-        elif isinstance(field.default, Section):
-            yield from settings(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name, section, name
-
-
-def _keys(section: type[Section] = Config, prefix: str = "") -> list[str]:
-    return [key for key, _, _ in settings(section, prefix)]
+        raise UserError("\n".join(explain(details) for details in error.errors())) from None
 
 
 def _find_file(source: str | Path) -> Path:
@@ -80,7 +60,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise UserError(f"{path} should hold settings such as `model: ...`")
     # A section whose keys are all commented out is null, and takes its defaults.
-    sections = {key.partition(".")[0] for key in _keys() if "." in key}
+    sections = {key.partition(".")[0] for key in known_keys() if "." in key}
     return {name: value for name, value in data.items() if value is not None or name not in sections}
 
 
@@ -136,46 +116,3 @@ def _is_bare_text(key: str, text: str) -> bool:
     key = re.sub(r"^(env\.mix|eval\.sets)\.[^.]+\.", "env.", key)
     types = [section.model_fields[name].annotation for known, section, name in settings() if known == key]
     return any(annotation in _TEXT_TYPES for annotation in types)
-
-
-def _explain(error: ErrorDetails) -> str:
-    """Turns one of pydantic's errors into a line that names the key as the user wrote it."""
-    parts = [str(part) for part in error["loc"]]
-    # Pydantic puts an environment's type into the location: env.TYPE.KEY, or env.mix.mix.NAME.TYPE.KEY in a mix.
-    env_type = None
-    env_prefix = "env."
-    if len(parts) > 1 and parts[0] == "env":
-        env_type = parts.pop(1)
-    if env_type == "mix" and len(parts) > 3 and parts[1] == "mix" and parts[3] in ENV_SECTIONS:
-        env_type = parts.pop(3)
-        env_prefix = f"env.mix.{parts[2]}."
-    key = ".".join(parts)
-
-    if error["type"] == "missing":
-        return f"{key} is required"
-    if error["type"] == "extra_forbidden":
-        return _explain_unknown_key(parts, env_type, env_prefix)
-    message = error["msg"].removeprefix("Value error, ")
-    if not key:
-        return message
-    if isinstance(error["input"], dict):
-        return f"{key}: {message}"
-    return f"{key}: {message}, got {error['input']!r}"
-
-
-def _explain_unknown_key(parts: list[str], env_type: str | None, env_prefix: str) -> str:
-    key = ".".join(parts)
-    if key.startswith("eval.sets."):
-        known = _keys(EvalSetConfig, ".".join(parts[:3]) + ".")
-    elif env_type:
-        known = [other for other in _keys() if not other.startswith("env.")]
-        known += _keys(ENV_SECTIONS[env_type], env_prefix)
-    else:
-        known = _keys()
-
-    in_mix = env_prefix != "env."
-    is_weight = in_mix and parts[-1] == "weight"
-    advice = f"Did you mean env.weights.{parts[2]}?" if is_weight else suggestion(key, known)
-    shown = key if key.isprintable() else repr(key)
-    scope = f" for env.type {env_type}" if env_type else ""
-    return f"Unknown key {shown}{scope}. {advice}"

@@ -10,6 +10,7 @@ from rlray.config.schema import Config
 from rlray.config.section import OnResume
 from rlray.config.training import LoraConfig, LossConfig
 from rlray.config.walk import OMIT, Setting, map_settings
+from rlray.objects import REFERENCE
 from rlray.redaction import public_settings
 
 KEPT_SETTINGS = ".settings.json"
@@ -148,6 +149,8 @@ def _values(data: dict[str, Any], *rules: OnResume) -> dict[str, Any]:
 def _comparable_path(setting: Setting, path: str) -> str:
     if setting.on_resume is OnResume.MAY_MOVE_WITH_RUN:
         return path
+    if REFERENCE.fullmatch(path):
+        return "<object>"  # Each run of the program has its own, so only their names are compared.
     return os.path.basename(path)  # A job has its own copy of each file.
 
 

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
-from rlray.config.env import EnvConfig, members
+from rlray.config.env import AgentSection, EnvConfig, members
 from rlray.config.evaluation import EvalConfig, EvalSet, eval_sets
+from rlray.config.python_values import with_plain_values
 from rlray.config.runtime import (
     PLANNED_KEYS,
     CheckpointConfig,
@@ -83,6 +84,22 @@ class Config(Section):
             raise ValueError("should be a folder or a URI")
         return run_location(value)
 
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            from rlray.config.errors import with_users_keys  # It knows all sections, and so imports this module.
+
+            raise with_users_keys(error) from None
+
+    # Otherwise Pydantic would also call `__init__` from `model_validate`, whose errors `load_config` explains itself.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _objects_as_references(cls, data: object) -> object:
+        return with_plain_values(data) if isinstance(data, dict) else data
+
     @field_validator("init_from")
     @classmethod
     def _of_a_folder_or_uri(cls, value: str | None) -> str | None:
@@ -106,7 +123,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _loss_suits_the_env(self) -> Self:
         for env in members(self.env).values():
-            if env.type == "agent" and self.loss.discount is not None:
+            if isinstance(env, AgentSection) and self.loss.discount is not None:
                 raise ValueError("loss.discount needs turns in order, and an agent's calls share one advantage")
             if env.think_again_below is not None and self.loss.advantage == "best":
                 raise ValueError("with env.think_again_below, the `best` episode may hold a wrong first try to imitate")

@@ -6,6 +6,7 @@ import difflib
 _OTHER_TRAINERS = {
     "train.lr": ("learning_rate",),
     "train.steps": ("max_steps", "num_steps", "total_steps", "total_training_steps"),
+    "train.epochs": ("num_train_epochs", "total_epochs"),
     "train.group_size": ("num_generations", "num_samples", "n"),
     "train.groups_per_step": ("batch_size", "train_batch_size"),
     "train.schedule": ("lr_scheduler_type", "lr_scheduler"),

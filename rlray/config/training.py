@@ -118,6 +118,8 @@ class TrainConfig(Section):
 
     steps: Annotated[Count, OnResume.MAY_CHANGE] = 100
     """Steps in the whole run. Raise it to extend a finished run."""
+    epochs: Annotated[float | None, OnResume.MAY_CHANGE] = Field(None, gt=0)
+    """Passes over the training rows. If it is set, it decides `steps`, which is what the run records."""
     groups_per_step: Annotated[Count, OnResume.RECORDED] = 4
     """Groups in a step's batch."""
     group_size: Annotated[int, OnResume.RECORDED] = Field(8, ge=2)

@@ -60,7 +60,7 @@ def _takes_options(reset: Callable[..., Any]) -> bool:
 
 def _observation_text(observation: Any) -> str:
     if isinstance(observation, Mapping):
-        return "\n".join(f"{name}: {value}" for name, value in observation.items())
+        return "\n".join(f"{name}: {value}" for name, value in observation.items() if value is not None)
     if not isinstance(observation, str):
         raise TypeError(f"an observation should be text or a dict, not {observation!r:.80}")
     return observation

@@ -7,6 +7,7 @@ import inspect
 import json
 import logging
 import math
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -32,8 +33,8 @@ CallUserCode = Callable[..., Awaitable[Any]]
 
 
 def code_name(config: CodeSection) -> str:
-    """Returns `env.code` without its folder, for messages."""
-    return config.code.rpartition("/")[2]
+    """Returns `env.code` without its folder or its object's reference, for messages."""
+    return re.split("/|>:", config.code)[-1]
 
 
 def load_code(config: CodeSection, *parameters: str) -> partial[Any]:

@@ -1,57 +1,108 @@
-"""Episodes that the user's own agent loop drives: `async def run(task, llm)`."""
+"""Episodes that the user's own agent drives: `async def run(task, llm)`, or a command."""
 
 import asyncio
+import contextlib
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from rlray.config import ENV_PART, AgentConfig
+from rlray.config import ENV_PART, AgentConfig, CommandConfig, SamplingConfig
 from rlray.data.history import History, Message
 from rlray.data.observation import EnvStep
 from rlray.data.task import Task
 from rlray.data.trajectory import Ending, Parts, Trajectory
+from rlray.endpoint.server import Endpoint, open_endpoint
 from rlray.envs.python import code_name, finite_or_none, load_code
 from rlray.envs.threads import run_on_shared_loop
 from rlray.errors import ContextFullError, LimitError, TaskError, UserError
-from rlray.generator.llm import LLM
-from rlray.generator.recorder import EpisodeRecorder
+from rlray.generator.api_calls import ApiCalls, Sample
+from rlray.generator.command import Command
+from rlray.generator.llm import LLM, Calls, CallTools
+from rlray.generator.recorder import EpisodeRecorder, Sampled
 from rlray.tools.toolbox import Toolbox
 
+AnyAgentConfig = AgentConfig | CommandConfig
 _NO_REPLY = "the agent returned without a reply of the model"
 
 
-class Agent:
+class AgentFunction:
     """The user's agent function. The constructor imports it and checks its form."""
 
     def __init__(self, config: AgentConfig) -> None:
-        self.config = config
+        self._block_timeout = config.block_timeout
         self._name = code_name(config)
         self._function = load_code(config, "task", "llm")
-        if not inspect.iscoroutinefunction(self._function.func):
+        function = self._function.func
+        if not inspect.iscoroutinefunction(function) and not inspect.iscoroutinefunction(type(function).__call__):
             raise UserError(f"env.code: {self._name} should be written as `async def run(task, llm)`")
 
-    async def run(self, task: Task, llm: LLM) -> tuple[Any, LimitError | None]:
-        """Returns (the function's result, None), or (None, the limit that ended it)."""
+    async def __call__(self, task: Task, llm: LLM) -> Any:
+        """Returns the function's result, or the LimitError that ended it."""
         own_task = copy.deepcopy(task)  # The group's other episodes share the original.
-        return await run_on_shared_loop(self._name, self.config.block_timeout, self._run_until_limit, own_task, llm)
+        return await run_on_shared_loop(self._name, self._block_timeout, self._run_until_limit, own_task, llm)
 
-    async def _run_until_limit(self, task: Task, llm: LLM) -> tuple[Any, LimitError | None]:
+    async def _run_until_limit(self, task: Task, llm: LLM) -> Any:
         try:
-            return await self._function(task, llm), None
+            return await self._function(task, llm)
         except* LimitError as limits:  # If the agent uses a TaskGroup, the error comes inside a group.
             limit: Any = limits
         while isinstance(limit, BaseExceptionGroup):
             limit = limit.exceptions[0]
-        return None, limit
+        return limit
+
+
+class Agent:
+    """A function or a command, with the endpoint through which it may reach the model."""
+
+    def __init__(self, config: AnyAgentConfig, program: AgentFunction | Command, endpoint: Endpoint) -> None:
+        self.config = config
+        self.slots: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
+        """An episode holds one while it runs."""
+        if config.type == "command":
+            self.slots = asyncio.Semaphore(config.max_processes)
+        self._program = program
+        self._endpoint = endpoint
+        self._notices: set[str] = set()
+
+    async def run(
+        self, task: Task, sample: Sample, call_tools: CallTools, toolbox: Toolbox, sampling: SamplingConfig
+    ) -> tuple[Any, LimitError | None]:
+        """Returns (the agent's result, None), or (None, the limit that ended it)."""
+
+        async def chat(history: History, max_tokens: int | None) -> Message:
+            return (await sample(history, max_tokens, ())).message
+
+        api_calls = ApiCalls(sample, sampling, self._notices)
+        async with Calls() as calls:
+            with self._endpoint.episode(partial(calls.run, api_calls.answer)) as access:
+                llm = LLM(calls, chat, call_tools, toolbox.schemas, f"{access.root_url}/v1", access.api_key)
+                try:
+                    returned = await self._program(task, llm)
+                except TaskError:
+                    if api_calls.limit is None:
+                        raise
+                    returned = api_calls.limit  # It has died of the API's error, as a function does of a LimitError.
+        return (None, returned) if isinstance(returned, LimitError) else (returned, None)
+
+
+@contextlib.asynccontextmanager
+async def open_agent(config: AnyAgentConfig) -> AsyncIterator[Agent]:
+    program: AgentFunction | Command
+    if config.type == "command":
+        program = Command(config)
+    else:
+        program = await asyncio.to_thread(AgentFunction, config)  # An import may be slow, and heartbeats must go on.
+    async with open_endpoint(config.endpoint_host) as endpoint:
+        yield Agent(config, program, endpoint)
 
 
 async def run_agent_episode(agent: Agent, task: Task, recorder: EpisodeRecorder, toolbox: Toolbox) -> Trajectory:
     """Runs the agent on one task. Its calls of the model go to `recorder`."""
     calls = _BudgetedCalls(recorder, toolbox, agent.config)
-    async with LLM(calls.chat, calls.call_tools, toolbox.schemas) as llm:
-        returned, limit = await agent.run(task, llm)
+    returned, limit = await agent.run(task, calls.sample, calls.call_tools, toolbox, recorder.sampling)
     if not recorder.turns:
         raise limit or TaskError(_NO_REPLY)
 
@@ -81,17 +132,19 @@ async def first_agent_prompt(agent: Agent, task: Task, toolbox: Toolbox) -> Hist
     """Runs the agent up to its first call of the model, and returns the conversation of that call."""
     prompt: asyncio.Future[History] = asyncio.get_running_loop().create_future()
 
-    async def capture_prompt(history: History, max_tokens: int | None) -> Message:
+    async def capture_prompt(history: History, max_tokens: int | None, stop: Sequence[str]) -> Sampled:
         if not prompt.done():
             prompt.set_result(history.with_system(agent.config.system_prompt))
         return await asyncio.Future()  # No reply comes: the agent is cancelled here.
 
-    async with LLM(capture_prompt, toolbox.answer, toolbox.schemas) as llm:
-        running: asyncio.Future[Any] = asyncio.create_task(agent.run(task, llm))
-        try:
-            await asyncio.wait([running, prompt], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            running.cancel()
+    running: asyncio.Future[Any] = asyncio.create_task(
+        agent.run(task, capture_prompt, toolbox.answer, toolbox, SamplingConfig())
+    )
+    try:
+        await asyncio.wait([running, prompt], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
     if not prompt.done():
         running.result()  # Raises the agent's own error, if it had one.
         raise TaskError(_NO_REPLY)
@@ -112,7 +165,7 @@ def _reward_and_parts(returned: Any) -> tuple[float | None, Parts]:
 class _BudgetedCalls:
     """Serves one episode's calls of the model and the tools. Raises a LimitError for a call beyond a budget."""
 
-    def __init__(self, recorder: EpisodeRecorder, toolbox: Toolbox, config: AgentConfig) -> None:
+    def __init__(self, recorder: EpisodeRecorder, toolbox: Toolbox, config: AnyAgentConfig) -> None:
         self.transcript = Transcript()
         self.ending: Ending = "done"
         self._recorder = recorder
@@ -123,19 +176,19 @@ class _BudgetedCalls:
         """For each call in progress, the most tokens that it may sample."""
         self._call_ended = asyncio.Event()
 
-    async def chat(self, history: History, max_tokens: int | None) -> Message:
+    async def sample(self, history: History, max_tokens: int | None, stop: Sequence[str]) -> Sampled:
         history = history.with_system(self._config.system_prompt)
         wanted = self._recorder.sampling.max_tokens
         if max_tokens is not None:
             wanted = min(wanted, max_tokens)
         reserved = await self._reserve_tokens(wanted)
         try:
-            reply = await self._recorder.chat(history, reserved)
+            sampled = await self._recorder.sample(history, reserved, stop)
         finally:
             self._reservations.remove(reserved)
             self._call_ended.set()
-        self.transcript.add(history, reply)
-        return reply
+        self.transcript.add(history, sampled.message)
+        return sampled
 
     async def call_tools(self, reply: Message) -> list[Message]:
         if reply.tool_calls or reply.malformed_call:

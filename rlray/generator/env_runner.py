@@ -14,7 +14,7 @@ from rlray.envs.openenv.env import connect_openenv
 from rlray.envs.python import PythonEnvFactory
 from rlray.envs.with_tools import ToolEnv
 from rlray.errors import TaskError, UserError
-from rlray.generator.agent import Agent, first_agent_prompt, run_agent_episode
+from rlray.generator.agent import Agent, first_agent_prompt, open_agent, run_agent_episode
 from rlray.generator.episode import PreviewReward, run_env_episode
 from rlray.generator.recorder import EpisodeRecorder
 from rlray.rewards.scorer import Scorer
@@ -47,7 +47,7 @@ class EnvRunner:
         """
         async with self._tools.open() as toolbox:
             if isinstance(self._environment, Agent):
-                async with self._episode_deadline():
+                async with self._environment.slots, self._episode_deadline():
                     return await run_agent_episode(self._environment, task, recorder, toolbox)
             # The deadline starts once the Env is open, so the wait for a session on a server does not count.
             async with self._environment(task) as env, self._episode_deadline():
@@ -102,8 +102,8 @@ async def open_env_runner(
             environment = SingleTurnEnv(config, tools.schemas).open
         elif config.type == "openenv":
             environment = await stack.enter_async_context(connect_openenv(config, progress_timeout))
-        elif config.type == "agent":
-            environment = await asyncio.to_thread(Agent, config)  # An import may be slow, and heartbeats must go on.
+        elif config.type == "agent" or config.type == "command":
+            environment = await stack.enter_async_context(open_agent(config))
         else:
             environment = await asyncio.to_thread(PythonEnvFactory, config)
         yield EnvRunner(config, scorer, tools, environment)

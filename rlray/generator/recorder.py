@@ -1,9 +1,10 @@
 """Samples an episode's replies, and records every token in the context in which it was sampled."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,13 @@ class Sampler(Protocol):
     """The part of an engine that episodes use."""
 
     async def generate(self, prompt: TokenIds, sampling: SamplingConfig, seed: int) -> Completion: ...
+
+
+class Sampled(NamedTuple):
+    message: Message
+    turn: Turn
+    stop_string: str | None
+    """The stop string that ended it, if one did."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +121,13 @@ class EpisodeRecorder:
 
         `max_tokens` can only lower the run's limit. Tool calls are parsed only if the history has tools.
         """
+        return (await self.sample(history, max_tokens)).message
+
+    async def sample(self, history: History, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Sampled:
+        """As `chat`, with further stop strings, and with what else there is to say of the reply."""
         sampling = self.sampling
+        if stop:
+            sampling = sampling.model_copy(update={"stop": (*(sampling.stop or ()), *stop)})
         if max_tokens is not None:
             sampling = sampling.model_copy(update={"max_tokens": min(max_tokens, sampling.max_tokens)})
         self._refuse_a_huge_message(history)
@@ -148,7 +162,7 @@ class EpisodeRecorder:
         conversation.segment = segment
         conversation.segment_ids = np.concatenate([prompt_ids, completion.token_ids])
         self.turns.append(Turn(index, len(prompt_ids), segment.length, completion.finish_reason))
-        return reply
+        return Sampled(reply, self.turns[-1], completion.stop_string)
 
     def _refuse_a_huge_message(self, history: History) -> None:
         """Raises a ContextFullError for a message that fills the context, without rendering or encoding all of it.

@@ -1,8 +1,9 @@
-"""Shows a run's progress: a live bar on a terminal, and plain lines anywhere else."""
+"""Shows a run's progress: a live bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import contextlib
 import logging
 import re
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from rich.progress import Progress as Bar
 from rlray.monitor.logs import append_log
 from rlray.text import printable
 
+BAR_WIDTH = 20
+
 
 class Progress(logging.Handler):
     """Prints metrics rows. Inside its `with` block, it also prints what the `rlray` logger says."""
@@ -32,7 +35,8 @@ class Progress(logging.Handler):
         self._log_file: Path | None = None
         self.warned = False
         """Whether a warning has been printed."""
-        if stream.isatty() and steps:
+        self._notebook_bar = _notebook_display() if steps else None
+        if stream.isatty() and steps and not self._notebook_bar:
             columns = ("step", MofNCompleteColumn(), BarColumn(8), TextColumn("{task.description}", markup=False))
             self._bar = Bar(*columns, console=Console(file=stream), refresh_per_second=2)
             self._bar_task = self._bar.add_task("starting", total=steps)
@@ -90,7 +94,12 @@ class Progress(logging.Handler):
             f"reward {row['reward']:.3f}  length {row['completion_tokens']:.0f}  entropy {entropy}  "
             f"staleness {row['staleness_mean']:.1f}  time left {self._time_left(step)}"
         )
-        if self._bar:
+        if self._notebook_bar:
+            filled = BAR_WIDTH * step // self._steps
+            bar = "\N{FULL BLOCK}" * filled + "\N{LIGHT SHADE}" * (BAR_WIDTH - filled)
+            self._notebook_bar.update({"text/plain": f"step {step}/{self._steps} {bar} {text}"}, raw=True)
+            self._write_log(f"step {step}/{self._steps}  {text}")
+        elif self._bar:
             self._bar.update(self._bar_task, completed=step, description=text)
             self._write_log(f"step {step}/{self._steps}  {text}")
         else:
@@ -127,6 +136,18 @@ class Progress(logging.Handler):
         else:
             with contextlib.suppress(OSError):  # A closed pipe, as after Ctrl-C on `| tee`, must not end the run.
                 print(printable(text), file=self._stream, flush=True)
+
+
+def _notebook_display() -> Any:
+    """In a Jupyter kernel, a line of the cell's output that can be replaced. It needs no widgets. Elsewhere None."""
+    if "ipykernel" not in sys.modules:
+        return None
+    from IPython import get_ipython
+    from IPython.display import display
+
+    if not hasattr(get_ipython(), "kernel"):
+        return None
+    return display({"text/plain": "starting"}, raw=True, display_id=True)
 
 
 def _eval_set_prefixes(row: dict[str, Any]) -> list[str]:

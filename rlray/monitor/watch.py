@@ -13,11 +13,12 @@ from rlray.monitor.trackers.feeds import Trackers
 from rlray.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+Show = Callable[[dict[str, Any]], None]
 
 
 @contextlib.contextmanager
-def watching(config: Config, folder: RunFolder, progress: Progress) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields a function that passes each new metrics row to the progress bar, the warnings and the trackers."""
+def watching(config: Config, folder: RunFolder, progress: Progress, *others: Show) -> Iterator[Show]:
+    """Yields a function that passes each new metrics row to the progress bar, warnings, trackers and `others`."""
     symptoms = Symptoms(folder.metrics())
     with Trackers(config, folder) as trackers:
 
@@ -25,6 +26,8 @@ def watching(config: Config, folder: RunFolder, progress: Progress) -> Iterator[
             progress.show(row)
             symptoms.show(row)
             trackers.show(row)
+            for other in others:
+                other(row)
 
         yield show
 

@@ -15,6 +15,7 @@ NF4_BYTES = 0.5 + FP32 / 64
 CHUNK_LOGITS = 2**27
 SLICE_LOGITS = 2**21
 GPU_SLICE_LOGITS = 2**25
+SLICE_VOCABULARY = 2**14
 MAX_BLOCK = 256
 MAX_FLASH_HEAD_SIZE = 256
 PIECE_WEIGHTS = 2**25
@@ -134,6 +135,9 @@ class _Pass:
         # The first chunk is kept, and each of the others is computed again.
         chunks = 1 if self._tokens <= chunk_tokens else 2
         further_chunks = model.capped_logits + (self._config.loss.entropy > 0) + (self._bytes != FP32) / 2
+        if self._bytes != FP32 and self._trains_all and not self._on_gpu:
+            # For the weight's gradient, a CPU converts a slice of the logits' gradient back to fp32.
+            further_chunks += min(1, SLICE_VOCABULARY / model.vocab_size)
         logits = chunks * chunk + max(further_chunks * chunk, slice_bytes)
 
         # The last norm keeps three tensors of its input's size. The head has its states, and their gradient.

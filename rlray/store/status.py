@@ -60,7 +60,7 @@ class StatusBoard:
             self.end("stopped")
             raise
         except Exception as error:
-            if self._latest["state"] != "stopped":
+            if self._latest["state"] not in ("stopped", "done"):
                 self.end("failed", error=redact(str(error)))
             raise
 

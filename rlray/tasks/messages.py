@@ -51,7 +51,7 @@ def is_conversation(value: Any) -> bool:
 
 def read_messages(messages: list[Any]) -> list[dict[str, Any]]:
     """Returns a prompt's messages with standard roles, text contents and decoded tool calls. Raises a ValueError."""
-    read = [message if _is_plain(message) else _read_message(message) for message in messages]
+    read = [message if _is_plain(message) else read_message(message) for message in messages]
     last = read[-1]
     if last["role"] == "assistant" and last.get("tool_calls"):
         raise ValueError(
@@ -69,7 +69,7 @@ def _is_plain(message: Any) -> bool:
     return type(role) is str and role in ROLES and type(message.get("content")) is str
 
 
-def _read_message(message: Any) -> dict[str, Any]:
+def read_message(message: Any) -> dict[str, Any]:
     if isinstance(message, dict) and message.get("role") is None and isinstance(message.get("from"), str):
         message = _from_sharegpt(message)
     if isinstance(message, dict) and message.get("function_call") and not message.get("tool_calls"):

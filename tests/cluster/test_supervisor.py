@@ -54,7 +54,8 @@ def test_a_start_attaches_every_rank_and_generator_to_the_buffer():
 def test_the_status_lists_the_actors_that_have_answered():
     cluster = FakeCluster()
     starting = {"state": "starting", "step": None, "steps": STEPS, "restarts": 0, "actors": []}
-    assert cluster.supervisor.status() == starting
+    unanswered = [{"role": name, "name": name} for name in ("buffer", "learner")]
+    assert cluster.supervisor.status() == starting | {"starting": unanswered}
 
     status = cluster.run().supervisor.status()
     assert (status["state"], status["step"]) == ("running", 0)
@@ -89,8 +90,8 @@ def test_a_line_that_starting_actors_share_is_logged_once_and_later_lines_every_
     cluster.run().stuck.clear()
     cluster.run()
     for generator in cluster.with_role("generator"):
-        generator.events.append((logging.INFO, "late"))
-    assert cluster.run().log == ["early", "late", "late"]
+        generator.events += [(logging.INFO, "late"), (logging.WARNING, "a notice")]
+    assert cluster.run().log == ["early", "late", "a notice", "late"]
 
 
 def test_engines_on_a_shared_gpu_start_after_the_learner_and_one_at_a_time():
@@ -122,7 +123,7 @@ def test_a_dead_generator_is_replaced_alone_and_its_leases_are_freed():
     kill_and_recover(cluster, "generator")
     assert cluster.actors["learner"] is learner
     assert sorted(learner.receivers) == cluster.names("generator") == ["generator-1", "generator-2"]
-    assert cluster.decided(DismissGenerator) == [DismissGenerator("generator-0")]
+    assert cluster.decided(DismissGenerator) == [DismissGenerator("generator-0", "generator-0 died: 'killed'")]
     assert cluster.log == ["Replacing generator-0: generator-0 died: 'killed'"]
 
 

@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple, get_args, get_origin
 
 from rlray.config import (
     PLANNED_KEYS,
+    AgentSection,
     CodeSection,
+    CommandConfig,
     Config,
     DatasetConfig,
     EnvSection,
@@ -22,7 +24,7 @@ from rlray.config import (
     RowSettings,
     SteppedSection,
 )
-from rlray.config.load import settings
+from rlray.config.errors import settings
 from rlray.config.section import OnResume
 from rlray.config.walk import on_resume_of
 
@@ -60,6 +62,8 @@ ENV_TITLES = {
     DatasetConfig: "`env` for a dataset",
     OpenEnvConfig: "`env` for OpenEnv",
     CodeSection: "`env` for your own code",
+    AgentSection: "`env` for an agent or a command",
+    CommandConfig: "`env` for a command",
     MixConfig: "`env` for a mix",
 }
 TITLES = ENV_TITLES | {

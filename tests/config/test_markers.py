@@ -29,7 +29,7 @@ PATHS = {
         "loss.advantage",
         "loss.objective",
     },
-    PathKind.COMMAND: {"env.tools[].command"},
+    PathKind.COMMAND: {"env.command", "env.tools[].command"},
     PathKind.RUN: {"output"},
     PathKind.RUN_AT_STEP: {"init_from"},
 }
@@ -48,6 +48,9 @@ CHANGEABLE_KEYS = {
     "output",
     "trust_remote_code",
     "env.attempts",
+    "env.endpoint_host",
+    "env.max_processes",
+    "train.epochs",
     "env.block_timeout",
     "env.connect_timeout",
     "env.episode_timeout",
@@ -159,15 +162,15 @@ def test_a_resume_reports_changes_to_fixed_keys_only():
     before = configure().to_dict()
     env = before["env"] | {"reward_timeout": 1}
     assert changed_meaning(before, configure(train={"steps": 200}, generators={"count": 3}, env=env)) == []
-    changes = changed_meaning(before, configure(train={"lr": 0.1}, seed=1))
-    assert changes == ["seed: 0 -> 1", "train.lr: 1e-05 -> 0.1"]
+    changes = changed_meaning(before, configure(train={"lr": 0.1, "weight_decay": 0.1}, seed=1))
+    assert changes == ["seed: 0 -> 1", "train.weight_decay: 0.0 -> 0.1"]
 
 
 def test_a_key_that_a_later_release_has_added_does_not_stop_a_resume():
     before = configure().to_dict()
     older = copy.deepcopy(before)
-    del older["train"]["lr"]
-    config = configure(train={"lr": 0.1})
+    del older["train"]["weight_decay"]
+    config = configure(train={"weight_decay": 0.1})
     assert changed_meaning(before, config)
     assert changed_meaning(older, config) == []
 

@@ -144,7 +144,7 @@ def test_the_learners_peak_is_what_the_learner_takes(method, case):
 @pytest.mark.parametrize(
     ("copy", "original", "names"),
     [
-        (learner_memory, head, ["CHUNK_LOGITS", "SLICE_LOGITS", "GPU_SLICE_LOGITS"]),
+        (learner_memory, head, ["CHUNK_LOGITS", "SLICE_LOGITS", "GPU_SLICE_LOGITS", "SLICE_VOCABULARY"]),
         (learner_memory, attention, ["MAX_BLOCK", "MAX_FLASH_HEAD_SIZE"]),
         (learner_memory, optimizer, ["PIECE_WEIGHTS"]),
         (generator_memory, vllm_settings, ["GPU_MEMORY", "CUDA_CONTEXT_BYTES", "PROMPT_LOGPROBS_CHUNK"]),

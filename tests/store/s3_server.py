@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import requests
@@ -24,6 +25,8 @@ class WithFaults:
         self._faults = {}
         self._set_at = 0
         self._refused = 0
+        self._objects = {}
+        self._objects_lock = threading.Lock()
 
     def __call__(self, environ, start_response):
         from werkzeug import Request, Response
@@ -37,7 +40,26 @@ class WithFaults:
             self._refused += 1
             return Response(SLOW_DOWN, 503, content_type="application/xml")(environ, start_response)
         time.sleep(self._faults.get("latency", 0))
+        if environ["REQUEST_METHOD"] not in ("GET", "HEAD"):
+            self._objects.clear()
+        elif "HTTP_RANGE" in environ and "bytes_per_second" in self._faults:
+            return self._throttled(self._range_of_object(environ)(environ, start_response))
         return self._throttled(self._application(environ, start_response))
+
+    def _range_of_object(self, environ):
+        """moto copies the entire object for each range, one request at a time. That would be all that is measured."""
+        from werkzeug import Request, Response
+
+        with self._objects_lock:
+            if environ["PATH_INFO"] not in self._objects:
+                whole = {key: value for key, value in environ.items() if key != "HTTP_RANGE"}
+                self._objects[environ["PATH_INFO"]] = Response.from_app(self._application, whole, buffered=True)
+            stored = self._objects[environ["PATH_INFO"]]
+            stored.set_data(stored.get_data())  # In one piece, so that it is not joined again.
+        (data,) = stored.response
+        start, stop = Request(environ).range.range_for_length(len(data))
+        headers = {"ETag": stored.headers["ETag"], "Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}
+        return Response(data[start:stop], 206, headers)
 
     def _throttled(self, body):
         for data in body:
