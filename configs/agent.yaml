@@ -1,5 +1,5 @@
 # SmolLM2-135M learns the quickstart's sums through sums_agent.py, an ordinary script that uses the `openai` package.
-# Expect the held-out reward to rise from 0 to above 0.5.
+# No result has been measured.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/agent
 seed: 0

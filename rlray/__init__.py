@@ -1,16 +1,21 @@
 """Asynchronous GRPO for language models on Ray."""
 
+import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rlray.config import Config, load_config
+from rlray.config import Config, InterpreterTool, load_config
 from rlray.data.history import History, Message, assistant, system, tool_result, user
 from rlray.data.task import Task
 from rlray.envs.base import Env, Outcome
 from rlray.errors import LimitError, RunError, TaskError, UserError
 from rlray.generator.llm import LLM
 from rlray.recorded import Run
+
+if TYPE_CHECKING:
+    from rlray.sandbox.running import ScriptResult
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +34,7 @@ __all__ = [
     "assistant",
     "evaluate",
     "load_config",
+    "run_in_sandbox",
     "system",
     "tool_result",
     "train",
@@ -46,6 +52,18 @@ def train(config: Config, on_metrics: Callable[[dict[str, Any]], object] | None 
     from rlray import run
 
     return run.train(config, on_metrics)
+
+
+def run_in_sandbox(code: str, stdin: str = "", timeout: float = 10, memory_mb: int = 1024) -> "ScriptResult":
+    """Runs a Python script without a network or your files, and returns its `stdout`, `stderr` and `status`.
+
+    The status is None if the script was stopped. Raises TaskError if the sandbox itself does not work.
+    """
+    from rlray.sandbox.running import run_script
+
+    running = run_script(code, stdin, timeout, InterpreterTool(memory_mb=memory_mb))
+    with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.
+        return thread.submit(asyncio.run, running).result()
 
 
 def evaluate(config: Config) -> dict[str, Any]:

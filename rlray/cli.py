@@ -124,7 +124,7 @@ def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_score_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--reward", metavar="NAME", required=True, help="gsm8k, ifeval, math or file.py:function")
+    parser.add_argument("--reward", metavar="NAME", required=True, help="gsm8k, math, ifeval, code or file.py:function")
     parser.add_argument("file", metavar="FILE", help="in any form that a dataset may have")
 
 

@@ -8,6 +8,7 @@ from rlray.errors import UserError
 # For each extra: a module that it installs, and the setting that needs it, worded as the subject of a message.
 EXTRAS = {
     "ifeval": ("langdetect", "The reward ifeval"),
+    "judge": ("openai", "The reward judge"),
     "lora": ("peft", "lora.rank, or an adapter as model,"),
     "math": ("math_verify", "The reward math"),
     "mcp": ("mcp", "An MCP server in env.tools"),

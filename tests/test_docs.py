@@ -87,6 +87,7 @@ def exists(dotted):
 
 def is_setting(key):
     """Whether this is a config key, a group of keys, or an entry of a key that holds a mapping."""
+    key = {"env.rows": "env.path", "env.eval_rows": "env.eval_path"}.get(key, key)  # Python's tables stand for files.
     return any(f"{known}.".startswith(f"{key}.") or key.startswith((f"{known}.", f"{known}[]")) for known in KEYS)
 
 

@@ -19,6 +19,7 @@ from rlray.buffer.suspects import Suspects
 from rlray.config import Config
 from rlray.data.task import Task, TaskSource, derive_seed
 from rlray.errors import RunError, UserError
+from rlray.tasks.curriculum import Curriculum
 from rlray.tasks.mix import continued_tasks
 from rlray.weights.update import PolicyVersion, WeightUpdate
 
@@ -62,6 +63,7 @@ class Buffer:
         """`held_out` has the tasks of each evaluation set."""
         self._config = config
         self._tasks = tasks
+        self._curriculum = Curriculum(config, tasks)
         self._restart_id = restart_id
         self.held_out = [(name, task) for name, members in held_out.items() for task in members]
         self._eval_group_sizes = {name: eval_set.samples for name, eval_set in config.eval_sets.items()}
@@ -115,10 +117,12 @@ class Buffer:
             raise other_tasks(self._config, state.step)
         if branch or settings_changed:
             state = dataclasses.replace(state, steps=dict.fromkeys(state.steps), results=[])
+        self._curriculum.restore(state.curriculum)
         self._ledger = Ledger(self._config, state)
 
     def state(self) -> BufferState:
-        return self._restored_ledger().state(self._tasks.fingerprint)
+        state = self._restored_ledger().state(self._tasks.fingerprint)
+        return dataclasses.replace(state, curriculum=self._curriculum.state())
 
     def publish(self, update: WeightUpdate, evaluate: bool) -> None:
         """Makes `update` the weights that generators should serve. With `evaluate`, also starts its evaluation."""
@@ -146,7 +150,10 @@ class Buffer:
         batch = self._restored_ledger().take(step)
         self._pacer.step_finished(step, train_seconds, now)
         self.gather_until = -math.inf
-        return batch
+        if self._config.curriculum.type == "uniform":
+            return batch
+        rewards = {result.group_id: result.packed.summary.rewards for result in batch.results + batch.rejected}
+        return dataclasses.replace(batch, curriculum=self._curriculum.observe(rewards))
 
     def take_evaluations(self, up_to: float = math.inf) -> list[Evaluation]:
         """Removes and returns the finished evaluations of versions up to `up_to`."""
@@ -353,7 +360,7 @@ class Buffer:
             if slot is None:
                 break
             group_id, step = slot
-            task = self._tasks.task_at(group_id)
+            task = self._curriculum.task_for(group_id, self._tasks.task_at(group_id))
             if not self._may_run(generator, task, None):
                 self._ledger.release(group_id, step)
                 break

@@ -10,6 +10,7 @@ from rlray.store.location import Location
 
 LEDGER_FILE = "ledger.json"
 GROUPS_FILE = "groups.parquet"
+CURRICULUM_FILE = "curriculum.json"
 
 
 def save_state(state: BufferState, folder: Path) -> None:
@@ -21,6 +22,8 @@ def save_state(state: BufferState, folder: Path) -> None:
         "used": [(result.group_id, result.steps) for result in state.results if result.steps],
     }
     (folder / LEDGER_FILE).write_text(json.dumps(ledger))
+    if state.curriculum:
+        (folder / CURRICULUM_FILE).write_text(state.curriculum)
     rows = (row for result in state.results for row in group_rows(result.packed))
     (folder / GROUPS_FILE).write_bytes(to_parquet(to_tables(rows)))
 
@@ -33,7 +36,10 @@ def load_state(checkpoint: Location) -> BufferState:
     for group in read_groups(from_parquet(_read(checkpoint / GROUPS_FILE))):
         steps = tuple(used.get(group.id, ()))
         results.append(dataclasses.replace(training_result(group), steps=steps))
-    return BufferState(ledger["step"], ledger["cursor"], ledger["fingerprint"], dict(ledger["open"]), results)
+    curriculum = ((checkpoint / CURRICULUM_FILE).read() or b"").decode() or None
+    return BufferState(
+        ledger["step"], ledger["cursor"], ledger["fingerprint"], dict(ledger["open"]), results, curriculum
+    )
 
 
 def saved_fingerprint(checkpoint: Location) -> str | None:

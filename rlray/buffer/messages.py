@@ -104,6 +104,8 @@ class Batch:
     results: list[Result]
     rejected: list[Result]
     """The groups that were filtered or set aside, and that others have replaced."""
+    curriculum: dict[str, float] = field(default_factory=dict)
+    """The curriculum's metrics after this step."""
 
 
 @dataclass(frozen=True)
@@ -164,3 +166,5 @@ class BufferState:
     """For each open group id, the step that will train it. None stands for the next step that has a free slot."""
     results: list[Result] = field(default_factory=list)
     """The open groups that are finished, and the trained ones that may be replayed."""
+    curriculum: str | None = None
+    """The curriculum's state as JSON, if the run has one."""

@@ -44,6 +44,7 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         "episode_failures": retries["episode"],
         "reward_failures": retries["reward"],
         "connections_lost": retries["env_lost"],
+        **batch.curriculum,
         **{f"reward/{name}": mean for name, mean in parts.items()},
         **{f"unscored_share/{name}": share for name, share in mean_by_name(missing_parts).items() if share},
     }

@@ -64,8 +64,7 @@ def with_epochs_as_steps(config: Config) -> Config:
         if readable.env.type == "mix" or not readable.env.path:
             raise UserError("train.epochs needs one environment with rows. Set train.steps.")
         rows = len(DatasetTasks(readable.env, config.seed).trained)
-    fresh_groups_per_step = train.groups_per_step / min(train.max_uses, train.max_staleness + 1)
-    steps = math.ceil(round(train.epochs * rows / fresh_groups_per_step, 6))
+    steps = math.ceil(round(train.epochs * rows / train.fresh_groups, 6))
     return with_settings(config, {"train.steps": max(1, steps), "train.epochs": None})
 
 

@@ -228,7 +228,7 @@ class RaySupervisor:
                 self._reserve_for_learner(nodes)
             case messages.StartActor("buffer", spec):
                 buffer_class = EvaluatingBufferActor if spec.mode == "eval" else BufferActor
-                self._actors[spec.name] = RemoteActor(buffer_class, spec, on_the_drivers_node(), {})
+                self._actors[spec.name] = RemoteActor(buffer_class, spec, on_the_drivers_node(), self._pickles)
             case messages.StartActor("learner", spec, rank):
                 self._start_rank(spec, rank)
             case messages.StartActor(_, spec):

@@ -56,7 +56,7 @@ def ray_session(config: Config, logs: Path) -> Iterator[Config]:
 
 def _log_ray_message(line: str) -> None:
     if not line.startswith("A worker died"):  # The supervisor reports deaths itself.
-        logger.warning("Ray: %s", line.strip())
+        logger.warning("Ray: %s", line.strip().partition("\n")[0])  # The rest may be pages of a raylet's state.
 
 
 def _connect(config: Config, address: str) -> Config:

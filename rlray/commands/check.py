@@ -45,6 +45,7 @@ from rlray.monitor.memory import smallest_card
 from rlray.monitor.progress import Progress
 from rlray.monitor.trackers.feeds import check_trackers
 from rlray.store.run_folder import RunFolder
+from rlray.tasks.curriculum import Curriculum
 from rlray.tasks.dataset import Dataset
 from rlray.tasks.mix import continued_tasks, naming_the_env
 
@@ -82,6 +83,7 @@ def check(config: Config, say: Callable[[str], None]) -> None:
         for server in servers:
             server.wait_until_up()
         tasks = RunTasks(config)
+        Curriculum(config, tasks.training)  # This imports the user's sampler.
         if step:
             fingerprint = saved_fingerprint(folder.checkpoints.of(step).location)
             if continued_tasks(tasks.training, fingerprint, 0) is None:

@@ -88,10 +88,10 @@ def _write_merged(
             chat_template=settings["chat"]["template"],
             lora=lora,
         )
+        write_merged(target, adapter, base)
     except UserError as error:
         if trust_remote_code or "trust_remote_code" not in str(error):
             raise
         raise UserError(
             f"Merging needs the code of {settings['model']}. If you trust it, add --trust-remote-code."
         ) from None
-    write_merged(target, adapter, base)

@@ -3,6 +3,7 @@
 Each `type` is marked FIXED_EVEN_IF_NEW, because that is how a resume notices an environment added to a mix.
 """
 
+import os
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -105,7 +106,11 @@ class EnvSection(ToolSettings, RewardSettings):
 
     @property
     def secrets(self) -> list[str]:
-        return super().secrets + variables_of([function.options for function in self.reward_functions])
+        names = super().secrets + variables_of([function.options for function in self.reward_functions])
+        judges = [function for function in self.reward_functions if function.function == "judge"]
+        if "OPENAI_API_KEY" in os.environ and any("api_key" not in judge.options for judge in judges):
+            names.append("OPENAI_API_KEY")
+        return names
 
 
 class ObservationReward(Section):

@@ -18,6 +18,9 @@ _KNOWN_TO_LORA |= {"task_type", "inference_mode", "base_model_name_or_path", "re
 
 def with_plain_values(data: dict[str, Any]) -> dict[str, Any]:
     plain = data | {name: _plain_section(data[name], name) for name in ("env", "eval", "loss") if name in data}
+    curriculum = data.get("curriculum")
+    if isinstance(curriculum, dict) and callable(curriculum.get("type")):
+        plain["curriculum"] = curriculum | {"type": refer_to_code(curriculum["type"])}
     if type(data.get("lora")).__module__.startswith("peft."):
         plain["lora"] = _lora_section(data["lora"])
     return plain

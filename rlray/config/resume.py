@@ -76,7 +76,7 @@ def recorded_lora(before: dict[str, Any]) -> LoraConfig:
 
 def changed_meaning(before: dict[str, Any], config: Config) -> list[str]:
     """Returns one line for each setting that would make `config` another experiment than the saved `before`."""
-    before = _with_rewards_as_lists(before)
+    before = {"curriculum": {"type": "uniform"}} | _with_rewards_as_lists(before)  # The first release had none.
     after = _with_rewards_as_lists(config.to_dict())
     old = _values(before, *_COMPARED)
     new = _values(after, *_COMPARED)

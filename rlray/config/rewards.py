@@ -15,7 +15,7 @@ class RewardFunction(Section):
     """One item of `reward`."""
 
     function: Annotated[str, PathKind.CODE]
-    """`gsm8k`, `ifeval`, `math`, `file.py:function` or `module:function`."""
+    """A [built-in reward](data.md#built-in-rewards), `file.py:function` or `module:function`."""
     weight: float = 1
     """Its factor in the episode's reward. At 0 it is only logged."""
     name: str | None = Field(None, pattern=r"^[^/]+$")
@@ -44,7 +44,7 @@ class RewardSettings(Section):
     """The reward functions of an environment, and how they are run."""
 
     reward: Annotated[str | list[RewardFunction] | None, PathKind.CODE] = None
-    """`gsm8k`, `ifeval`, `math`, `file.py:function` or `module:function`; or a [list](data.md#rewards) with weights."""
+    """`gsm8k`, `math`, `ifeval`, `code`, `file.py:function` or `module:function`; or a [list](data.md#rewards)."""
     reward_timeout: Annotated[Seconds, OnResume.MAY_CHANGE] = 60
     """Seconds that one call of a reward function may take."""
     reward_workers: Annotated[Count, OnResume.MAY_CHANGE] = 2

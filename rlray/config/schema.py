@@ -26,7 +26,7 @@ from rlray.config.runtime import (
     WeightsConfig,
 )
 from rlray.config.section import OnResume, PathKind, Section
-from rlray.config.training import ChatConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
+from rlray.config.training import ChatConfig, CurriculumConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
 from rlray.errors import UserError
 from rlray.extras import require
 
@@ -66,6 +66,7 @@ class Config(Section):
     sampling: SamplingConfig = SamplingConfig()
     train: TrainConfig = TrainConfig()
     loss: LossConfig = LossConfig()
+    curriculum: CurriculumConfig = CurriculumConfig()
     lora: LoraConfig = LoraConfig()
     eval: Annotated[EvalConfig, OnResume.MAY_CHANGE] = EvalConfig()
     checkpoint: Annotated[CheckpointConfig, OnResume.MAY_CHANGE] = CheckpointConfig()
@@ -127,6 +128,18 @@ class Config(Section):
                 raise ValueError("loss.discount needs turns in order, and an agent's calls share one advantage")
             if env.think_again_below is not None and self.loss.advantage == "best":
                 raise ValueError("with env.think_again_below, the `best` episode may hold a wrong first try to imitate")
+        return self
+
+    @model_validator(mode="after")
+    def _schedule_suits_the_mix(self) -> Self:
+        for step, weights in self.curriculum.weights.items():
+            if self.env.type != "mix":
+                raise ValueError("curriculum.weights is a schedule for env.mix, and this env is no mix")
+            unknown = weights.keys() - self.env.mix.keys()
+            if unknown:
+                raise ValueError(f"curriculum.weights.{step} names {min(unknown)}, which is not in env.mix")
+            if not any(weights.get(name, 1) for name in self.env.mix):
+                raise ValueError(f"curriculum.weights.{step}: every weight is 0, so there is nothing to train on")
         return self
 
     @property

@@ -147,6 +147,11 @@ class TrainConfig(Section):
     max_grad_norm: Annotated[float | None, OnResume.RECORDED] = Field(None, gt=0)
     """Clips the gradient to this norm."""
 
+    @property
+    def fresh_groups(self) -> float:
+        """How many groups of a step are new, on average. The others are replayed."""
+        return self.groups_per_step / min(self.max_uses, self.max_staleness + 1)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.optimizer == "sgd" and self.betas != TrainConfig.model_fields["betas"].default:
@@ -242,6 +247,23 @@ class LossConfig(Section):
         if value and not 0 <= value[0] < 1 < value[1]:
             raise ValueError("should be [low, high], with 0 <= low < 1 < high")
         return value
+
+
+class CurriculumConfig(Section):
+    """Which task comes next. See [Curricula](algorithms.md#curricula)."""
+
+    type: Annotated[str, PathKind.CODE] = Field("uniform", pattern=r"^(uniform|difficulty|.+:\w+)$")
+    """`uniform` is shuffled epochs. `difficulty` prefers rows whose groups are not flat. Or `file.py:Class`."""
+    options: Annotated[dict[str, JsonValue], OnResume.RECORDED] = {}
+    """Keyword arguments for the sampler."""
+    weights: Annotated[dict[Count, dict[str, Annotated[float, Field(ge=0)]]], OnResume.RECORDED] = {}
+    """A schedule for a mix: for some steps, the weights that take the place of `env.weights` after that step."""
+
+    @model_validator(mode="after")
+    def _options_need_a_sampler(self) -> Self:
+        if self.options and self.type == "uniform":
+            raise ValueError("options has no effect unless curriculum.type is set")
+        return self
 
 
 class LoraConfig(Section):

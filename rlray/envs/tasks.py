@@ -1,7 +1,8 @@
 """Builds a run's tasks from its config: the training stream and the evaluation sets."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 from rlray.config import DEFAULT_SET, UNMIXED, Config, EnvConfig, MixConfig
 from rlray.data.task import PreflightTask, Task, TaskSource, derive_seed
@@ -12,14 +13,17 @@ from rlray.tasks.overlap import overlap_warning
 from rlray.tasks.seeds import SeededTasks
 
 
-def make_tasks(env: EnvConfig, seed: int) -> TaskSource:
-    """Returns the task source of an `env` section. Without rows or a server's list, a task is only a seed."""
+def make_tasks(env: EnvConfig, seed: int, schedule: Mapping[int, Mapping[str, float]] | None = None) -> TaskSource:
+    """Returns the task source of an `env` section. Without rows or a server's list, a task is only a seed.
+
+    `schedule` has the weights of a mix from some positions in the stream on.
+    """
     if env.type == "mix":
         sources = {}
         for name, member in env.mix.items():
             with naming_the_env(name):
                 sources[name] = make_tasks(member, derive_seed(seed, name))
-        return MixedTasks(sources, env.weights)
+        return MixedTasks(sources, env.weights, schedule)
     if env.type == "openenv":
         return openenv_tasks(env, seed)
     if env.path:
@@ -31,7 +35,11 @@ class RunTasks:
     """All tasks of a run: the training stream, and the tasks of each evaluation set."""
 
     def __init__(self, config: Config) -> None:
-        self.training = make_tasks(config.env, config.seed)
+        train = config.train
+        schedule = {
+            math.ceil(step * train.fresh_groups): weights for step, weights in config.curriculum.weights.items()
+        }
+        self.training = make_tasks(config.env, config.seed, schedule)
         self.sources = self.training.sources if isinstance(self.training, MixedTasks) else {UNMIXED: self.training}
         """The tasks of each environment, by its name."""
         self._weights = config.env.weights if isinstance(config.env, MixConfig) else {}

@@ -20,8 +20,10 @@ from rlray.rewards.signature import signature_of
 from rlray.user_code import find_callable
 
 BUILT_IN = {
+    "code": "rlray.rewards.builtin.code:Code",
     "gsm8k": "rlray.rewards.builtin.gsm8k:Gsm8k",
     "ifeval": "rlray.rewards.builtin.ifeval:IfEval",
+    "judge": "rlray.rewards.builtin.judge:Judge",
     "math": "rlray.rewards.builtin.math:Math",
 }
 # The argument names that no column may have. A column may be called `episodes`, and then replaces that argument.

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rlray.config import RewardFunction
-from rlray.rewards.function import Call, Function
+from rlray.rewards.function import BUILT_IN, Call, Function
 from rlray.workers import Service
 
 
@@ -18,6 +18,9 @@ class RewardService(Service):
 
     def load(self, functions: list[dict[str, Any]]) -> list[dict[str, bool]]:
         self._functions = [Function(RewardFunction(**spec)) for spec in functions]
+        for spec, function in zip(functions, self._functions, strict=True):
+            if spec["function"] in BUILT_IN and hasattr(function.target, "check_setup"):
+                function.target.check_setup()
         return [function.traits for function in self._functions]
 
     def answer(self, request: dict[str, Any]) -> None:

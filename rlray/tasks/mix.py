@@ -55,12 +55,20 @@ class MixedTasks:
     weights, a new phase begins, in which each environment goes on with its next task.
     """
 
-    def __init__(self, sources: Mapping[str, TaskSource], weights: Mapping[str, float]) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, TaskSource],
+        weights: Mapping[str, float],
+        schedule: Mapping[int, Mapping[str, float]] | None = None,
+    ) -> None:
+        """`schedule` has the weights that hold from some later indices on."""
         self.sources = sources
-        exact = {name: Fraction(str(weights.get(name, 1))) for name in sorted(sources)}
-        total = sum(exact.values())
-        self._shares = {name: weight / total for name, weight in exact.items() if weight}
-        self._phases = [_Phase(0, self._shares)]
+        self._phases = []
+        for start, of_phase in sorted({0: weights, **(schedule or {})}.items()):
+            exact = {name: Fraction(str(of_phase.get(name, 1))) for name in sorted(sources)}
+            total = sum(exact.values())
+            self._phases.append(_Phase(start, {name: weight / total for name, weight in exact.items() if weight}))
+        self._shares = self._phases[0].shares
 
     @property
     def fingerprint(self) -> str:
@@ -85,8 +93,11 @@ class MixedTasks:
                     return None
                 shares[name] = Fraction(share)
             phases.append(_Phase(0 if start == "mix" else int(start), shares))
-        if phases[-1].shares != self._shares:
-            phases = [*(phase for phase in phases if phase.start < cursor), _Phase(cursor, self._shares)]
+        phases = [phase for phase in phases if phase.start < cursor]
+        current = [phase for phase in self._phases if phase.start <= cursor][-1]
+        if not phases or phases[-1].shares != current.shares:
+            phases.append(_Phase(cursor, current.shares))
+        phases += [phase for phase in self._phases if phase.start > cursor]
         tasks = copy.copy(self)
         tasks._phases = phases
         return tasks
@@ -102,19 +113,19 @@ class MixedTasks:
         for phase, end in zip(begun, ends, strict=True):
             due, counts = phase.last_of(end - phase.start)
             totals.update(counts)
-        return _in_env(due, self.sources[due].task_at(totals[due] - 1))
+        return in_env(due, self.sources[due].task_at(totals[due] - 1))
 
     def held_out(self, count: int) -> list[Task]:
         """Up to `count` held-out tasks of each environment."""
         tasks = []
         for name, source in self.sources.items():
-            tasks += [_in_env(name, task) for task in source.held_out(count)]
+            tasks += [in_env(name, task) for task in source.held_out(count)]
         return tasks
 
     def preflight_tasks(self, longest: int | None) -> Iterator[tuple[str, Task]]:
         for name, source in self.sources.items():
             for where, task in source.preflight_tasks(longest):
-                yield f"{name}: {where}", _in_env(name, task)
+                yield f"{name}: {where}", in_env(name, task)
 
 
 def continued_tasks(tasks: TaskSource, fingerprint: str | None, cursor: int) -> TaskSource | None:
@@ -126,6 +137,6 @@ def continued_tasks(tasks: TaskSource, fingerprint: str | None, cursor: int) -> 
     return None
 
 
-def _in_env(name: str, task: Task) -> Task:
+def in_env(name: str, task: Task) -> Task:
     """The task with its environment's name, which also makes its id unique in the mix."""
     return dataclasses.replace(task, id=f"{name}/{task.id}", env=name)

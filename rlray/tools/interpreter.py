@@ -9,8 +9,8 @@ from typing import Any
 
 from rlray.config import InterpreterTool, ToolSettings
 from rlray.errors import TaskError, UserError
-from rlray.tools.kernel import OUT_OF_MEMORY
-from rlray.tools.sandbox import run_kernel
+from rlray.sandbox.process import start_confined
+from rlray.tools import kernel
 from rlray.tools.source import Caller, CallError, timeout_message, tool_schema
 
 START_TIMEOUT = 60
@@ -94,7 +94,9 @@ class _Session:
         output = bytearray()
         try:
             async with asyncio.timeout(START_TIMEOUT):
-                self._process = await self._cleanup.enter_async_context(run_kernel(self._config))
+                self._process = await self._cleanup.enter_async_context(
+                    start_confined(self._config, kernel, merge_errors=True)
+                )
                 await self._run(self._process, "", START_TIMEOUT, output)
         except (OSError, _StoppedError) as error:
             last_output = _decode(output)[-300:]
@@ -125,7 +127,7 @@ class _Session:
                 status = await process.wait()
         except TimeoutError:
             raise _StoppedError(timeout_message(timeout)) from None
-        if status == OUT_OF_MEMORY:
+        if status == kernel.OUT_OF_MEMORY:
             raise _StoppedError(f"the code needed more than {self._config.memory_mb} MiB of memory and was stopped")
         raise _StoppedError(f"the interpreter ended with status {status}")
 

@@ -1,46 +1,18 @@
-"""The program inside the sandbox. Each line of its input is a request: code to run, and a marker to print after it.
+"""The interpreter inside the sandbox. Each line of its input has code to run, and a marker to print after it.
 
-The program is passed to Python as text, and imports nothing of rlray. Its first argument is JSON with its resource
-limits, which it cannot raise again.
+The program is passed to Python as text, and imports nothing of rlray.
 """
 
 import ast
-import contextlib
 import json
 import linecache
 import os
-import resource
 import sys
 import traceback
 import types
 from typing import Any
 
 OUT_OF_MEMORY = 86  # The exit status after a MemoryError.
-MAX_OPEN_FILES = 256
-
-
-def confine(memory: int, processes: int | None, user: int | None) -> None:
-    """Switches this process to `user`, if one is given, and lowers its resource limits."""
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")  # If the machine runs out of memory, this is killed before the trainer.
-    if user is not None:
-        os.setgroups([])
-        os.setgid(user)
-        os.setuid(user)
-
-    limits = {
-        resource.RLIMIT_AS: memory,
-        resource.RLIMIT_FSIZE: memory,
-        resource.RLIMIT_CORE: 0,
-        resource.RLIMIT_NOFILE: MAX_OPEN_FILES,
-    }
-    if processes is not None:
-        limits[resource.RLIMIT_NPROC] = processes
-    for kind, limit in limits.items():
-        _, hard_limit = resource.getrlimit(kind)
-        if hard_limit != resource.RLIM_INFINITY:
-            limit = min(limit, hard_limit)
-        resource.setrlimit(kind, (limit, limit))
 
 
 def execute(code: str, filename: str, variables: dict[str, Any]) -> None:
@@ -64,8 +36,6 @@ def execute(code: str, filename: str, variables: dict[str, Any]) -> None:
 
 
 def serve() -> None:
-    limits = json.loads(sys.argv.pop())
-    confine(**limits)
     kernel_pid = os.getpid()
 
     # The code may read its input or redirect its output, so requests and markers use copies of the descriptors.

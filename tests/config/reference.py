@@ -31,7 +31,8 @@ from rlray.config.walk import on_resume_of
 INTRODUCTION = r"""# Configuration
 
 [Top level](#top-level) · [`env`](#env-of-any-type-but-a-mix) · [`chat`](#chat) · [`sampling`](#sampling) ·
-[`train`](#train) · [`loss`](#loss) · [`lora`](#lora) · [`eval`](#eval) · [`checkpoint`](#checkpoint) ·
+[`train`](#train) · [`loss`](#loss) · [`curriculum`](#curriculum) · [`lora`](#lora) ·
+[`eval`](#eval) · [`checkpoint`](#checkpoint) ·
 [`generators`](#generators) · [`learner`](#learner) · [`precision`](#precision) · [`weights`](#weights) ·
 [`cluster`](#cluster) · [`recovery`](#recovery) · [`monitor`](#monitor)
 

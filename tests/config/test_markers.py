@@ -18,6 +18,7 @@ PATHS = {
     PathKind.TEMPLATE: {"chat.template"},
     PathKind.SERVER: {"env.server"},
     PathKind.CODE: {
+        "curriculum.type",
         "env.code",
         "env.parse",
         "env.render",
@@ -103,6 +104,7 @@ def test_exactly_these_keys_may_change_on_resume():
     assert keys_under(OnResume.MAY_CHANGE) == CHANGEABLE_KEYS | in_sections
     assert keys_under(OnResume.RECORDED) == {
         *("env.max_episode_tokens", "env.max_tool_turns", "env.max_turns", "env.overlong_tokens"),
+        *("curriculum.options", "curriculum.weights"),
         *("env.reward[].options", "env.weights", "sampling.max_tokens"),
         *("train.group_size", "train.groups_per_step", "train.max_staleness"),
         *("train.lr", "train.max_grad_norm", "train.schedule", "train.warmup_steps"),

@@ -70,8 +70,8 @@ async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
     capsys.readouterr()
     assert main(["status", str(config.output)]) == main(["status", str(config.output), "--json"]) == 0
     *lines, data = capsys.readouterr().out.splitlines()
-    assert lines[1].startswith(f"Bottleneck: {slow}. ")
-    assert setting in lines[1]
+    assert lines[2].startswith(f"Bottleneck: {slow}. ")
+    assert setting in lines[2]
     first, *later = runs.metrics(config)
     mean_step_seconds = (later[-1]["finished"] - first["finished"]) / len(later)
     # A step's wait to publish comes after it has `finished`.

@@ -133,7 +133,7 @@ async def test_a_real_run_has_curves_a_timeline_and_conversations(configure, gam
     for name in ("reward", "advantage"):
         values = map(float, await page.locator(f".episode .{name}").all_inner_texts())
         assert list(values) == pytest.approx([row[name] for row in shown], rel=0.01, abs=1e-5)
-    for row, episode in zip(shown, await page.locator(".episode").all(), strict=True):
+    for row, episode in zip(shown, await page.locator("#group .episode").all(), strict=True):
         await expect(episode.locator(".turn")).to_have_count(2)
         tokens = sum(sum(segment["loss_mask"]) for segment in row["segments"])
         await expect(episode.locator("summary")).to_contain_text(f"{tokens} of ")
@@ -340,12 +340,12 @@ def test_a_run_in_a_bucket_gets_its_report_there(write, bucket, capsys):
     assert len(data_in((RunFolder(bucket).root / "report.html").read())["groups"]) == 1
 
 
-def test_the_report_command_names_a_foreign_folder_and_damaged_metrics(write, tmp_path, capsys):
+def test_the_report_command_names_a_foreign_folder_and_damaged_metrics(write, tmp_path, capsys, caplog):
     assert main(["report", str(tmp_path)]) == 2
     assert "is no rlray run" in capsys.readouterr().err
     (write() / "metrics.jsonl").write_text("{\n")
-    assert main(["report", str(tmp_path / "run")]) == 2
-    assert "metrics.jsonl has a line" in capsys.readouterr().err
+    assert main(["report", str(tmp_path / "run")]) == 0
+    assert f"Line 1 of {tmp_path}/run/metrics.jsonl is damaged" in caplog.text
 
 
 @pytest.mark.parametrize(("fault", "state"), [(rlray.UserError("no data"), "failed"), (KeyboardInterrupt(), "stopped")])

@@ -124,7 +124,8 @@ def board(path):
 
 
 def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    of_trackers = [record for record in caplog.records if record.name.startswith("rlray.monitor")]
+    return [record.getMessage() for record in of_trackers if record.levelname == "WARNING"]
 
 
 def workers():

@@ -144,8 +144,8 @@ def test_a_runs_own_config_means_the_folder_that_it_is_in_and_edits_to_it_are_no
     assert RunFolder(file.parent).check(load_config(file)) == 1
     assert load_config(shutil.copy(file, tmp_path)).output == configure().output
     assert load_config(file, ["sampling.max_tokens=99"]).eval_sets[""].sampling.max_tokens == 99
-    file.write_text(file.read_text().replace("lr: 0.001", "lr: 1e-6"))
-    with pytest.raises(UserError, match=r"train.lr: 0.001 -> 1e-06"):
+    file.write_text(file.read_text().replace("weight_decay: 0.0", "weight_decay: 1e-6"))
+    with pytest.raises(UserError, match=r"train.weight_decay: 0.0 -> 1e-06"):
         RunFolder(file.parent).check(load_config(file))
     file.write_text(file.read_text().replace(f"output: {configure().output}", "output: /elsewhere"))
     assert str(load_config(file).output) == "/elsewhere"
@@ -202,7 +202,10 @@ def test_other_settings_are_refused_with_the_difference_once_something_was_train
     with folder.driving(configure()):
         assert folder.metrics() == []
         folder.checkpoints.write(3, False, fill)
-    for changes, message in [({"lr": 0.5}, "train.lr: 0.001 -> 0.5"), ({"steps": 2}, "checkpoint of step 3")]:
+    for changes, message in [
+        ({"weight_decay": 0.5}, "weight_decay: 0.0 -> 0.5"),
+        ({"steps": 2}, "checkpoint of step 3"),
+    ]:
         with pytest.raises(UserError, match=message), folder.driving(configure(train=changes)):
             pass
     assert folder.saved_config() == configure().to_dict()

@@ -121,6 +121,11 @@ class Cluster:
         host.hide(self._hidden)
         if hide:
             host.hide(hide)
+        if host is not self.head:
+            # Each node unpacks a job's files anew. In a folder that all see, it would take them from under the others.
+            unpacked = self.home / "ray/session_latest/runtime_resources"
+            unpacked.mkdir(exist_ok=True)
+            host.hide(unpacked)
         folder = self.home / f"node-{len(self.hosts)}"
         folder.mkdir()
         command = ["ray", "start", f"--node-ip-address={host.address}", "--object-store-memory=200000000", *options]

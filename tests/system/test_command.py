@@ -82,7 +82,7 @@ def kill_the_driver(run):
     run.process.kill()
     run.process.wait()
     wait_for(lambda: not run.survivors(), 30)
-    shutil.rmtree(Path(re.search(r"its token is in (\S+)\)", run.output)[1]).parent)
+    assert not Path(re.search(r"its token is in (\S+)\)", run.output)[1]).parent.exists()
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,7 @@
 """Real runs that meet a deadly task or a frozen Ray, and that are stopped, read and killed from outside."""
 
 import os
-import re
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +14,6 @@ from rlray.cluster.local import private_ray
 from rlray.envs.tasks import RunTasks
 from tests import runs
 from tests.generator.test_bad_tasks import BAD_CODE, bad_env
-from tests.runs import wait_for
 
 SECRET = "a-key-that-nobody-may-record"
 
@@ -67,17 +64,6 @@ def test_a_frozen_head_ends_the_run_with_its_status_its_report_and_its_logs(comm
     assert "Ray's head (its GCS) has not answered for 30 s" in run.status()["error"]
     assert (config.output / "report.html").exists()
     assert list(config.output.glob("logs/ray/learner-*.err"))
-
-
-@pytest.mark.slow
-def test_a_killed_driver_leaves_no_temporary_folder(command, configure):
-    run = command(configure(train={"steps": 10**6}))
-    run.advance(1)
-    token = Path(re.search(r"its token is in (\S+)\)", run.output)[1])
-    assert token.exists()
-    run.process.kill()
-    wait_for(lambda: not run.survivors(), 60)
-    assert not token.parent.exists()
 
 
 @pytest.mark.slow

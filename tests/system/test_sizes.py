@@ -69,6 +69,7 @@ def test_a_group_of_30_turns_and_16k_tokens_trains_on_default_settings(cluster, 
         env={"type": "python", "code": f"{tmp_path}/corridor.py:Corridor", "max_turns": 30},
         sampling={"max_tokens": 16},
         train={"steps": 1, "groups_per_step": 1},
+        eval={"tasks": 0},  # 64 such episodes, twice, would take an hour.
         **ON_CPUS,
     )
     Threaded(config).finish()

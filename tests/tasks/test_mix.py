@@ -125,7 +125,7 @@ def test_the_secrets_that_a_mix_names_go_to_the_actors(load, monkeypatch):
         ("env.mix.mine.tools=[python]", True),
         ("env.mix.mine.options.a=1", True),
         ("env.mix.new={url: 'http://c'}", True),
-        ("env.weights.game=2", True),
+        ("env.weights.game=2", False),
     ],
 )
 def test_only_a_change_to_a_fixed_key_stops_the_resume_of_a_mix(load, override, refused):
@@ -138,7 +138,7 @@ def test_only_a_change_to_a_fixed_key_stops_the_resume_of_a_mix(load, override, 
         ("env.mix.game.max_turn=1", "env.mix.game.max_turn for env.type openenv. Did you mean env.mix.game.max_turns?"),
         ("env.mix.game.weight=2", "Did you mean env.weights.game?"),
         ("env.mix.game.max_turns=0", "env.mix.game.max_turns: Input should be greater"),
-        ("env.mix.game={mix: {}}", "env.mix.game: Its type should be dataset, openenv, python, gym or agent"),
+        ("env.mix.game={mix: {}}", "env.mix.game: Its type should be dataset, openenv, python, gym, agent or command"),
         ("env.weights.gaem=1", "weights names gaem, and the mix has only rows, game, mine"),
         ("env.weights={rows: 0, game: 0, mine: 0}", "nothing to train on"),
         ("env.mix.mine.code=agent.py", "write file.py:name"),

@@ -16,6 +16,7 @@ MAX_POINTS = 80_000
 LEADING = (
     "reward",
     r"pass[@_].*",
+    r"curriculum.*: .*",
     "seconds per step",
     "entropy",
     "completion_tokens",
@@ -114,6 +115,10 @@ def _chart_and_label(kind: str, key: str) -> tuple[str, str]:
     if of_named_set:
         eval_set, metric = of_named_set.groups()
         return metric, f"eval {eval_set}"
+    of_curriculum = re.fullmatch(r"(curriculum(?:/[^/]+)?)/(became_)?(learning|solved|hard)", key)
+    if of_curriculum:
+        name, is_move, label = of_curriculum.groups()
+        return f"{name}: {'moves so far' if is_move else 'tasks'}", label
     if kind == "train" and key in _SHARED_CHARTS:
         return _SHARED_CHARTS[key]
     return key, kind

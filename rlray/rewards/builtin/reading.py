@@ -1,6 +1,7 @@
 """Extracts the text of replies and of reference answers, for the built-in rewards."""
 
 import math
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -9,6 +10,7 @@ from rlray.errors import UserError
 from rlray.rewards.function import missing_column
 
 Completion = str | list[dict[str, Any]]
+_SPREADSHEET_ERROR = re.compile(r"#[^\W\d][\w/]*[!?]|#N/A|Err:\d{3}")
 
 
 def reply_text(completion: Completion) -> str:
@@ -52,6 +54,8 @@ def reference_of(row: Mapping[str, Any], name: str) -> str:
 
 
 def _reference_text(value: Any, column: str) -> str:
+    if isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value.strip()):
+        raise UserError(f"the column {column!r} holds a spreadsheet's error: {value!r}")
     if isinstance(value, str | int) and not isinstance(value, bool):
         return str(value)
     if isinstance(value, float) and math.isfinite(value):

@@ -1,7 +1,8 @@
-"""Starts the interpreter's process, under bubblewrap or bare."""
+"""Starts a Python program that will run the model's code, under bubblewrap or bare."""
 
 import asyncio
 import contextlib
+import inspect
 import json
 import os
 import shutil
@@ -9,39 +10,47 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
 from rlray.config import InterpreterTool
 from rlray.host import Tether
-from rlray.tools import kernel
+from rlray.sandbox import confine
 
 NOBODY = 65534
 DRAIN_TIMEOUT = 5
+MAX_LINE_BYTES = 2**25
 _PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64")
 
 
 @contextlib.asynccontextmanager
-async def run_kernel(config: InterpreterTool) -> AsyncIterator[asyncio.subprocess.Process]:
-    """Yields a running kernel, whose stderr is merged into its stdout. Raises OSError if it cannot be started."""
+async def start_confined(
+    config: InterpreterTool, program: ModuleType, merge_errors: bool = False
+) -> AsyncIterator[asyncio.subprocess.Process]:
+    """Yields a process that runs the source of `program`, with pipes. Raises OSError if it cannot be started.
+
+    With `merge_errors`, its stderr goes to its stdout.
+    """
+    errors = asyncio.subprocess.STDOUT if merge_errors else asyncio.subprocess.PIPE
     memory = config.memory_mb << 20
     async with contextlib.AsyncExitStack() as stack:
         if config.sandbox != "bubblewrap":
             # Outside a user namespace, a limit on processes would count all processes of the user.
-            python = _kernel_command(memory, processes=None, user=None)
+            python = _python_command(program, memory, processes=None, user=None)
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlray-", ignore_cleanup_errors=True))
-            yield await _spawn(stack, python, folder)
+            yield await _spawn(stack, python, folder, errors)
         elif os.getuid() == 0:
             # Linux's limit on processes does not bind root, so root's sandbox runs as another user.
-            python = _kernel_command(memory, processes=config.max_processes, user=NOBODY)
-            yield await _spawn_for_root(stack, _bubblewrap_command(memory), python)
+            python = _python_command(program, memory, processes=config.max_processes, user=NOBODY)
+            yield await _spawn_for_root(stack, _bubblewrap_command(memory), python, errors)
         else:
             # Bubblewrap's own process runs as the same user, so the limit counts it too.
-            python = _kernel_command(memory, processes=config.max_processes + 1, user=None)
-            yield await _spawn(stack, [*_bubblewrap_command(memory), *python], "/tmp")
+            python = _python_command(program, memory, processes=config.max_processes + 1, user=None)
+            yield await _spawn(stack, [*_bubblewrap_command(memory), *python], "/tmp", errors)
 
 
-def _kernel_command(memory: int, processes: int | None, user: int | None) -> list[str]:
-    """Returns the command that runs the kernel. The parameters are those of `kernel.confine`."""
-    source = Path(kernel.__file__).read_text()
+def _python_command(program: ModuleType, memory: int, processes: int | None, user: int | None) -> list[str]:
+    """The other parameters are those of `confine.confine`."""
+    source = inspect.getsource(confine) + inspect.getsource(program)
     limits = {"memory": memory, "processes": processes, "user": user}
     return [sys.executable, "-u", "-c", source, json.dumps(limits)]
 
@@ -77,7 +86,7 @@ def _visible_paths() -> list[Path]:
 
 
 async def _spawn_for_root(
-    stack: contextlib.AsyncExitStack, bubblewrap: list[str], python: list[str]
+    stack: contextlib.AsyncExitStack, bubblewrap: list[str], python: list[str], errors: int
 ) -> asyncio.subprocess.Process:
     """Starts the sandbox with both root and NOBODY in its user namespace.
 
@@ -90,7 +99,7 @@ async def _spawn_for_root(
         options = ["--userns-block-fd", str(block_read), "--info-fd", str(info_write)]
         options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         try:
-            process = await _spawn(stack, [*bubblewrap, *options, *python], "/tmp", (block_read, info_write))
+            process = await _spawn(stack, [*bubblewrap, *options, *python], "/tmp", errors, (block_read, info_write))
         finally:
             os.close(block_read)
             os.close(info_write)
@@ -109,7 +118,7 @@ async def _spawn_for_root(
 
 
 async def _spawn(
-    stack: contextlib.AsyncExitStack, command: list[str], home: str, descriptors: Sequence[int] = ()
+    stack: contextlib.AsyncExitStack, command: list[str], home: str, errors: int, descriptors: Sequence[int] = ()
 ) -> asyncio.subprocess.Process:
     """Starts a process that inherits no environment variables. Closing `stack` kills its process group."""
     variables = {
@@ -127,7 +136,8 @@ async def _spawn(
         *command,
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
+        stderr=errors,
+        limit=MAX_LINE_BYTES,
         cwd=home,
         env=variables,
         pass_fds=descriptors,
@@ -147,6 +157,7 @@ async def _drain(process: asyncio.subprocess.Process) -> None:
     process.stdin.close()
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(DRAIN_TIMEOUT):
-            while await process.stdout.read(1 << 16):
-                pass
+            for stream in filter(None, [process.stdout, process.stderr]):
+                while await stream.read(1 << 16):
+                    pass
             await process.wait()
