@@ -56,7 +56,7 @@ async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
     elif slow == "generation":
         slow_down(monkeypatch, TransformersEngine, "_step", SLOW / 2)
     elif slow == "learner":
-        slow_down(monkeypatch, Learner, "_update", 2 * SLOW)
+        slow_down(monkeypatch, Learner, "_update", 3 * SLOW)
     elif slow == "weight transfer":
         slow_down(monkeypatch, TransformersEngine, "_load", 2 * SLOW)
     elif slow == "sending":

@@ -103,7 +103,7 @@ async def test_async_calls_run_concurrently_up_to_their_limit_whatever_the_numbe
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        ("gsm", "gsm8k, ifeval, math, file.py:function"),
+        ("gsm", "code, gsm8k, ifeval, judge, math, file.py:function"),
         ("nowhere.py:score", "nowhere.py is neither"),
         ("no_such_module:score", "No module named"),
         (f"{REWARDS}:absent", "has no function absent"),
