@@ -9,6 +9,7 @@ from transformers import Qwen3Config
 from rlray import Config, RunError
 from rlray.cluster.local import private_ray
 from rlray.cluster.sizing import sized_on_ray
+from rlray.learner.packing import tree_of
 from tests import runs, tiny
 from tests.chat.families import tokenizer_for
 from tests.marks import needs_logical_gpus
@@ -82,7 +83,8 @@ def test_a_group_of_30_turns_and_16k_tokens_trains_on_default_settings(cluster, 
     (row,) = metrics(config)
     assert row["logprob_gap"] < 1e-4
     assert row["grad_norm"] > 0
-    assert row["computed_tokens"] < 1.2 * sum(lengths)
+    one_tree = tree_of([segment["token_ids"] for episode in recorded for segment in episode["segments"]])
+    assert row["computed_tokens"] < 1.2 * len(one_tree.token_ids)
 
 
 @pytest.mark.slow
