@@ -242,9 +242,9 @@ async def test_a_stop_writes_a_checkpoint_of_the_last_step(configure):
     config = configure(train={"steps": 6})
     loops = []
     assert not await runs.train(config, lambda row: row["step"] == 2 and loops[0].stop(), loops.append)
-    # Step 2 is recorded in the background, so the learner may have begun step 3 when it is told to stop.
+    # Step 2 is recorded in the background, and a step waits only for the record of the step two before it.
     assert kept(config) == [metrics(config)[-1]["step"]]
-    assert kept(config) in ([2], [3])
+    assert kept(config) in ([2], [3], [4])
     assert not (config.output / "model").exists()
 
 
