@@ -1,5 +1,6 @@
 """What all actors share: how they are set up, and how they tell the supervisor how they are doing."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -121,6 +122,14 @@ class Actor:
             logger.debug("State: %s", text)
             self._logged_state = text
             self._next_state_log = now + STATE_LOG_SECONDS
+
+    async def await_kill(self) -> None:
+        """Never returns. While a call is outstanding, Ray does not end an actor whose last handle was dropped.
+
+        That gentle end can overtake `ray.kill`, which then does nothing, and it has no deadline. An actor that hangs
+        as it exits would keep its GPUs for ever.
+        """
+        await asyncio.Event().wait()
 
     async def memory(self) -> dict[str, int]:
         return peak_memory()

@@ -54,6 +54,7 @@ class RemoteActor:
         }
         remote_class: Any = ray.remote(**options)(actor_class)
         self.handle: Any = remote_class.remote(spec, *arguments)
+        self.handle.await_kill.remote()
         self._work = self.handle.run.remote(secret_values(spec.config), pickles)
         self._health_check = self.handle.health.remote()
 

@@ -1,12 +1,18 @@
 """Runs on real Ray whose parts are killed and frozen."""
 
+import os
 import signal
+import time
 
 import psutil
 import pytest
+import ray
 
 from rlray import RunError, UserError
 from rlray.cli import main
+from rlray.cluster.actor import Actor
+from rlray.cluster.messages import ActorSpec, State
+from rlray.cluster.ray_supervisor import RemoteActor
 from tests import runs
 from tests.marks import needs_vllm
 from tests.runs import GAMES, episodes, running, wait_for
@@ -68,6 +74,30 @@ def test_a_run_survives_a_killed_and_a_frozen_generator_a_killed_learner_and_a_k
     assert run.status()["restarts"] == 5
     runs.assert_accounted(config, rows=7)
     runs.assert_exact(config)
+
+
+def test_a_kill_that_arrives_late_still_ends_an_actor_that_would_hang_as_it_exits(cluster, configure):
+    class HangsAsItExits(Actor):
+        async def _work(self):
+            return True
+
+        def _state(self):
+            return State("done")
+
+        def __ray_shutdown__(self):
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    actor = RemoteActor(HangsAsItExits, ActorSpec("late", configure(), "train", 1, "claim", 0, None), {}, {})
+    process = psutil.Process(wait_for(lambda actor=actor: actor.poll().health).pid)
+    (address,) = (found for found in ray.util.list_named_actors(all_namespaces=True) if found["name"].endswith("/late"))
+    try:
+        del actor  # The supervisor drops the handle while its kill is on the way.
+        time.sleep(2)
+        ray.kill(ray.get_actor(**address))
+        wait_for(lambda: not running(process), 30)
+    finally:
+        if running(process):
+            process.kill()
 
 
 def engine_core(run):
