@@ -1,6 +1,6 @@
 """Runs the quickstart, and measures its time, its memory and its gain.
 
-    python -m benchmarks.quickstart [--engines auto vllm] [--seeds 0 1 2]
+    python -m benchmarks.quickstart [--engines auto vllm] [--seeds 0 1 2] [--keep FOLDER]
 
 The saved model is then evaluated again with nothing but `transformers.generate`, beside the untrained one.
 """
@@ -69,6 +69,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--engines", nargs="+", default=["auto", "vllm"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--keep", type=Path, help="an absolute folder for the runs, which are otherwise removed")
     arguments = parser.parse_args()
     config = load_config("quickstart")
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
@@ -78,7 +79,7 @@ def main() -> None:
         baseline = asyncio.run(plain_reward(model_folder(config.model), config, server.url))
         for engine in arguments.engines:
             for seed in arguments.seeds:
-                output = Path(scratch, f"{engine}-{seed}")
+                output = Path(arguments.keep or scratch, f"{engine}-{seed}")
                 result = run(engine, seed, output)
                 after = asyncio.run(plain_reward(output / "model", config, server.url))
                 plain = {"plain_before": baseline, "plain_after": after}

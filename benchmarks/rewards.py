@@ -35,3 +35,11 @@ def _score_sum(reply: str, right: int) -> float:
     if error == 0:
         return 1.0
     return max(0.05, 0.16 - 0.01 * error)
+
+
+def classes(completion_ids: list[list[int]], symbol: list[int], fixed: list[float | None], **_: Any) -> list[float]:
+    """A quarter for each token whose id, modulo 4, is the row's `symbol`, unless the row has a `fixed` reward."""
+    rewards = []
+    for reply, wanted, fixed_reward in zip(completion_ids, symbol, fixed, strict=True):
+        rewards.append(sum(token % 4 == wanted for token in reply) / 4 if fixed_reward is None else fixed_reward)
+    return rewards

@@ -35,20 +35,20 @@ class Run:
         """All training episodes, one in each row, in memory."""
         import pyarrow as pa
 
-        from rlray.data.arrow import SCHEMA, from_parquet
+        from rlray.data.arrow import SCHEMA, from_parquet, schema_of
         from rlray.store.checkpoints import by_step
 
         tables = [SCHEMA.empty_table()]
         for file in by_step(self._folder.root / "trajectories").values():
             data = file.read()
             if data is not None:  # Otherwise a live run has rolled it back.
-                tables += [table.cast(SCHEMA) for table in from_parquet(data)]
-        return pa.concat_tables(tables)
+                tables += [table.cast(schema_of(data)) for table in from_parquet(data)]
+        return pa.concat_tables(tables, promote_options="default")
 
     @property
     def best_step(self) -> int | None:
         """The step with the best evaluation, where 0 is the model before training. None if there has been none."""
         from rlray.store.metrics_file import best_step
 
-        rewards = self._folder.metrics_file.evaluation_rewards()
-        return best_step(rewards, rewards) if rewards else None
+        scores = self._folder.metrics_file.evaluation_scores()
+        return best_step(scores, scores) if scores else None

@@ -19,6 +19,8 @@ from rlray.envs.tasks import RunTasks
 from rlray.generator.build import open_generator
 from rlray.learner.loop import LearnerLoop
 from rlray.store.run_folder import RunFolder
+from rlray.teachers.model import open_model_teacher
+from rlray.teachers.server import open_server_teacher
 from rlray.weights.object_store import StoreReceiver, StoreSender
 from tests.tiny import load_plain, worst_gap
 
@@ -81,16 +83,23 @@ async def train(config, report=lambda row: None, started=lambda loop: None, tran
     restart_id = next(_restart_ids)
     transport = transport or SameProcess()
     tasks = RunTasks(config)
-    buffer = BufferService(Buffer(config, tasks.training, tasks.evaluation, restart_id), (), RunWriter(config, report))
+    ledger = Buffer(config, tasks.training, tasks.sampled_evaluation, restart_id)
+    buffer = BufferService(ledger, (), RunWriter(config, report), tasks.held_out_demonstrations)
     loop_class = _SavingFirst if saving_first else LearnerLoop
     loop = loop_class(config, restart_id, buffer, StoreSender(transport, deltas=True))
     try:
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(RunFolder(config.output).driving(config))
             stack.callback(buffer.close)
+            teacher = None
+            if config.teacher.is_set:
+                open_teacher = open_model_teacher if config.teacher.model else open_server_teacher
+                teacher = await stack.enter_async_context(open_teacher(config))
             generators = [
                 await stack.enter_async_context(
-                    open_generator(f"generator-{i}", config, buffer, StoreReceiver(transport, deltas=True))
+                    open_generator(
+                        f"generator-{i}", config, buffer, StoreReceiver(transport, deltas=True), teacher=teacher
+                    )
                 )
                 for i in range(config.generators.count)
             ]

@@ -68,6 +68,8 @@ def _built_in(config: LossConfig, group: Group) -> Advantages:
 
 def _compare_within_group(config: LossConfig, returns: Sequence[list[float]]) -> list[list[float]]:
     """Turns returns into advantages. Each scored episode has a row: its reward, or each turn's reward-to-go."""
+    if not config.compares_rewards:
+        return [[float(config.advantage == "constant")] for _ in returns]
     if config.advantage == "best":
         return _best(returns, config.best_k)
     if config.advantage == "leave_one_out":

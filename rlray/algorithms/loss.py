@@ -14,6 +14,8 @@ from rlray.errors import UserError
 MAX_LOG_RATIO = 20
 # The metrics that are means over the trained tokens.
 MEANS = ("logprob_gap", "clip_share", "masked_share", "entropy", "sampler_kl", "kl")
+# The metrics that compare with the sampler, which a demonstration does not have.
+OF_THE_SAMPLER = ("logprob_gap", "fresh_logprob_gap", "sampler_kl", "ess")
 
 
 class Loss:
@@ -25,7 +27,7 @@ class Loss:
         if config.objective not in BUILT_IN["objective"]:
             self._users_objective = users_function("loss.objective", config.objective)
         self.needs_reference = config.kl > 0 and config.kl_in == "loss"
-        has_other_terms = bool(self.needs_reference or config.sampler_kl or config.entropy)
+        has_other_terms = bool(self.needs_reference or config.sampler_kl or config.entropy or config.teacher_kl)
         self.needs_flat_groups = has_other_terms or self._users_objective is not None
         """Whether a token can have a gradient without an advantage."""
         self.needs_proximal = config.objective == "decoupled"
@@ -34,13 +36,19 @@ class Loss:
     def __call__(self, tokens: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns each token's loss, and each token's metrics, which carry no gradient.
 
-        `tokens` is a tree's `trained`, with `logprobs`, `entropies` and, if they are needed, `reference_logprobs` and
-        `proximal_logprobs`.
+        `tokens` is a tree's `trained`, with `logprobs`, `entropies` and, if they are needed, `reference_logprobs`,
+        `proximal_logprobs` and `teacher_logprobs`.
         """
         config = self._config
         log_ratios = tokens["logprobs"] - tokens["sampler_logprobs"]
         ratios = _exp(log_ratios)
         tokens["ratios"] = ratios if config.ratio == "token" else _sequence_ratios(log_ratios, tokens)
+        of_teacher = {}
+        if config.teacher_kl:
+            # The policy gradient of this advantage is that of the reverse KL at each token, so the objective's
+            # correction for stale weights holds for it too.
+            of_teacher["teacher_kl"] = tokens["logprobs"].detach() - tokens["teacher_logprobs"]
+            tokens["advantages"] = tokens["advantages"] - config.teacher_kl * of_teacher["teacher_kl"]
         losses, clipped = self._objective(tokens)
         moved_too_far = self._moved_too_far(tokens)
         losses = losses.masked_fill(moved_too_far, 0)
@@ -56,13 +64,17 @@ class Loss:
 
         low, high = config.mask_ratio or (0, torch.inf)
         masked = (ratios < low) | (ratios > high)
-        metrics = terms | {
-            "logprob_gap": log_ratios.abs(),
-            "clip_share": clipped,
-            "masked_share": masked | moved_too_far,
-            "ratio": ratios,
-            "ratio_squared": ratios.square(),
-        }
+        metrics = (
+            terms
+            | of_teacher
+            | {
+                "logprob_gap": log_ratios.abs(),
+                "clip_share": clipped,
+                "masked_share": masked | moved_too_far,
+                "ratio": ratios,
+                "ratio_squared": ratios.square(),
+            }
+        )
         return losses.masked_fill(masked, 0), {name: values.detach() for name, values in metrics.items()}
 
     def _objective(self, tokens: TensorDict) -> tuple[Tensor, Tensor]:
@@ -111,6 +123,8 @@ def summarise(sums: Mapping[str, float]) -> dict[str, float | None]:
     """Turns the sums of the tokens' metrics into means over `trained_tokens`. A metric without a sum is None."""
     count = sums.get("trained_tokens", 0)
     means = {name: sums[name] / count if name in sums else None for name in MEANS}
+    if "teacher_kl" in sums:
+        means["teacher_kl"] = sums["teacher_kl"] / count
     squares = sums.get("ratio_squared")
     effective_sample_size = sums["ratio"] ** 2 / (count * squares) if squares else None
     fresh_tokens = sums.get("fresh_tokens")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from rlray.buffer.evaluation import Evaluation
 from rlray.buffer.ledger import Ledger
-from rlray.buffer.messages import Assignment, Batch, BufferState, Heartbeat, Lease, LeaseId, Result
+from rlray.buffer.messages import Assignment, Batch, BufferState, Heartbeat, Lease, LeaseId, Result, SetMetrics
 from rlray.buffer.pacer import Pacer
 from rlray.buffer.suspects import Suspects
 from rlray.config import Config
@@ -42,7 +42,8 @@ def _smallest_part(config: Config) -> int:
     """The fewest groups that the learner takes at a time, unless they complete the batch."""
     train = config.train
     # Which groups make a mini-batch is known only once the batch is. By arrival, short episodes would come first.
-    if train.updates_per_step > 1 or not config.learner.stream:
+    # Demonstrations are there at once, and share the most prefixes when they are trained together.
+    if train.updates_per_step > 1 or not config.learner.stream or config.imitates:
         return train.groups_per_step
     # A pass takes as long if some ranks have no episode.
     return min(train.groups_per_step, math.ceil(config.learner.workers / train.group_size))
@@ -124,12 +125,12 @@ class Buffer:
         state = self._restored_ledger().state(self._tasks.fingerprint)
         return dataclasses.replace(state, curriculum=self._curriculum.state())
 
-    def publish(self, update: WeightUpdate, evaluate: bool) -> None:
+    def publish(self, update: WeightUpdate, evaluate: bool, losses: SetMetrics | None = None) -> None:
         """Makes `update` the weights that generators should serve. With `evaluate`, also starts its evaluation."""
         self._latest = update
         self.revision += 1
         if evaluate:
-            self._evaluations[update.version.number] = Evaluation(update, [name for name, _ in self.held_out])
+            self._evaluations[update.version.number] = Evaluation(update, [name for name, _ in self.held_out], losses)
 
     def has_batch(self) -> bool:
         """Whether all groups of the next step are finished."""

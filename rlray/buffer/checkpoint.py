@@ -4,8 +4,10 @@ import dataclasses
 import json
 from pathlib import Path
 
+import pyarrow as pa
+
 from rlray.buffer.messages import BufferState, training_result
-from rlray.data.arrow import from_parquet, group_rows, read_groups, to_parquet, to_tables
+from rlray.data.arrow import SCHEMA, from_parquet, group_rows, read_groups, to_parquet, to_tables
 from rlray.store.location import Location
 
 LEDGER_FILE = "ledger.json"
@@ -13,7 +15,7 @@ GROUPS_FILE = "groups.parquet"
 CURRICULUM_FILE = "curriculum.json"
 
 
-def save_state(state: BufferState, folder: Path) -> None:
+def save_state(state: BufferState, folder: Path, schema: pa.Schema = SCHEMA) -> None:
     ledger = {
         "step": state.step,
         "cursor": state.cursor,
@@ -25,7 +27,7 @@ def save_state(state: BufferState, folder: Path) -> None:
     if state.curriculum:
         (folder / CURRICULUM_FILE).write_text(state.curriculum)
     rows = (row for result in state.results for row in group_rows(result.packed))
-    (folder / GROUPS_FILE).write_bytes(to_parquet(to_tables(rows)))
+    (folder / GROUPS_FILE).write_bytes(to_parquet(to_tables(rows, schema), schema))
 
 
 def load_state(checkpoint: Location) -> BufferState:

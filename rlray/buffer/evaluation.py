@@ -6,7 +6,7 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from rlray.buffer.messages import Result
+from rlray.buffer.messages import Result, SetMetrics
 from rlray.config import DEFAULT_SET
 from rlray.data.arrow import EVALUATION_SCHEMA, group_rows, to_parquet, to_table
 from rlray.data.packed import pack_group
@@ -21,9 +21,10 @@ PROBLEMS_SHOWN = 3
 class Evaluation:
     """Runs every held-out task once on one weight version. It keeps those weights for any generator that joins."""
 
-    def __init__(self, weights: WeightUpdate, set_names: list[str]) -> None:
-        """`set_names` has the name of each task's evaluation set."""
+    def __init__(self, weights: WeightUpdate, set_names: list[str], losses: SetMetrics | None = None) -> None:
+        """`set_names` has the name of each task's evaluation set. `losses` are what the learner has measured."""
         self.weights = weights
+        self._losses = losses or {}
         self.pending = set(range(len(set_names)))
         """The group ids that no generator holds."""
         self._set_names = set_names
@@ -37,6 +38,10 @@ class Evaluation:
     def outstanding(self) -> int:
         """The number of tasks without a result."""
         return len(self._set_names) - len(self._results)
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self._set_names)
 
     def lease(self) -> int:
         group_id = min(self.pending)
@@ -72,8 +77,9 @@ class Evaluation:
         for result in sorted(self._results, key=lambda result: result.group_id):
             by_set.setdefault(self._set_names[result.group_id], []).append(result)
         row: dict[str, Any] = {"kind": "eval", "step": self.version}
-        for index, (name, results) in enumerate(by_set.items()):
-            metrics = set_metrics(results)
+        names = sorted(dict.fromkeys([*by_set, *self._losses]), key=lambda name: name != DEFAULT_SET)
+        for index, name in enumerate(names):
+            metrics = self._losses.get(name, {}) | (set_metrics(by_set[name]) if name in by_set else {})
             if index == 0:
                 row |= metrics
             if name != DEFAULT_SET:

@@ -8,6 +8,9 @@ from rlray.data.task import Task
 from rlray.data.trajectory import Advantages, Group
 from rlray.weights.update import PolicyVersion, WeightUpdate
 
+# Metrics by the name of their evaluation set.
+SetMetrics = dict[str, dict[str, Any]]
+
 
 class LeaseId(NamedTuple):
     restart_id: int
@@ -148,6 +151,8 @@ class Restored:
     has_eval_tasks: bool
     evaluated: frozenset[int]
     """The weight versions whose evaluation is recorded."""
+    held_out_demonstrations: dict[str, list[Task]] = field(default_factory=dict)
+    """By evaluation set."""
 
 
 @dataclass(frozen=True)

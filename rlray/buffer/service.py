@@ -20,11 +20,12 @@ from rlray.buffer.messages import (
     LeaseId,
     Restored,
     Result,
+    SetMetrics,
     StepReport,
 )
 from rlray.buffer.writer import RunWriter
 from rlray.data.packed import PackedGroup, PackedSegments
-from rlray.data.task import PreflightTask
+from rlray.data.task import PreflightTask, Task
 from rlray.errors import RunError
 from rlray.store.checkpoints import Checksums
 from rlray.store.location import Location
@@ -41,7 +42,14 @@ class BufferService:
     Other actors call these same methods through `cluster.links.BufferLink`, and may then get a DisconnectedError.
     """
 
-    def __init__(self, buffer: Buffer, preflight_tasks: Iterable[PreflightTask], writer: RunWriter) -> None:
+    def __init__(
+        self,
+        buffer: Buffer,
+        preflight_tasks: Iterable[PreflightTask],
+        writer: RunWriter,
+        held_out_demonstrations: dict[str, list[Task]] | None = None,
+    ) -> None:
+        self._held_out_demonstrations = held_out_demonstrations or {}
         self.buffer = buffer
         self._preflight_tasks = list(preflight_tasks)
         self._writer = writer
@@ -114,11 +122,12 @@ class BufferService:
         settings_changed = await self._write(self._writer.settings_changed_since, state.step)
         self.buffer.restore(state, branch, settings_changed)
         evaluated = await self._write(self._writer.roll_back, state.step)
-        return Restored(state.step, bool(self.buffer.held_out), evaluated)
+        has_eval_tasks = bool(self.buffer.held_out or self._held_out_demonstrations)
+        return Restored(state.step, has_eval_tasks, evaluated, self._held_out_demonstrations)
 
-    async def publish(self, update: WeightUpdate, evaluate: bool) -> None:
-        """Announces a weight version to the generators."""
-        self.buffer.publish(update, evaluate)
+    async def publish(self, update: WeightUpdate, evaluate: bool, losses: SetMetrics | None = None) -> None:
+        """Announces a weight version to the generators. `losses` are the learner's part of its evaluation."""
+        self.buffer.publish(update, evaluate, losses)
         self._for_generators.notify()
 
     async def next_groups(self, step: int) -> Delivery:

@@ -15,10 +15,10 @@ from rlray.buffer.evaluation import Evaluation
 from rlray.buffer.messages import Batch, BufferState, StepReport
 from rlray.buffer.metrics import batch_metrics, fresh_groups, limit_metrics, wait_metrics
 from rlray.config import Config
-from rlray.data.arrow import from_parquet, group_rows, to_parquet, to_tables
+from rlray.data.arrow import SCHEMA, TEACHER_SCHEMA, from_parquet, group_rows, schema_of, to_parquet, to_tables
 from rlray.store.checkpoints import Checksums, add_files
 from rlray.store.location import Location
-from rlray.store.metrics_file import best_step, evaluation_rewards
+from rlray.store.metrics_file import Score, best_step, evaluation_scores
 from rlray.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ class RunWriter:
         """`report` gets each row of metrics.jsonl once it is written."""
         self._config = config
         self._report = report
+        self._schema = TEACHER_SCHEMA if config.teacher.is_set else SCHEMA
         self._folder = RunFolder(config.output)
         self._first_step = 1
         """The first step after the restore."""
@@ -38,7 +39,7 @@ class RunWriter:
         """The time at which the `elapsed` metric would have been 0."""
         self._send_seconds = 0.0
         """How long the last recorded version took to send."""
-        self._eval_rewards: dict[int, float] = {}
+        self._eval_scores: dict[int, Score] = {}
         """By weight version."""
 
     def open(self, claim: str) -> None:
@@ -57,8 +58,8 @@ class RunWriter:
         self._forget_replays_after(step)
         self._first_step = step + 1
         self._started = time.monotonic() - max((row["elapsed"] for row in rows), default=0.0)
-        self._eval_rewards = evaluation_rewards(rows)
-        return frozenset(self._eval_rewards)
+        self._eval_scores = evaluation_scores(rows)
+        return frozenset(self._eval_scores)
 
     def record_step(self, batch: Batch, report: StepReport) -> None:
         """Writes a step's file of trajectories, and then its row of metrics."""
@@ -66,10 +67,15 @@ class RunWriter:
             if result.problem is not None:
                 logger.warning("Not trained: %s", result.problem)
         self._folder.confirm_writing()
-        self._folder.trajectories(batch.step).write(to_parquet(to_tables(_trajectory_rows(batch, report))))
+        tables = to_tables(_trajectory_rows(batch, report), self._schema)
+        self._folder.trajectories(batch.step).write(to_parquet(tables, self._schema))
         self._record_replays(batch)
 
         row = batch_metrics(batch) | limit_metrics(batch, self._config.sampling.max_tokens) | report.metrics
+        if not self._config.has_reward:
+            row["reward"] = None
+        if not self._config.loss.compares_rewards:
+            row["flat_share"] = None
         # The first wait is for the generators to start, which says nothing about the run's pace.
         if batch.step > self._first_step:
             row |= wait_metrics(row["wait_seconds"], fresh_groups(batch), self._send_seconds)
@@ -79,15 +85,16 @@ class RunWriter:
     def record_evaluation(self, evaluation: Evaluation, evaluating: Collection[int]) -> None:
         """Writes an evaluation's conversations, and then its row of metrics."""
         self._folder.confirm_writing()
-        self._folder.evaluations(evaluation.version).write(evaluation.conversations())
+        if evaluation.has_episodes:
+            self._folder.evaluations(evaluation.version).write(evaluation.conversations())
         row = evaluation.metrics()
-        self._eval_rewards[row["step"]] = row["reward"]
-        self._folder.metrics_file.index_evaluations(self._eval_rewards)
+        self._eval_scores |= evaluation_scores([row])
+        self._folder.metrics_file.index_evaluations(self._eval_scores)
         self._append_metrics(row)
         self.prune_checkpoints(evaluating)
 
     def save_state(self, state: BufferState, folder: Location) -> Checksums:
-        return add_files(folder, lambda local: checkpoint.save_state(state, local))
+        return add_files(folder, lambda local: checkpoint.save_state(state, local, self._schema))
 
     def prune_checkpoints(self, evaluating: Collection[int]) -> None:
         """Removes all checkpoints but the newest, the best, and those of the versions in `evaluating`."""
@@ -95,9 +102,9 @@ class RunWriter:
         settings = self._config.checkpoint
         steps = self._folder.checkpoints.steps()
         keep = {*steps[-settings.keep :], *evaluating}
-        evaluated = [step for step in steps if step in self._eval_rewards]
+        evaluated = [step for step in steps if step in self._eval_scores]
         if settings.keep_best and evaluated:
-            keep.add(best_step(self._eval_rewards, evaluated))
+            keep.add(best_step(self._eval_scores, evaluated))
         for step in set(steps) - keep:
             self._folder.checkpoints.remove(step)
 
@@ -137,7 +144,7 @@ class RunWriter:
             field = table.schema.field("steps")
             return table.set_column(table.schema.get_field_index("steps"), field, pa.array(steps, field.type))
 
-        file.write(to_parquet(map(changed, from_parquet(data))))
+        file.write(to_parquet(map(changed, from_parquet(data)), schema_of(data)))
 
 
 def _trajectory_rows(batch: Batch, report: StepReport) -> Iterator[dict[str, Any]]:

@@ -98,18 +98,58 @@ class Renderer:
             prompt = self._chat_prompt(for_template, now or datetime.now())
         return dataclasses.replace(prompt, tools=schemas, reply_prefix=prompt.reply_prefix.replace(BREAK, ""))
 
-    def reply_ids(self, history: History, reply: Message, stop_ids: Collection[int]) -> list[int]:
-        """Returns the tokens that the model would sample to give `reply` to `history`, with the one that stops it."""
-        now = datetime.now()
-        prompt = self.prompt(history, now)
-        text = self.special_tokens.as_text(reply).content
+    def reply_ids(
+        self, history: History, prompt: Prompt, reply: Message, stop_ids: Collection[int], now: datetime
+    ) -> list[int]:
+        """Returns the tokens that the model would sample to give `reply`, with the one that stops it.
+
+        `prompt` is that of `history` at the time `now`. Raises a TaskError if a part of the reply would be lost.
+        """
+        content = text = self.special_tokens.as_text(reply).content
         if not self.is_plain and history.unfinished_reply is None:
             with_reply, _ = self._for_template(History([*history, reply], history.tools))
             complete = self._template.render(list(with_reply), with_reply.tools, now, add_generation_prompt=False)
-            text = self._text_after(prompt, complete, text)
-        token_ids = self.encode(text, after=self.encode(prompt.text[-256:])[-1] if prompt.text else None)
-        stops = [index for index, token_id in enumerate(token_ids) if token_id in stop_ids]
-        return token_ids[: stops[-1] + 1] if stops else [*token_ids, *sorted(stop_ids)[:1]]
+            text = self._with_thinking(prompt, self._text_after(prompt, complete, content), content)
+
+        stops = {text.find(self._added_tokens[id]): id for id in stop_ids if id in self._added_tokens}
+        stops.pop(-1, None)
+        text = text[: min(stops, default=None)]
+        for part in [*re.split(f"{THINK_OPEN}|{THINK_CLOSE}", content), *(call.name for call in reply.tool_calls)]:
+            if part.strip().replace(BREAK, "") not in text.replace(BREAK, ""):
+                raise TaskError(f"the chat template leaves out a part of a reply: {part.strip()!r:.60}")
+
+        last_id = self.encode(prompt.text[-256:])[-1:]
+        if last_id and last_id[0] in self._added_tokens:
+            token_ids = self.encode(text, after=last_id[0])
+        else:
+            token_ids = self.encode(BREAK + text)
+        return [*token_ids, stops[min(stops)] if stops else self._stop_after(history, reply, stop_ids)]
+
+    def _with_thinking(self, prompt: Prompt, text: str, content: str) -> str:
+        """Returns a reply's text with its thinking, which some templates drop even from the last turn."""
+        thinking, closed, _ = content.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+        if not closed or not thinking.strip():
+            return text
+        form = self._thinking_format
+        if form.open.strip() in prompt.text[-64:] and prompt.text.rstrip().endswith(form.close):
+            raise TaskError("a reply has reasoning, and the chat template's thinking is switched off (chat.arguments)")
+        if thinking.strip() in text:
+            return text
+        answer = text.partition(form.close)[2] if form.close in text else form.answer_prefix + text
+        return ("" if prompt.reply_prefix else form.open) + thinking + form.close + answer
+
+    def _stop_after(self, history: History, reply: Message, stop_ids: Collection[int]) -> int:
+        """The stop of a reply that the template does not close: the header of the next message, or else the EOS."""
+        following = [tool_result(call, RESULT_SENTINEL) for call in reply.tool_calls] or [user(RESULT_SENTINEL)]
+        if not self.is_plain:
+            later = self.prompt(History([*history, reply, *following], history.tools)).text
+            for token_id in reversed(self.encode(later.partition(RESULT_SENTINEL)[0][-64:])):
+                if token_id in stop_ids:
+                    return token_id
+        if not stop_ids:
+            raise TaskError("the model has no token that ends a reply")
+        eos: int = self._tokenizer.eos_token_id
+        return eos if eos in stop_ids else min(stop_ids)
 
     def _text_after(self, prompt: Prompt, complete: str, content: str) -> str:
         """The part of a complete conversation's text that the model writes after `prompt`."""

@@ -1,19 +1,25 @@
-"""How actors reach each other over Ray: the buffer's calls, the object store, and a broadcast's receivers."""
+"""How actors reach each other over Ray: the buffer, the teachers, the object store, and a broadcast's receivers."""
 
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Coroutine
+import random
+from collections import Counter
+from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
 from rlray.buffer.service import BufferService
+from rlray.data.packed import PackedSegments
 from rlray.errors import DisconnectedError
 
 if TYPE_CHECKING:
+    from rlray.generator.teaching import Logprobs
     from rlray.weights.broadcast import BroadcastInfo
+
+RETRY_SECONDS = 0.25
 
 
 class BufferLink:
@@ -47,16 +53,43 @@ class BufferLink:
             raise DisconnectedError(f"The buffer did not answer `{method}` within {self._timeout:g} s") from None
 
 
-async def _result(reference: Any) -> Any:
-    """Awaits a call of the buffer. What the service raised is raised here, and Ray's own errors as disconnections."""
+async def _result(reference: Any, role: str = "buffer") -> Any:
+    """Awaits a call of an actor. What its method raised is raised here, and Ray's own errors as disconnections."""
     try:
         return await reference
     except RayTaskError as error:
         if not isinstance(error.cause, RayError):
             raise error.cause from error
-        raise DisconnectedError(f"The buffer could not read a call: {type(error.cause).__name__}") from None
+        raise DisconnectedError(f"The {role} could not read a call: {type(error.cause).__name__}") from None
     except RayError as error:
-        raise DisconnectedError(f"The buffer is gone: {type(error).__name__}") from None
+        raise DisconnectedError(f"The {role} is gone: {type(error).__name__}") from None
+
+
+class TeacherLinks:
+    """A `Teacher` that passes each group to the teacher actor with the fewest of this generator's calls.
+
+    A call waits for as long as there is none. The supervisor holds the teachers to their deadlines and restart budgets.
+    """
+
+    def __init__(self) -> None:
+        self.handles: dict[str, Any] = {}
+        self._open_calls: Counter[str] = Counter()
+
+    async def score(self, episodes: Sequence[PackedSegments]) -> list["Logprobs"]:
+        while True:
+            if self.handles:
+                # Chance decides between equals, or every generator would begin with the same teacher.
+                name = min(self.handles, key=lambda name: (self._open_calls[name], random.random()))
+                with contextlib.suppress(DisconnectedError):
+                    return await self._call(name, episodes)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _call(self, name: str, episodes: Sequence[PackedSegments]) -> list["Logprobs"]:
+        self._open_calls[name] += 1
+        try:
+            return list(await _result(self.handles[name].score.remote(episodes), "teacher"))
+        finally:
+            self._open_calls[name] -= 1
 
 
 class RayObjects:

@@ -25,6 +25,8 @@ class Member:
         """How the actor's work ended. Once it is set, it does not change."""
         self.attached_to: int | None = None
         """The restart id of the buffer that the actor has been told to use."""
+        self.teachers: list[str] = []
+        """The teachers that a generator has been told of."""
         self.may_start_engine = False
         """Whether a generator on a shared GPU has been given its turn to start its engine."""
         self.made_progress = False
@@ -34,6 +36,11 @@ class Member:
         self._starting_since = now
         self._asked_at = now
         self._returned: Exit | None = None
+
+    @property
+    def shown_role(self) -> str:
+        """The role as users know it. A generator without an engine is a reader."""
+        return self.name.partition("-")[0]
 
     @property
     def state(self) -> State:
@@ -93,7 +100,7 @@ class Member:
     def status(self) -> dict[str, Any]:
         """The actor's entry in status.json. The actor must have answered."""
         assert self.health is not None
-        status: dict[str, Any] = {"role": self.role, "name": self.name, "pid": self.health.pid, "node": self.node}
+        status: dict[str, Any] = {"role": self.shown_role, "name": self.name, "pid": self.health.pid, "node": self.node}
         if self.role == "generator":
             status["version"] = self.state.version
         return status | {"gpus": self.health.gpus, "activity": self.state.activity, "leaving": self.stopping}

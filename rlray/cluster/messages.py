@@ -13,7 +13,7 @@ from rlray.config import Config
 
 # A smoke run trains at full length whatever the model says.
 Mode = Literal["train", "eval", "smoke"]
-Role = Literal["buffer", "learner", "generator"]
+Role = Literal["buffer", "learner", "generator", "teacher"]
 # A metrics row, or a log record's level and text.
 Event = dict[str, Any] | tuple[int, str]
 
@@ -112,7 +112,7 @@ class Survey:
 
     nodes: list[Node]
     unplaced: frozenset[str] = frozenset()
-    """The generators whose resources Ray has not granted yet."""
+    """The generators and teachers whose resources Ray has not granted yet."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class ReserveForLearner:
 
 @dataclass(frozen=True)
 class StartActor:
-    """Create an actor. A rank goes into the learner's reservation, and a generator gets one of its own."""
+    """Create an actor. A rank goes into the learner's reservation, and a generator or teacher gets its own."""
 
     role: Role
     spec: ActorSpec
@@ -155,7 +155,7 @@ class StopActor:
 
 @dataclass(frozen=True)
 class KillActor:
-    """End an actor at once, and release a generator's reservation."""
+    """End an actor at once, and release a reservation of its own."""
 
     name: str
 
@@ -172,6 +172,14 @@ class SetReceivers:
     """Tell rank 0 which generators it may broadcast weights to."""
 
     names: list[str]
+
+
+@dataclass(frozen=True)
+class SetTeachers:
+    """Tell a generator which teachers are ready to score its groups."""
+
+    name: str
+    teachers: list[str]
 
 
 @dataclass(frozen=True)
@@ -227,6 +235,7 @@ ClusterDecision = (
     | KillActor
     | AttachToBuffer
     | SetReceivers
+    | SetTeachers
     | StartEngine
     | DismissGenerator
 )

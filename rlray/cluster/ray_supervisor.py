@@ -21,8 +21,8 @@ from rlray.cluster.messages import ActorSpec, Decision, Mode, Observation, Poll,
 from rlray.cluster.metrics import RunMetrics
 from rlray.cluster.placement import SETTLING_SECONDS, Placement, Reservation, on_the_drivers_node
 from rlray.cluster.ray_internals import GCS_TIMEOUT
-from rlray.cluster.resources import fit_config
-from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, GeneratorActor, LearnerActor
+from rlray.cluster.resources import Need, fit_config
+from rlray.cluster.roles import BufferActor, EvaluatingBufferActor, GeneratorActor, LearnerActor, TeacherActor
 from rlray.cluster.supervisor import Supervisor
 from rlray.config import Config, EnvConfig
 from rlray.envs.openenv.server import Server
@@ -113,7 +113,7 @@ class RaySupervisor:
         self._metrics = RunMetrics(config) if mode == "train" else None
         self._actors: dict[str, RemoteActor] = {}
         self._learner_reservation: Reservation | None = None
-        self._generator_reservations: dict[str, Reservation] = {}
+        self._own_reservations: dict[str, Reservation] = {}
         self._surveyed_at = time.monotonic()
 
     @property
@@ -201,9 +201,9 @@ class RaySupervisor:
         return Observation(polls, learner_placed, failed_servers, survey)
 
     def _survey(self) -> Survey:
-        # A generator that has answered has its resources, so Ray need not be asked about it.
-        silent = [member.name for member in self.members if member.role == "generator" and not member.health]
-        unplaced = frozenset(name for name in silent if not self._generator_reservations[name].is_granted())
+        # An actor that has answered has its resources, so Ray need not be asked about it.
+        silent = self._own_reservations.keys() & {member.name for member in self.members if not member.health}
+        unplaced = frozenset(name for name in silent if not self._own_reservations[name].is_granted())
         return Survey(self._placement.nodes(), unplaced)
 
     def _carry_out(self, decisions: list[Decision]) -> None:
@@ -232,6 +232,8 @@ class RaySupervisor:
                 self._actors[spec.name] = RemoteActor(buffer_class, spec, on_the_drivers_node(), self._pickles)
             case messages.StartActor("learner", spec, rank):
                 self._start_rank(spec, rank)
+            case messages.StartActor("teacher", spec):
+                self._start_alone(TeacherActor, spec, self._needs.teacher)
             case messages.StartActor(_, spec):
                 self._start_generator(spec)
             case messages.StopActor(name):
@@ -242,6 +244,8 @@ class RaySupervisor:
                 self._handle(name).attach.remote(self._handle("buffer"))
             case messages.SetReceivers(names):
                 self._handle("learner").set_receivers.remote({name: self._handle(name) for name in names})
+            case messages.SetTeachers(name, teachers):
+                self._handle(name).set_teachers.remote({teacher: self._handle(teacher) for teacher in teachers})
             case messages.StartEngine(name):
                 self._handle(name).start_engine.remote()
             case messages.DismissGenerator(name, cause_of_death):
@@ -269,11 +273,14 @@ class RaySupervisor:
     def _start_generator(self, spec: ActorSpec) -> None:
         if self._generators_env is not None:
             spec = replace(spec, config=spec.config.model_copy(update={"env": self._generators_env}))
-        reservation = Reservation(self._needs.generator)
-        self._generator_reservations[spec.name] = reservation
-        self._actors[spec.name] = RemoteActor(GeneratorActor, spec, reservation.actor_options(), self._pickles)
+        self._start_alone(GeneratorActor, spec, self._needs.generator)
+
+    def _start_alone(self, actor_class: type[Actor], spec: ActorSpec, need: Need) -> None:
+        reservation = Reservation(need)
+        self._own_reservations[spec.name] = reservation
+        self._actors[spec.name] = RemoteActor(actor_class, spec, reservation.actor_options(), self._pickles)
 
     def _kill(self, name: str) -> None:
         self._actors.pop(name).kill()
-        if name in self._generator_reservations:
-            self._generator_reservations.pop(name).release()
+        if name in self._own_reservations:
+            self._own_reservations.pop(name).release()

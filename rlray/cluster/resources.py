@@ -71,6 +71,10 @@ class Needs:
     """The number of learner ranks. It is 0 in an evaluation."""
     rank: Need
     generator: Need
+    engine: bool = True
+    """Whether generators have an engine. Without one they only read demonstrations, and get no weights."""
+    teachers: int = 0
+    teacher: Need = field(default_factory=lambda: Need(MIN_CPUS, 0, {}))
 
     @property
     def shared(self) -> bool:
@@ -85,13 +89,18 @@ class Needs:
     @property
     def can_broadcast(self) -> bool:
         """Whether weights can be broadcast. NCCL takes one member for each GPU, and no member without a GPU."""
-        if self.rank.shares_gpu or self.generator.shares_gpu:
+        if self.rank.shares_gpu or self.generator.shares_gpu or not self.engine:
             return False
         return self.same_kind_of_device
 
     def anywhere(self) -> "Needs":
         """The same needs without their labels."""
-        return Needs(self.ranks, replace(self.rank, labels={}), replace(self.generator, labels={}))
+        return replace(
+            self,
+            rank=replace(self.rank, labels={}),
+            generator=replace(self.generator, labels={}),
+            teacher=replace(self.teacher, labels={}),
+        )
 
 
 @dataclass(frozen=True)
@@ -102,11 +111,12 @@ class Layout:
     """The node of each learner rank."""
     generators: list[str]
     """The node of each generator that would fit beside the ranks, spread evenly."""
+    teachers: list[str] = field(default_factory=list)
 
     def busiest(self, generator_count: int, in_turns: bool) -> int:
         """The most actors that compute on one node at a time. `in_turns` means that the two roles never overlap."""
         ranks = Counter(self.ranks)
-        generators = Counter(self.generators[:generator_count])
+        generators = Counter(self.generators[:generator_count] + self.teachers)
         # For each node, `|` takes the larger count.
         computing = ranks | generators if in_turns else ranks + generators
         return max(computing.values(), default=1)
@@ -119,12 +129,20 @@ def needs_of(config: Config, nodes: list[Node], training: bool) -> Needs:
     total_gpus = sum(node.gpus for node in nodes)
     ranks = learner.workers if training else 0
 
+    default_gpus = 1 if total_gpus else 0
+    if not config.needs_engine:
+        reader = Need(generators.cpus or MIN_CPUS, 0, dict(generators.labels))
+        return Needs(ranks, _need(learner, default_gpus), reader, engine=False)
+
+    needs = Needs(ranks, _need(learner, default_gpus), _need(generators, default_gpus))
     one_of_each = ranks == 1 and generators.count in (1, "auto")
     gpus_unset = learner.gpus is None and generators.gpus is None
-    if total_gpus == 1 and one_of_each and gpus_unset and not config.cluster.wait:
-        return Needs(ranks, _need(learner, LEARNER_GPU_SHARE), _need(generators, GENERATOR_GPU_SHARE))
-    default_gpus = 1 if total_gpus else 0
-    return Needs(ranks, _need(learner, default_gpus), _need(generators, default_gpus))
+    if training and config.teacher.model:
+        needs = replace(needs, teachers=config.teacher.count, teacher=_need(config.teacher, default_gpus))
+    has_lone_gpu = total_gpus - needs.teachers * needs.teacher.gpus == 1
+    if has_lone_gpu and one_of_each and gpus_unset and not config.cluster.wait:
+        return replace(needs, rank=_need(learner, LEARNER_GPU_SHARE), generator=_need(generators, GENERATOR_GPU_SHARE))
+    return needs
 
 
 def fit_config(config: Config, needs: Needs) -> Config:
@@ -133,13 +151,15 @@ def fit_config(config: Config, needs: Needs) -> Config:
         return config
     weights = config.weights.model_copy(update={"transport": _fitting_transport(config.weights.transport, needs)})
     config = config.model_copy(update={"weights": weights})
-    if config.precision.dtype == "auto" and not needs.same_kind_of_device:
+    if config.precision.dtype == "auto" and needs.engine and not needs.same_kind_of_device:
         precision = config.precision.model_copy(update={"dtype": "float32"})
         config = config.model_copy(update={"precision": precision})
     return config
 
 
 def _fitting_transport(setting: str, needs: Needs) -> str:
+    if not needs.engine:
+        return "object_store"
     if setting == "auto":
         return "collective" if needs.can_broadcast and needs.rank.gpus else "object_store"
     if setting == "collective" and not needs.can_broadcast:
@@ -155,7 +175,8 @@ def make_layout(needs: Needs, nodes: list[Node], generators: int) -> Layout:
     for first in nodes:
         others = [node for node in largest_first if node is not first]
         layout = _fill(needs, [first, *others])
-        if len(layout.ranks) == needs.ranks and len(layout.generators) >= generators:
+        has_all_roles = (len(layout.ranks), len(layout.teachers)) == (needs.ranks, needs.teachers)
+        if has_all_roles and len(layout.generators) >= generators:
             layouts.append(layout)
     if not layouts:
         raise NoCapacityError(f"The run does not fit. {describe_shortage(needs, nodes, generators)}")
@@ -163,22 +184,43 @@ def make_layout(needs: Needs, nodes: list[Node], generators: int) -> Layout:
 
 
 def _fill(needs: Needs, nodes: list[Node]) -> Layout:
-    """Fills the nodes with ranks in the given order. Then adds a generator to each node in turn until none fits."""
+    """Fills the nodes in order with ranks and then teachers. Then adds a generator to each in turn until none fits."""
     free = {node.id: _FreeResources(node) for node in nodes}
     ranks: list[str] = []
     for node in nodes:
         while len(ranks) < needs.ranks and free[node.id].take(needs.rank):
             ranks.append(node.id)
+    teachers: list[str] = []
+    for node in nodes:
+        while len(teachers) < needs.teachers and free[node.id].take(needs.teacher):
+            teachers.append(node.id)
     generators: list[str] = []
     while True:
         added = [node.id for node in nodes if free[node.id].take(needs.generator)]
         if not added:
-            return Layout(ranks, generators)
+            return Layout(ranks, generators, teachers)
         generators.extend(added)
 
 
+def without_teachers(needs: Needs, nodes: list[Node]) -> list[Node]:
+    """The nodes with the GPUs that the teachers leave. Teachers take the last nodes, since ranks take the first."""
+    left = needs.teachers
+    reduced = []
+    for node in reversed(nodes):
+        count = 0
+        if needs.teacher.gpus and needs.teacher.accepts_labels_of(node):
+            count = min(left, int(node.gpus / needs.teacher.gpus + ROUNDING))
+        left -= count
+        reduced.append(replace(node, gpus=node.gpus - count * needs.teacher.gpus))
+    return reduced[::-1]
+
+
 def describe_needs(needs: Needs, generators: int) -> str:
-    roles = [(needs.ranks, "learner rank", needs.rank), (generators, "generator", needs.generator)]
+    roles = [
+        (needs.ranks, "learner rank", needs.rank),
+        (needs.teachers, "teacher", needs.teacher),
+        (generators, "generator" if needs.engine else "reader", needs.generator),
+    ]
     phrases = []
     for count, role, need in roles:
         if count == 1:
@@ -194,7 +236,7 @@ def describe_needs(needs: Needs, generators: int) -> str:
 
 def describe_shortage(needs: Needs, nodes: list[Node], generators: int) -> str:
     """Says what is wanted and what is available."""
-    wanted_labels = needs.rank.labels | needs.generator.labels
+    wanted_labels = needs.rank.labels | needs.generator.labels | needs.teacher.labels
     kinds: Counter[str] = Counter()
     for node in nodes:
         labels = "".join(f" ({key}={node.labels[key]})" for key in wanted_labels if key in node.labels)
@@ -303,7 +345,9 @@ class Capacity:
 
     def busiest(self, generators: int) -> int:
         """The most actors that compute on one node at a time, with that many generators."""
+        if not self.needs.engine:  # Readers hardly compute.
+            generators = 0
         if self.layout is None:
-            return self.needs.ranks + generators
+            return self.needs.ranks + self.needs.teachers + generators
         # Without staleness, the learner and the generators take turns.
         return self.layout.busiest(generators, in_turns=self._config.train.max_staleness == 0)

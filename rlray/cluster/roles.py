@@ -4,6 +4,7 @@ torch is imported only once an actor runs: the driver needs none of it, and the 
 """
 
 import asyncio
+import contextlib
 import gc
 import importlib
 import logging
@@ -17,11 +18,12 @@ from rlray.buffer.service import BufferService
 from rlray.buffer.writer import RunWriter
 from rlray.cluster import ray_internals
 from rlray.cluster.actor import Actor, ActorSpec, State
-from rlray.cluster.links import BufferLink, GeneratorLinks, RayObjects
+from rlray.cluster.links import BufferLink, GeneratorLinks, RayObjects, TeacherLinks
 from rlray.cluster.metrics import stat_logger
 from rlray.cluster.own_servers import own_servers
+from rlray.data.packed import PackedSegments
 from rlray.envs.tasks import RunTasks
-from rlray.errors import UserError
+from rlray.errors import DisconnectedError, TaskError, UserError
 from rlray.host import Tether
 from rlray.monitor.gauges import run_label
 from rlray.store.run_folder import RunFolder
@@ -30,6 +32,7 @@ from rlray.weights.update import PolicyVersion, WeightUpdate
 
 if TYPE_CHECKING:
     from rlray.generator.loop import Generator
+    from rlray.generator.teaching import Logprobs, Teacher
     from rlray.learner.loop import LearnerLoop
     from rlray.weights.broadcast import BroadcastInfo
 
@@ -52,6 +55,13 @@ async def _import(module: str) -> Any:
         gc.enable()
 
 
+def _lead_a_process_group() -> Tether:
+    """vLLM's processes join this group, and end when the actor does."""
+    if os.getpgid(0) != os.getpid():
+        os.setpgid(0, 0)
+    return Tether(os.getpid())
+
+
 class BufferActor(Actor):
     """Hosts the `BufferService`. The rows that its writer records go to the driver as events."""
 
@@ -66,9 +76,9 @@ class BufferActor(Actor):
         if self._spec.restart_id == 1:
             for warning in await asyncio.to_thread(tasks.warnings):
                 logger.warning("%s", warning)
-        buffer = Buffer(self._config, tasks.training, tasks.evaluation, self._spec.restart_id)
+        buffer = Buffer(self._config, tasks.training, tasks.sampled_evaluation, self._spec.restart_id)
         writer = RunWriter(self._config, report=self._events.append)
-        return BufferService(buffer, tasks.preflight_tasks(CHECKED_PROMPTS), writer)
+        return BufferService(buffer, tasks.preflight_tasks(CHECKED_PROMPTS), writer, tasks.held_out_demonstrations)
 
     async def _work(self) -> bool:
         self._service = await self._make_service()
@@ -94,7 +104,8 @@ class EvaluatingBufferActor(BufferActor):
         service = await self._make_service()
         if not service.buffer.held_out:
             raise UserError(
-                "There is nothing to evaluate. Set env.eval_path, env.holdout or eval.sets, and eval.tasks above 0."
+                "There is nothing to evaluate. Set env.eval_path, env.holdout or eval.sets, and eval.tasks above 0. "
+                "Rows also need a reward."
             )
         self._service = service
         own_files = WeightUpdate(PolicyVersion(self._spec.restart_id, 0), None)
@@ -182,6 +193,10 @@ class GeneratorActor(Actor):
     def __init__(self, spec: ActorSpec) -> None:
         super().__init__(spec)
         self._may_start_engine = asyncio.Event()
+        self._teachers = TeacherLinks()
+
+    async def set_teachers(self, teachers: dict[str, Any]) -> None:
+        self._teachers.handles = teachers
 
     async def start_engine(self) -> None:
         """Lets it start its engine on a GPU that it shares. On a GPU of its own it does not wait for this."""
@@ -202,10 +217,7 @@ class GeneratorActor(Actor):
 
     async def _work(self) -> bool:
         spec = self._spec
-        # vLLM's processes join this process group, and end when the actor does.
-        if os.getpgid(0) != os.getpid():
-            os.setpgid(0, 0)
-        self._tether = Tether(os.getpid())
+        self._tether = _lead_a_process_group()
         build = await _import("rlray.generator.build")
         self._receiver = build.make_receiver(spec.name, spec.config, RayObjects(), self._node)
         stats = None
@@ -213,6 +225,7 @@ class GeneratorActor(Actor):
             stats = partial(stat_logger, run=run_label(spec.config), generator=spec.name)
         async with (
             own_servers(spec, ray_internals.log_folder(), lambda: self._state().version) as config,
+            await self._open_teacher() as teacher,
             build.open_generator(
                 spec.name,
                 config,
@@ -223,11 +236,20 @@ class GeneratorActor(Actor):
                 before_loading=self._before_loading,
                 smoke=spec.mode == "smoke",
                 stats=stats,
+                teacher=teacher,
             ) as generator,
         ):
             self._generator = generator
             await generator.run()
         return False
+
+    async def _open_teacher(self) -> Any:
+        """Returns a context manager that gives the run's `Teacher`, or None."""
+        if self._spec.mode == "eval" or not self._config.teacher.is_set:
+            return contextlib.nullcontext()
+        if self._config.teacher.model:
+            return contextlib.nullcontext(self._teachers)
+        return (await _import("rlray.teachers.server")).open_server_teacher(self._config)
 
     async def _before_loading(self) -> None:
         self._checked = True
@@ -248,3 +270,37 @@ class GeneratorActor(Actor):
             update_seconds=generator.update_seconds,
             episodes=generator.episodes,
         )
+
+
+class TeacherActor(Actor):
+    """Hosts a `ModelTeacher`. It keeps no state, so a generator can repeat a call on its successor."""
+
+    _role = "teacher"
+    _teacher: "Teacher | None" = None
+    _groups = 0
+
+    async def score(self, episodes: list[PackedSegments]) -> list["Logprobs"]:
+        assert self._teacher is not None, "generators are told only of teachers that are ready"
+        self._groups += 1
+        try:
+            return await self._teacher.score(episodes)
+        except TaskError:
+            raise
+        except Exception as error:  # noqa: BLE001 - It ends this actor, and the supervisor judges it.
+            if not self._failure.done():
+                self._failure.set_exception(error)
+            raise DisconnectedError("The teacher has failed") from None
+        finally:
+            self._groups -= 1
+
+    async def _work(self) -> bool:
+        self._failure: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._tether = _lead_a_process_group()
+        module = await _import("rlray.teachers.model")
+        async with module.open_model_teacher(self._config, self._spec.gpus) as self._teacher:
+            return await self._failure
+
+    def _state(self) -> State:
+        if self._teacher is None:
+            return State("loading its model")
+        return State(f"scoring {self._groups} groups", ready=True)

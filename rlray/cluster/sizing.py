@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlray.cluster.job_context import secret_values
 from rlray.cluster.placement import Placement
-from rlray.cluster.resources import Needs, Node
+from rlray.cluster.resources import Needs, Node, without_teachers
 from rlray.config import Config, left_to_the_plan, value_of, with_settings
 from rlray.errors import UserError
 from rlray.models.sizes import ModelSizes
@@ -49,13 +49,13 @@ def sized_on_ray(config: Config, shared_cluster: bool) -> Config:
 
 def find_hardware(needs: Needs, nodes: list[Node], cards: list[Card | None]) -> Hardware | None:
     """Returns None unless both roles will be on GPUs whose size is known. `cards` has each node's."""
-    if not needs.rank.gpus or not needs.generator.gpus:
+    if not needs.rank.gpus or (needs.engine and not needs.generator.gpus):
         return None
     gpu_nodes = []
-    for node, card in zip(nodes, cards, strict=True):
+    for node, card in zip(without_teachers(needs, nodes), cards, strict=True):
         takes_ranks = needs.rank.accepts_labels_of(node)
-        takes_generators = needs.generator.accepts_labels_of(node)
-        if takes_ranks or takes_generators:
+        takes_generators = needs.generator.accepts_labels_of(node) if needs.engine else takes_ranks
+        if node.gpus > 0 and (takes_ranks or takes_generators):
             if card is None:
                 return None
             gpu_nodes.append(GpuNode(node.gpus, card.memory, takes_ranks, takes_generators))

@@ -26,6 +26,7 @@ from rlray.cluster.messages import (
     RestartServer,
     Role,
     SetReceivers,
+    SetTeachers,
     StartActor,
     StartEngine,
     StopActor,
@@ -42,10 +43,10 @@ PLACEMENT_PATIENCE = 10
 
 
 class Supervisor:
-    """Supervises the core and the generators.
+    """Supervises the core, the generators and the teachers.
 
     The core is the buffer and the learner's ranks. If one of them fails, all come back from the last checkpoint. Each
-    generator has a numbered slot and is replaced alone. Its successor takes the slot, and with it the restart count.
+    generator and teacher has a numbered slot and is replaced alone. Its successor takes the slot and its restart count.
     """
 
     def __init__(self, config: Config, mode: Mode, claim: str, capacity: Capacity, server_urls: list[str]) -> None:
@@ -74,6 +75,9 @@ class Supervisor:
         self._code_checked = False
         self._killers = 0  # How many tasks the buffer has found to kill their generator.
 
+        self._teachers: dict[int, Member] = {}  # By slot.
+        self._teacher_numbers = itertools.count()
+
         self._startup_lines: set[str] = set()
         self._first_to_say: dict[str, str] = {}  # For each warning of a generator, its name.
         self._furthest_step = 0
@@ -85,7 +89,7 @@ class Supervisor:
 
     @property
     def members(self) -> list[Member]:
-        return [*self._core, *self._all_generators]
+        return [*self._core, *self._teachers.values(), *self._all_generators]
 
     @property
     def _all_generators(self) -> list[Member]:
@@ -118,7 +122,9 @@ class Supervisor:
             "steps": self._config.train.steps,
             "restarts": self.restarts,
             "actors": [member.status() for member in self.members if member.health],
-            "starting": [{"role": member.role, "name": member.name} for member in self.members if not member.health],
+            "starting": [
+                {"role": member.shown_role, "name": member.name} for member in self.members if not member.health
+            ],
         }
 
     def start(self, now: float) -> list[Decision]:
@@ -185,6 +191,7 @@ class Supervisor:
         self._supervise_core(now)
         if self.outcome is not None:
             return
+        self._supervise_teachers(now)
         self._supervise_generators(now)
         for url, failure in observation.failed_servers.items():
             self._count_restart(_server_part(url), failure, "Restarting the environment's server")
@@ -224,6 +231,9 @@ class Supervisor:
         for slot, generator in self._generators.items():
             if generator.state.version is not None:
                 self._budget.reset(_generator_part(slot))
+        for slot, teacher in self._teachers.items():
+            if teacher.ready:
+                self._budget.reset(_teacher_part(slot))
 
     def _extend_deadlines(self, now: float) -> None:
         """Counts deadlines from the latest progress, so that they hold for a model of any size.
@@ -267,7 +277,7 @@ class Supervisor:
             self.outcome = final_exit.kind
 
     def _review_capacity(self, survey: Survey, now: float) -> None:
-        """Follows the nodes. Generators may wait for resources for ever, if the learner and one of them have theirs."""
+        """Follows the nodes. Generators and teachers may wait for resources for ever, while one of each has its own."""
         self._capacity.update(survey.nodes)
         if self._automatic_count:
             self._slots = max(self._slots, self._capacity.automatic_count)
@@ -282,17 +292,22 @@ class Supervisor:
         generators = self._all_generators
         waiting = [member for member in generators if member.name in survey.unplaced and not member.health]
         all_generators_wait = bool(waiting) and len(waiting) == len(generators)
-        if learner_waited_long and self._capacity.layout and len(waiting) < len(generators):
-            # The nodes could hold the learner and a generator, but generators have taken what the learner needs.
-            self._warn("The learner has no capacity, so the generators start again around it.")
+        teachers = list(self._teachers.values())
+        waiting_teachers = [member for member in teachers if member.name in survey.unplaced and not member.health]
+        all_teachers_wait = bool(teachers) and waiting_teachers == teachers
+        teachers_waited_long = all_teachers_wait and now - self._capacity_at > PLACEMENT_PATIENCE
+        if (learner_waited_long or teachers_waited_long) and self._capacity.layout and len(waiting) < len(generators):
+            # The nodes could hold the run, but generators have taken what another role needs.
+            role = "learner" if learner_waited_long else "teacher"
+            self._warn(f"The {role} has no capacity, so the generators start again around it.")
             while self._generators:
                 self._retire(self._generators.popitem()[1])
 
         if learner_waits:
             waiting.extend(self._ranks)
-        for member in waiting:
+        for member in waiting + waiting_teachers:
             member.reset_start_deadline(now)
-        if learner_waits or all_generators_wait:
+        if learner_waits or all_generators_wait or all_teachers_wait:
             self._check_capacity_deadline(now)
         else:
             self._capacity_at = now
@@ -350,6 +365,20 @@ class Supervisor:
     def _kill_core(self) -> None:
         self._decisions.extend(KillActor(member.name) for member in self._core)
 
+    @property
+    def _learner_goes_first(self) -> bool:
+        """If all would fit, the learner gets its resources first. Otherwise another actor might take them."""
+        return bool(self._ranks and self._capacity.layout and not self._learner_placed)
+
+    def _supervise_teachers(self, now: float) -> None:
+        for slot, teacher in list(self._teachers.items()):
+            if teacher.exit:
+                self._count_restart(_teacher_part(slot), str(teacher.exit.error), f"Replacing {teacher.name}")
+                self._decisions.append(KillActor(self._teachers.pop(slot).name))
+        for slot in range(self._capacity.needs.teachers):
+            if slot not in self._teachers and not self._learner_goes_first:
+                self._teachers[slot] = self._start_actor("teacher", f"teacher-{next(self._teacher_numbers)}", now)
+
     def _supervise_generators(self, now: float) -> None:
         if self._buffer.state.killers > self._killers:  # The deaths so far are explained, and will not recur.
             for slot in range(self._slots):
@@ -364,12 +393,11 @@ class Supervisor:
                 self._retire(generator)
                 self._leaving.remove(generator)
 
-        # If both would fit, the learner gets its resources first. Otherwise a generator might take them.
-        if self._ranks and self._capacity.layout and not self._learner_placed:
+        if self._learner_goes_first:
             return
         for slot in range(self._slots):
             if slot not in self._generators:
-                name = f"generator-{next(self._generator_numbers)}"
+                name = f"{'generator' if self._capacity.needs.engine else 'reader'}-{next(self._generator_numbers)}"
                 self._generators[slot] = self._start_actor("generator", name, now)
 
     def _retire(self, generator: Member, cause_of_death: str | None = None) -> None:
@@ -378,7 +406,7 @@ class Supervisor:
             self._decisions.append(DismissGenerator(generator.name, cause_of_death))
 
     def _connect_actors(self, now: float) -> None:
-        """Attaches the actors to the current buffer once it can answer, and tells rank 0 of the ready generators."""
+        """Attaches the actors to the current buffer once it can answer, and tells them of the ready peers."""
         clients = self._all_generators
         if any(generator.state.checked for generator in clients):
             self._code_checked = True
@@ -392,6 +420,12 @@ class Supervisor:
             if self._buffer.ready and member.attached_to != self._restart_id:
                 member.attached_to = self._restart_id
                 self._decisions.append(AttachToBuffer(member.name))
+
+        teachers = [teacher.name for teacher in self._teachers.values() if teacher.ready]
+        for generator in self._all_generators:
+            if generator.teachers != teachers:
+                generator.teachers = teachers
+                self._decisions.append(SetTeachers(generator.name, teachers))
 
         receivers = [generator.name for generator in self._all_generators if generator.ready]
         if self._ranks and receivers != self._receivers:
@@ -424,6 +458,7 @@ class Supervisor:
             "buffer": (0, None),
             "learner": (needs.rank.gpus, self._config.learner.cpus),
             "generator": (needs.generator.gpus, self._config.generators.cpus),
+            "teacher": (needs.teacher.gpus, self._config.teacher.cpus),
         }[role]
         spec = ActorSpec(
             name,
@@ -460,6 +495,10 @@ class Supervisor:
 
 def _generator_part(slot: int) -> str:
     return f"generator in slot {slot}"
+
+
+def _teacher_part(slot: int) -> str:
+    return f"teacher in slot {slot}"
 
 
 def _server_part(url: str) -> str:

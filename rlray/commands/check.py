@@ -23,11 +23,22 @@ from rlray.cluster.placement import Placement
 from rlray.cluster.resources import Needs, Node, describe_needs, make_layout, needs_of
 from rlray.cluster.session import on_a_cluster, ray_session
 from rlray.cluster.sizing import find_hardware, sized, sized_on_ray
-from rlray.config import DEFAULT_SET, UNMIXED, AgentSection, Config, check_extras, check_trainable, members
+from rlray.config import (
+    DEFAULT_SET,
+    UNMIXED,
+    AgentSection,
+    Config,
+    DatasetConfig,
+    DemonstrationsConfig,
+    check_extras,
+    check_trainable,
+    members,
+)
 from rlray.config.paths import resolve
 from rlray.data.history import History
 from rlray.data.task import Task, TaskSource
 from rlray.engines.vllm_check import check_vllm
+from rlray.envs.demonstrations import DemonstrationReader
 from rlray.envs.openenv.resets import NO_BASELINE, REPEATS, TASKS, compare_resets
 from rlray.envs.openenv.server import run_servers
 from rlray.envs.preflight import check_env
@@ -48,6 +59,8 @@ from rlray.store.run_folder import RunFolder
 from rlray.tasks.curriculum import Curriculum
 from rlray.tasks.dataset import Dataset
 from rlray.tasks.mix import continued_tasks, naming_the_env
+from rlray.teachers.model import teacher_spec
+from rlray.teachers.server import open_server_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +122,8 @@ def parsed_rows(config: Config) -> Iterator[dict[str, Any]]:
         for _, task in dataset:
             if task.prompt is None:
                 yield task.payload
+            elif task.demonstration:
+                yield {column: task.prompt} | task.payload | {"completion": task.demonstration}
             else:
                 yield {column: task.prompt} | task.payload
 
@@ -156,10 +171,13 @@ async def _check_model_and_tasks(config: Config, tasks: RunTasks, gpus: float, s
             logger.warning("%s", warning)
 
         sources = tasks.sources
+        reader = DemonstrationReader(renderer, spec.stop_ids, spec.context) if config.imitates else None
         for name in members(config.env):
             runner = env_runners[DEFAULT_SET, name]
             with naming_the_env(name):
                 say(await _describe_first_prompt(name, runner, sources[name], renderer, spec.context))
+                if reader:
+                    say(_describe_demonstration(reader, runner, sources[name]))
                 await _warn_about_resets(name, runner, sources[name])
                 if isinstance(runner.config, AgentSection):
                     task = sources[name].task_at(0)
@@ -170,12 +188,40 @@ async def _check_model_and_tasks(config: Config, tasks: RunTasks, gpus: float, s
                     say("\n".join(lines))
                     if failure:
                         logger.warning("With scripted replies, %s", failure)
-        await check_tasks(tasks.preflight_tasks(None), env_runners, renderer, spec.context, config.loss.type)
+        await check_tasks(tasks.preflight_tasks(None), env_runners, renderer, spec.context, config.loss.type, reader)
+    if config.teacher.is_set:
+        await _check_teacher(config, spec)
+        say(f"Teacher: {config.teacher.model or config.teacher.url}, with the student's vocabulary")
     # This comes last, because it takes longest.
-    if uses_vllm(config, on_gpu=gpus > 0):
+    if not config.needs_engine:
+        say("Engine: none, since nothing is sampled")
+    elif uses_vllm(config, on_gpu=gpus > 0):
         say(f"Engine: {await check_vllm(spec, config.generators, gpus)}")
     else:
         say("Engine: Transformers")
+
+
+async def _check_teacher(config: Config, student: ModelSpec) -> None:
+    if config.teacher.model:
+        teacher_spec(config, student, weights=False).shapes()
+        return
+    async with open_server_teacher(config):
+        pass
+
+
+def _describe_demonstration(reader: DemonstrationReader, runner: EnvRunner, tasks: TaskSource) -> str:
+    """The trained tokens of an environment's first row. `check_tasks` reports a row that cannot be read."""
+    assert isinstance(runner.config, DemonstrationsConfig)
+    where, task = next(tasks.preflight_tasks(0))
+    try:
+        trajectory = reader.read(task, runner.config, runner.tool_schemas)
+    except TaskError:
+        return f"Nothing is trained of {where}"
+    lines = [f"What is trained of it, {trajectory.sampled_tokens} tokens:"]
+    for turn in trajectory.turns:
+        token_ids = trajectory.segments[turn.segment].token_ids[turn.start : turn.end]
+        lines.append(f"  {reader.renderer.decode(token_ids.tolist())!r}")
+    return "\n".join(lines)
 
 
 def _describe_sharing(spec: ModelSpec) -> str:
@@ -187,7 +233,7 @@ def _describe_sharing(spec: ModelSpec) -> str:
 
 def _describe_evaluation(tasks: RunTasks) -> str:
     parts = []
-    for name, set_tasks in tasks.evaluation.items():
+    for name, set_tasks in (tasks.held_out_demonstrations | tasks.sampled_evaluation).items():
         if set_tasks:
             parts.append(f"{len(set_tasks)} {name or 'held-out'} tasks")
     if len({task.env for task in tasks.evaluation.get(DEFAULT_SET, ())}) > 1:
@@ -207,7 +253,7 @@ async def _describe_first_prompt(
         text = renderer.show(history)
     except TaskError as error:
         raise UserError(f"{where}: {error}") from None
-    if runner.config.type != "dataset" and token_count > NEARLY_FULL * context:
+    if not isinstance(runner.config, DatasetConfig) and token_count > NEARLY_FULL * context:
         logger.warning(
             "%s: the first prompt takes %d of the context's %d tokens, so episodes will end early or never start. "
             "Show less, as with env.observation_fields, or raise generators.max_context.",
@@ -222,7 +268,7 @@ async def _describe_first_prompt(
 
 async def _warn_about_resets(name: str, runner: EnvRunner, tasks: TaskSource) -> None:
     """Warns if one task starts differently each time, or if all tasks start alike."""
-    if runner.config.type == "dataset":
+    if isinstance(runner.config, DatasetConfig):
         return
     try:
         if runner.config.type == "openenv":  # A server is also probed with actions.

@@ -14,7 +14,7 @@ from rlray.config.resume import flatten
 from rlray.errors import UserError
 from rlray.monitor.report.page import comparison_page
 from rlray.redaction import public_settings
-from rlray.store.metrics_file import Row, best_step, evaluation_rewards
+from rlray.store.metrics_file import Row, best_step, evaluation_scores
 from rlray.text import printable
 
 # The table's reward is the mean of this many last steps.
@@ -73,12 +73,15 @@ def _results(run: _Run) -> dict[str, str]:
     results = {"state": run.state, "steps": str(steps[-1]["step"] if steps else 0)}
     if steps:
         results["time"] = str(timedelta(seconds=round(steps[-1]["elapsed"])))
-        mean_reward = statistics.fmean(row["reward"] for row in steps[-LAST_STEPS:])
-        results[f"reward, last {LAST_STEPS} steps"] = f"{mean_reward:.3f}"
-    rewards = evaluation_rewards(run.metrics)
-    if rewards:
-        for label, step in (("last evaluation", max(rewards)), ("best evaluation", best_step(rewards, rewards))):
-            results[label] = f"{rewards[step]:.3f} at step {step}"
+        name = "loss" if steps[-1].get("reward") is None else "reward"
+        values = [row[name] for row in steps[-LAST_STEPS:] if row.get(name) is not None]
+        if values:
+            results[f"{name}, last {LAST_STEPS} steps"] = f"{statistics.fmean(values):.3f}"
+    scores = evaluation_scores(run.metrics)
+    if scores:
+        for label, step in (("last evaluation", max(scores)), ("best evaluation", best_step(scores, scores))):
+            name, value = scores[step]
+            results[label if name == "reward" else f"{label}'s loss"] = f"{value:.3f} at step {step}"
     return results
 
 

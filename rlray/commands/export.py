@@ -31,15 +31,16 @@ def export_run(run: str, target: Path, step: Step, adapter: bool, bf16: bool, tr
 
 
 def _best_checkpoint(run: RunFolder) -> int:
-    rewards = run.metrics_file.evaluation_rewards()
-    kept = [step for step in run.checkpoints.steps() if step in rewards]
+    scores = run.metrics_file.evaluation_scores()
+    kept = [step for step in run.checkpoints.steps() if step in scores]
     if not kept:
         raise UserError(f"--step best: no checkpoint of {run} has been evaluated")
-    step = best_step(rewards, kept)
-    overall = best_step(rewards, rewards)
-    if rewards[overall] > rewards[step]:
+    step = best_step(scores, kept)
+    overall = best_step(scores, scores)
+    if scores[overall] != scores[step]:
         reason = "is the model before training" if overall == 0 else "has no checkpoint"
-        print(f"Step {overall} scored {rewards[overall]:.3f}, but {reason}. Step {step} scored {rewards[step]:.3f}.")
+        best, chosen = scores[overall].value, scores[step].value
+        print(f"Step {overall} scored {best:.3f}, but {reason}. Step {step} scored {chosen:.3f}.")
     return step
 
 

@@ -35,6 +35,11 @@ def plan_run(config: Config, hardware: Hardware, prompt_tokens: int) -> Advice:
     """The user's own settings are kept if the run can fit with them."""
     if 0 in (config.learner.gpus, config.generators.gpus):
         raise UserError("rlray plan sizes runs on GPUs, and this config gives the learner or the generators none")
+    if config.teacher.model:
+        of_teachers = config.teacher.count * (1 if config.teacher.gpus is None else config.teacher.gpus)
+        if hardware.gpus - of_teachers < 1:
+            raise UserError(f"The teachers take {of_teachers:g} of the {hardware.gpus:g} GPUs, which leaves too few")
+        hardware = Hardware.uniform(int(hardware.gpus - of_teachers), hardware.rank_memory, int(hardware.per_node))
     model = model_sizes(config)
     workload = Workload.of(config, model.context, prompt_tokens)
     as_written = advise(config, model, hardware, workload, left_to_the_plan(config))
@@ -115,7 +120,10 @@ def as_lines(advice: Advice) -> Iterator[str]:
     yield f"Episodes of up to {plan.workload.longest:,} tokens, in a context of {model.context:,}"
     yield ""
     yield from _learner_lines(plan)
-    yield from _generator_lines(plan)
+    if plan.has_engines:
+        yield from _generator_lines(plan)
+    if plan.config.teacher.model:
+        yield "Teachers: their GPUs are not among those above, and their memory and time are not estimated"
     host = _all_in_gib(plan.host)
     yield f"Host memory: {host['rank']} GiB a rank, {host['generator']} a generator, {host['buffer']} for the buffer"
     yield (

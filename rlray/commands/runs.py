@@ -13,7 +13,7 @@ from rlray.errors import RunError, UserError
 from rlray.monitor.diagnosis import MAX_STEPS, WINDOW, Diagnosis
 from rlray.monitor.logs import DRIVER, log_files
 from rlray.store.location import Location
-from rlray.store.metrics_file import best_step
+from rlray.store.metrics_file import Score, best_step
 from rlray.store.run_folder import RunFolder
 from rlray.store.status import ENDED
 from rlray.text import printable
@@ -32,7 +32,7 @@ def show_status(run: str, as_json: bool, live_job: str | None = None) -> None:
         if folder.is_run:
             rows = folder.metrics_file.first_and_last(WINDOW, MAX_STEPS + 1)
             diagnosis = Diagnosis.of(rows, folder.saved_config())
-            status |= _results(rows, folder.metrics_file.evaluation_rewards())
+            status |= _results(rows, folder.metrics_file.evaluation_scores())
     if as_json:
         print(json.dumps(status | diagnosis.to_dict()))
     else:
@@ -40,7 +40,7 @@ def show_status(run: str, as_json: bool, live_job: str | None = None) -> None:
         print(printable("\n".join(lines).rstrip()))
 
 
-def _results(rows: list[dict[str, Any]], evaluations: dict[int, float]) -> dict[str, Any]:
+def _results(rows: list[dict[str, Any]], evaluations: dict[int, Score]) -> dict[str, Any]:
     """The latest step's reward, and the latest and the best evaluation, as far as there are any."""
     results: dict[str, Any] = {}
     steps = [row for row in rows if row["kind"] == "train"]
@@ -48,7 +48,7 @@ def _results(rows: list[dict[str, Any]], evaluations: dict[int, float]) -> dict[
         results["reward"] = steps[-1].get("reward")
     if evaluations:
         for name, step in (("evaluation", max(evaluations)), ("best", best_step(evaluations, evaluations))):
-            results[name] = {"step": step, "reward": evaluations[step]}
+            results[name] = {"step": step, evaluations[step].name: evaluations[step].value}
     return results
 
 
@@ -64,14 +64,16 @@ def _status_lines(status: dict[str, Any]) -> Iterator[str]:
     if status["reward"] is not None:
         yield f"Reward: {status['reward']:.3f} in the latest step"
     if status["evaluation"]:
-        latest, best = (
-            f"{status[name]['reward']:.3f} at step {status[name]['step']}" for name in ("evaluation", "best")
-        )
-        yield f"Evaluation: {latest}. The best is {best}."
+        yield f"Evaluation: {_evaluation_text(status['evaluation'])}. The best is {_evaluation_text(status['best'])}."
     for actor in status["actors"]:
         yield _actor_line(actor)
     for actor in status.get("starting", []):
         yield f"{actor['name']:<14}waiting for Ray to start it"
+
+
+def _evaluation_text(evaluation: dict[str, Any]) -> str:
+    value = f"{evaluation['reward']:.3f}" if "reward" in evaluation else f"a loss of {evaluation['loss']:.3f}"
+    return f"{value} at step {evaluation['step']}"
 
 
 def _actor_line(actor: dict[str, Any]) -> str:

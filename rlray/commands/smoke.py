@@ -46,7 +46,7 @@ def smoke(config: Config) -> Iterator[str]:
         memory = {member.name: supervisor.peak_memory(member.name) for member in supervisor.members if member.health}
         updates = [member.state.update_seconds for member in supervisor.members if member.state.update_seconds]
     (run.root / SMOKE).remove()  # After a failure it stays, with its logs.
-    yield from _report_lines(config, rows, max(updates), memory)
+    yield from _report_lines(config, rows, max(updates, default=0), memory)
 
 
 def _report_lines(
@@ -54,6 +54,10 @@ def _report_lines(
 ) -> Iterator[str]:
     """`rows` has the steps' metrics, `update_seconds` is the slowest generator's, and `memory` is by actor."""
     last = rows[-1]
+    if config.imitates:
+        yield f"{STEPS} steps ran. The last took {last['train_seconds']:.2f} s for {last['computed_tokens']} tokens"
+        yield from _memory_lines(memory)
+        return
     yield f"{STEPS} steps ran, of {last['sampled_tokens']} sampled tokens, in replies of {config.sampling.max_tokens}"
     yield f"Log-prob gap: {max(row['logprob_gap'] for row in rows):.1e}"
     yield f"Step {STEPS}: {last['wait_seconds']:.2f} s for its batch, and {last['train_seconds']:.2f} s of training"
@@ -61,6 +65,10 @@ def _report_lines(
         f"Weight update: {last['publish_seconds']:.2f} s on the learner, and up to {update_seconds:.2f} s on a "
         f"generator ({last['weight_transport']}, {last['weight_bytes'] / 2**20:.1f} MiB)"
     )
+    yield from _memory_lines(memory)
+
+
+def _memory_lines(memory: dict[str, dict[str, int]]) -> Iterator[str]:
     yield "Peak memory:"
     for name, peaks in memory.items():
         yield f"  {name:<14}{_describe_memory(peaks)}"

@@ -8,6 +8,7 @@ from rlray.config.env import (
     CodeSection,
     CommandConfig,
     DatasetConfig,
+    DemonstrationsConfig,
     EnvConfig,
     EnvSection,
     GymConfig,
@@ -44,6 +45,7 @@ from rlray.config.schema import (
     with_settings,
 )
 from rlray.config.section import VARIABLE, Count, PathKind, Section
+from rlray.config.teacher import TeacherConfig
 from rlray.config.tools import FunctionTool, InterpreterTool, McpTool, ToolSettings
 from rlray.config.training import (
     BUILT_IN,
@@ -77,6 +79,7 @@ __all__ = [
     "Count",
     "CurriculumConfig",
     "DatasetConfig",
+    "DemonstrationsConfig",
     "EnvConfig",
     "EnvSection",
     "EvalConfig",
@@ -104,6 +107,7 @@ __all__ = [
     "SamplingConfig",
     "Section",
     "SteppedSection",
+    "TeacherConfig",
     "ToolSettings",
     "TrainConfig",
     "WeightsConfig",

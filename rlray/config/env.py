@@ -160,11 +160,30 @@ class DatasetConfig(RowSettings, EnvSection):
     """Columns that only the reward gets, although [their names](data.md#columns-for-the-model) are for the model."""
 
     @model_validator(mode="after")
-    def _rows_and_reward(self) -> Self:
+    def _has_rows(self) -> Self:
         if not self.path:
             raise ValueError("a dataset needs a path")
-        if not self.reward:
-            raise ValueError("a dataset needs a reward, since the model learns from its own replies, not the rows'")
+        return self
+
+
+class DemonstrationsConfig(DatasetConfig):
+    """[Conversations to imitate](data.md#demonstrations). A `reward` is used only in evaluation."""
+
+    type: Annotated[Literal["demonstrations"], OnResume.FIXED_EVEN_IF_NEW] = "demonstrations"  # type: ignore[assignment]
+    """Has to be stated."""
+    messages_column: str | None = None
+    """The column with the whole conversation. By default `messages` or `conversations`."""
+    completion_column: str | None = None
+    """The column with what follows the prompt, as text or as messages. By default `completion`."""
+    min_reward: float | None = None
+    """Keeps only the rows whose column `reward` is at least this, as of a run's `trajectories`."""
+
+    @model_validator(mode="after")
+    def _one_layout(self) -> Self:
+        if self.messages_column and self.completion_column:
+            raise ValueError("give messages_column or completion_column, not both")
+        if self.think_again_below is not None:
+            raise ValueError("think_again_below has no effect, since demonstrations are not sampled")
         return self
 
 
@@ -374,6 +393,7 @@ def _by_type(choices: str) -> Discriminator:
 
 OneEnv = (
     Annotated[DatasetConfig, Tag("dataset")]
+    | Annotated[DemonstrationsConfig, Tag("demonstrations")]
     | Annotated[OpenEnvConfig, Tag("openenv")]
     | Annotated[PythonConfig, Tag("python")]
     | Annotated[GymConfig, Tag("gym")]
@@ -387,8 +407,8 @@ class MixConfig(Section):
 
     type: Annotated[Literal["mix"], OnResume.FIXED_EVEN_IF_NEW] = "mix"
     """May be left out when `mix` is given."""
-    mix: dict[Name, Annotated[OneEnv, _by_type("dataset, openenv, python, gym, agent or command")]] = Field(
-        min_length=1
+    mix: dict[Name, Annotated[OneEnv, _by_type("dataset, openenv, python, gym, agent, command or demonstrations")]] = (
+        Field(min_length=1)
     )
     """The environments by name. Each is written like an `env` section."""
     weights: Annotated[dict[str, _Weight], OnResume.RECORDED] = {}
@@ -399,6 +419,8 @@ class MixConfig(Section):
         unknown = self.weights.keys() - self.mix.keys()
         if unknown:
             raise ValueError(f"weights names {min(unknown)}, and the mix has only {', '.join(self.mix)}")
+        if len({env.type == "demonstrations" for env in self.mix.values()}) > 1:
+            raise ValueError("demonstrations have a loss of their own, so they can be mixed only with each other")
         if not any(self.weights.get(name, 1) for name in self.mix):
             raise ValueError("every weight is 0, so there is nothing to train on")
         for name, env in self.mix.items():
@@ -408,10 +430,12 @@ class MixConfig(Section):
 
 
 EnvConfig = Annotated[
-    OneEnv | Annotated[MixConfig, Tag("mix")], _by_type("dataset, openenv, python, gym, agent, command or mix")
+    OneEnv | Annotated[MixConfig, Tag("mix")],
+    _by_type("dataset, openenv, python, gym, agent, command, demonstrations or mix"),
 ]
 ENV_SECTIONS: dict[str, type[Section]] = {
     "dataset": DatasetConfig,
+    "demonstrations": DemonstrationsConfig,
     "openenv": OpenEnvConfig,
     "python": PythonConfig,
     "gym": GymConfig,
@@ -424,6 +448,15 @@ ENV_SECTIONS: dict[str, type[Section]] = {
 def members(env: EnvConfig) -> dict[str, OneEnv]:
     """The environments of an `env` section by name: those of a mix, or the only one under UNMIXED."""
     return env.mix if isinstance(env, MixConfig) else {UNMIXED: env}
+
+
+def is_demonstrations(env: EnvConfig) -> bool:
+    return any(member.type == "demonstrations" for member in members(env).values())
+
+
+def lacks_reward(env: EnvConfig) -> bool:
+    """Whether some of its tasks are rows that nothing would score."""
+    return any(isinstance(member, DatasetConfig) and not member.reward for member in members(env).values())
 
 
 def with_members(env: EnvConfig, changed: dict[str, OneEnv]) -> EnvConfig:

@@ -5,7 +5,18 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from rlray.config.env import DatasetConfig, EnvConfig, EnvSection, MixConfig, OneEnv, members, with_members
+from rlray.config.env import (
+    DatasetConfig,
+    DemonstrationsConfig,
+    EnvConfig,
+    EnvSection,
+    MixConfig,
+    OneEnv,
+    is_demonstrations,
+    lacks_reward,
+    members,
+    with_members,
+)
 from rlray.config.rewards import RewardFunction, RewardSettings
 from rlray.config.section import Count, Name, PathKind, Section
 from rlray.config.training import SamplingConfig
@@ -54,7 +65,13 @@ class EvalSetConfig(Section):
             changed = {name: _changed(env, changes) for name, env in members(training).items()}
             return with_members(training, changed)
         if isinstance(training, MixConfig):
-            return DatasetConfig.model_validate(changes)
+            has_only_a_loss = is_demonstrations(training) and not self.reward
+            return (DemonstrationsConfig if has_only_a_loss else DatasetConfig).model_validate(changes)
+        if training.type == "demonstrations" and changes.get("reward", training.reward):
+            # Rows for a reward need no reply to imitate.
+            training = DatasetConfig.model_validate(
+                training.model_dump(include=set(DatasetConfig.model_fields) - {"type"})
+            )
         if not training.path:
             # An environment that takes no rows cannot run these. They become a dataset with its tools and rewards.
             shared = training.model_dump(include=set(EnvSection.model_fields))
@@ -92,6 +109,17 @@ class EvalSet:
     samples: int
     sampling: SamplingConfig
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether generators run its tasks for a reward."""
+        has_tasks = self.own_rows or any(member.has_held_out for member in members(self.env).values())
+        return self.tasks > 0 and has_tasks and not lacks_reward(self.env)
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether the learner measures the loss on its tasks."""
+        return is_demonstrations(self.env)
+
 
 def eval_sets(config: EvalConfig, env: EnvConfig, sampling: SamplingConfig) -> dict[str, EvalSet]:
     """Every evaluation set by name, starting with the run's own held-out tasks."""
@@ -110,6 +138,8 @@ def eval_sets(config: EvalConfig, env: EnvConfig, sampling: SamplingConfig) -> d
             raise ValueError(f"eval.sets.{name}: {error}") from None
         if not entry.path and not has_held_out:
             raise ValueError(f"eval.sets.{name} has no path, and the run has no env.eval_path or env.holdout")
+        if lacks_reward(set_env) and not is_demonstrations(set_env):
+            raise ValueError(f"eval.sets.{name}: a dataset needs a reward")
         tasks = entry.tasks or config.tasks
         if config.tasks == 0:  # This turns off every set.
             tasks = 0

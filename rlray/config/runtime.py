@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from rlray.config.section import Count, Seconds, Section
+from rlray.config.section import Count, OnResume, Seconds, Section
 
 PLANNED_KEYS = (
     "learner.workers",
@@ -39,16 +39,24 @@ OWN_VLLM_ARGUMENTS = frozenset(
 )
 
 
+def check_engine(engine: str, vllm_arguments: dict[str, JsonValue], gpus: float | None) -> None:
+    reserved = OWN_VLLM_ARGUMENTS & vllm_arguments.keys()
+    if reserved:
+        raise ValueError(f"vllm.{min(reserved)} is set by rlray and cannot be passed through")
+    if engine == "transformers" and (gpus or 0) > 1:
+        raise ValueError("the Transformers engine uses one GPU, so gpus above 1 needs vLLM")
+
+
 class Resources(Section):
     """What each actor of a role reserves, and on which nodes."""
 
-    gpus: float | None = Field(None, ge=0)
+    gpus: Annotated[float | None, OnResume.MAY_CHANGE] = Field(None, ge=0)
     """GPUs for each actor. By default 1 if there are any, or a [share of a lone GPU](clusters.md#placement)."""
-    cpus: float | None = Field(None, ge=0.01)
+    cpus: Annotated[float | None, OnResume.MAY_CHANGE] = Field(None, ge=0.01)
     """CPUs to reserve for each actor, and so its thread count. By default a node's actors divide its cores."""
-    accelerator: str | None = None
+    accelerator: Annotated[str | None, OnResume.MAY_CHANGE] = None
     """Use only nodes with this type of GPU, as Ray names it: `H100`, `A100`, `L4`."""
-    labels: dict[str, str] = {}
+    labels: Annotated[dict[str, str], OnResume.MAY_CHANGE] = {}
     """Use only nodes with these Ray labels. A value may also be `!a`, `in(a,b)` or `!in(a,b)`."""
 
     @field_validator("gpus")
@@ -102,11 +110,7 @@ class GeneratorsConfig(Resources):
 
     @model_validator(mode="after")
     def _suits_the_engine(self) -> Self:
-        reserved = OWN_VLLM_ARGUMENTS & self.vllm.keys()
-        if reserved:
-            raise ValueError(f"vllm.{min(reserved)} is set by rlray and cannot be passed through")
-        if self.engine == "transformers" and (self.gpus or 0) > 1:
-            raise ValueError("the Transformers engine uses one GPU, so gpus above 1 needs vLLM")
+        check_engine(self.engine, self.vllm, self.gpus)
         return self
 
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
-from rlray.config.env import AgentSection, EnvConfig, members
+from rlray.config.env import AgentSection, EnvConfig, is_demonstrations, lacks_reward, members
 from rlray.config.evaluation import EvalConfig, EvalSet, eval_sets
 from rlray.config.python_values import with_plain_values
 from rlray.config.runtime import (
@@ -25,7 +25,8 @@ from rlray.config.runtime import (
     RecoveryConfig,
     WeightsConfig,
 )
-from rlray.config.section import OnResume, PathKind, Section
+from rlray.config.section import OnResume, PathKind, Section, variables_in
+from rlray.config.teacher import TeacherConfig
 from rlray.config.training import ChatConfig, CurriculumConfig, LoraConfig, LossConfig, SamplingConfig, TrainConfig
 from rlray.errors import UserError
 from rlray.extras import require
@@ -64,8 +65,9 @@ class Config(Section):
     """Run the Python code that comes with the model."""
     chat: ChatConfig = ChatConfig()
     sampling: SamplingConfig = SamplingConfig()
-    train: TrainConfig = TrainConfig()
-    loss: LossConfig = LossConfig()
+    train: TrainConfig = Field(TrainConfig(), validate_default=True)
+    loss: LossConfig = Field(LossConfig(), validate_default=True)
+    teacher: TeacherConfig = TeacherConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
     lora: LoraConfig = LoraConfig()
     eval: Annotated[EvalConfig, OnResume.MAY_CHANGE] = EvalConfig()
@@ -110,11 +112,52 @@ class Config(Section):
         run_location(run)
         return f"{run}@{int(step)}"  # Without leading zeros, since a resume compares this text.
 
+    @field_validator("train")
+    @classmethod
+    def _one_episode_for_a_demonstration(cls, train: TrainConfig, info: ValidationInfo) -> TrainConfig:
+        if "env" not in info.data or not is_demonstrations(info.data["env"]):
+            return train
+        if "group_size" in train.model_fields_set and train.group_size != 1:
+            raise ValueError("a demonstration is one episode, so group_size is 1. groups_per_step counts a step's rows")
+        return train.model_copy(update={"group_size": 1})
+
+    @field_validator("loss")
+    @classmethod
+    def _imitation_for_demonstrations(cls, loss: LossConfig, info: ValidationInfo) -> LossConfig:
+        if "env" not in info.data:
+            return loss
+        if not is_demonstrations(info.data["env"]):
+            if loss.type == "imitation":
+                raise ValueError("`imitation` is the loss of env.type=demonstrations")
+            return loss
+        allowed = [LossConfig(type=name, aggregation=loss.aggregation) for name in ("imitation", "sft", "auto")]
+        if loss not in allowed:
+            raise ValueError("demonstrations are trained by their likelihood, so only aggregation can be set")
+        return allowed[0]
+
     @property
     def branch(self) -> tuple[Path | str, int]:
         """The run and the step of `init_from`."""
         run, _, step = str(self.init_from).rpartition("@")
         return run_location(run), int(step)
+
+    @model_validator(mode="after")
+    def _has_something_to_learn_from(self) -> Self:
+        if self.loss.teacher_kl and not self.teacher.is_set:
+            raise ValueError("distillation needs teacher.model or teacher.url")
+        if self.teacher.is_set and not self.loss.teacher_kl:
+            raise ValueError("teacher has no effect unless loss.type is distill, or loss.teacher_kl is above 0")
+        if self.loss.compares_rewards and self.train.group_size < 2:
+            raise ValueError("train.group_size should be at least 2, since rewards are compared within a group")
+        for name, env in members(self.env).items():
+            if env.type == "dataset" and not env.reward and self.loss.advantage != "none":
+                raise ValueError(
+                    f"{f'env.mix.{name}' if name else 'env'}: a dataset needs a reward, since the model learns from "
+                    "its own replies, not the rows'. To learn the rows' replies, set its type to demonstrations"
+                )
+        if self.curriculum.type == "difficulty" and not self.has_reward:
+            raise ValueError("curriculum.type=difficulty needs rewards, and this run trains without")
+        return self
 
     @model_validator(mode="after")
     def _sets_suit_the_env(self) -> Self:
@@ -147,9 +190,24 @@ class Config(Section):
         return eval_sets(self.eval, self.env, self.sampling)
 
     @property
+    def imitates(self) -> bool:
+        """Whether the run trains on demonstrations, in place of the model's own episodes."""
+        return is_demonstrations(self.env)
+
+    @property
+    def has_reward(self) -> bool:
+        """Whether training episodes are scored."""
+        return not self.imitates and not lacks_reward(self.env)
+
+    @property
+    def needs_engine(self) -> bool:
+        """Whether anything is sampled. If not, readers without an engine or a GPU take the generators' place."""
+        return not self.imitates or any(eval_set.is_sampled for eval_set in self.eval_sets.values())
+
+    @property
     def secrets(self) -> list[str]:
         """The environment variables that the run needs on every node, and whose values it records nowhere."""
-        names = list(self.cluster.secrets)
+        names = [*self.cluster.secrets, *variables_in([self.teacher.api_key or ""])]
         for section in [self.env, *(eval_set.env for eval_set in self.eval_sets.values())]:
             for env in members(section).values():
                 names += env.secrets
@@ -194,6 +252,8 @@ def left_to_the_plan(config: Config) -> list[str]:
 
 def check_trainable(config: Config) -> None:
     """Refuses sampling settings that only evaluation can use."""
+    if config.imitates:
+        return
     sampling = config.sampling
     if sampling.temperature == 0:
         raise UserError("sampling.temperature is 0, so a group's replies would all be the same. Raise it to train.")
@@ -206,7 +266,7 @@ def check_trainable(config: Config) -> None:
 
 def check_extras(config: Config) -> None:
     """Refuses a config that needs an extra which is not installed, before time is spent on loading a model."""
-    if config.generators.engine == "vllm":
+    if config.generators.engine == "vllm" or config.teacher.uses_vllm:
         require("vllm")
     if config.lora.quantize:
         require("nf4")

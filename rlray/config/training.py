@@ -33,18 +33,20 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"ratio": "sequence", "aggregation": "sequence", "clip": 3e-4, "clip_high": 4e-4},
     "cispo": {"objective": "cispo", "clip_high": 4.0},
     "expert_iteration": {"objective": "likelihood", "advantage": "best"},
+    "imitation": {"objective": "likelihood", "advantage": "constant"},
     "tis": {"objective": "decoupled", "weight_cap": 2.0},
     "mis": {"objective": "decoupled", "mask_ratio": (0.5, 2.0)},
     "dppo": {"objective": "cispo", "clip_high": 4.0, "mask_probability": 0.2},
 }
 """For each `loss.type`, the keys in which it differs from the fields' defaults, which are those of `grpo`."""
+PRESETS["distill"] = PRESETS["tis"] | {"advantage": "none", "teacher_kl": 1.0}
 PRESETS["auto"] = PRESETS["tis"]
 PRESETS["sft"] = PRESETS["expert_iteration"]
 # These keys shape PPO's clip against the sampler. A `loss` section with one of them and no `type` means `grpo`.
 _KEYS_OF_GRPO = {"objective", "ratio", "clip", "clip_high", "mask_ratio"}
 BUILT_IN = {
     "objective": ("clipped", "decoupled", "cispo", "likelihood"),
-    "advantage": ("standardized", "centered", "leave_one_out", "best"),
+    "advantage": ("standardized", "centered", "leave_one_out", "best", "constant", "none"),
 }
 """The built-in names for the keys of `loss` that also take a user's function."""
 
@@ -122,8 +124,8 @@ class TrainConfig(Section):
     """Passes over the training rows. If it is set, it decides `steps`, which is what the run records."""
     groups_per_step: Annotated[Count, OnResume.RECORDED] = 4
     """Groups in a step's batch."""
-    group_size: Annotated[int, OnResume.RECORDED] = Field(8, ge=2)
-    """Episodes for each task, which make one group."""
+    group_size: Annotated[int, OnResume.RECORDED] = Field(8, ge=1)
+    """Episodes for each task, which make one group. At least 2 wherever rewards are compared."""
     max_staleness: Annotated[int, OnResume.RECORDED] = Field(2, ge=0)
     """The most versions that a trained token may lag. A run uses only what keeps the learner busy. 0 is on-policy."""
     max_uses: Count = 1
@@ -165,11 +167,23 @@ class LossConfig(Section):
     """What is minimised. The defaults shown are those of `auto`; [Algorithms](algorithms.md) has the other presets."""
 
     type: Literal[
-        "auto", "tis", "mis", "dppo", "grpo", "dapo", "dr_grpo", "gspo", "cispo", "expert_iteration", "sft"
+        "auto",
+        "tis",
+        "mis",
+        "dppo",
+        "grpo",
+        "dapo",
+        "dr_grpo",
+        "gspo",
+        "cispo",
+        "expert_iteration",
+        "sft",
+        "distill",
+        "imitation",
     ] = "auto"
     """A [preset](algorithms.md#presets), which only fills in the keys that are left out."""
     advantage: Annotated[str, PathKind.CODE] = "standardized"
-    """`standardized`, `centered`, `leave_one_out`, `best`, `file.py:function` or `module:function`."""
+    """`standardized`, `centered`, `leave_one_out`, `best`, `constant`, `none`, or `file.py:function`."""
     best_k: Count = 1
     """How many episodes of each group the advantage `best` picks."""
     discount: float | None = Field(None, ge=0, le=1)
@@ -206,6 +220,12 @@ class LossConfig(Section):
     """The weight of the KL to the policy that sampled the token."""
     kl_weighted: bool = True
     """Multiplies each KL term of the loss by the token's ratio."""
+    teacher_kl: Annotated[float | None, OnResume.FIXED_EVEN_IF_NEW] = Field(None, ge=0)
+    """The weight of each token's reverse KL to the [`teacher`](algorithms.md#distillation)."""
+
+    @property
+    def compares_rewards(self) -> bool:
+        return self.advantage not in ("constant", "none")
 
     @model_validator(mode="before")
     @classmethod
@@ -231,6 +251,13 @@ class LossConfig(Section):
             raise ValueError("best_k has no effect unless the advantage is `best`")
         if self.advantage == "best" and self.kl and self.kl_in == "reward":
             raise ValueError("a KL in the reward would make one of equally bad episodes the `best`. Set kl_in=loss")
+        if not self.compares_rewards:
+            if self.replace_flat or self.discount is not None or (self.kl and self.kl_in == "reward"):
+                raise ValueError(
+                    f"replace_flat, discount and kl_in=reward need rewards, and the advantage is `{self.advantage}`"
+                )
+            if self.advantage == "none" and not self.teacher_kl:
+                raise ValueError("with the advantage `none` only a teacher teaches, so teacher_kl has to be above 0")
         return self
 
     @model_validator(mode="after")

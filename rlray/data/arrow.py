@@ -6,11 +6,12 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlray.data.history import History
-from rlray.data.packed import PackedGroup, chunks_of_tokens, unpack_segments
+from rlray.data.packed import PackedGroup, chunks_of_tokens, set_teacher_logprobs, unpack_segments
 from rlray.data.segment import TOKEN_COLUMNS, Segment
 from rlray.data.trajectory import Advantage, Advantages, Group, Trajectory, Turn, by_turn
 
@@ -62,6 +63,8 @@ SCHEMA = pa.schema(
     metadata={"rlray.trajectories.version": str(FORMAT_VERSION)},
 )
 EVALUATION_SCHEMA = SCHEMA.append(pa.field("eval_set", pa.string()))
+# A run with a teacher also stores that teacher's log-probs of each episode's sampled tokens, segment after segment.
+TEACHER_SCHEMA = SCHEMA.append(pa.field("teacher_logprobs", pa.list_(pa.float32())))
 
 
 def group_rows(
@@ -109,6 +112,8 @@ def group_rows(
             "extras": json.dumps(trajectory.extras),
             "reward_parts": trajectory.parts,
         }
+        if packed.tokens[index].teacher:
+            row["teacher_logprobs"] = np.frombuffer(packed.tokens[index].teacher, np.float32)
         if advantage is not None:
             row |= {"step": step, "steps": [step], "status": "trained"}
         rows.append(row)
@@ -127,13 +132,13 @@ def to_table(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> pa.T
     return pa.Table.from_pylist(in_full, schema=schema)
 
 
-def to_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
+def to_tables(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> Iterator[pa.Table]:
     """Yields the rows as tables of about TABLE_TOKENS tokens each."""
 
     def tokens_of(row: dict[str, Any]) -> int:
         return sum(segment.length for segment in row["segments"])
 
-    return map(to_table, chunks_of_tokens(rows, tokens_of, TABLE_TOKENS))
+    return (to_table(chunk, schema) for chunk in chunks_of_tokens(rows, tokens_of, TABLE_TOKENS))
 
 
 def to_parquet(tables: Iterable[pa.Table], schema: pa.Schema = SCHEMA) -> bytes:
@@ -143,6 +148,11 @@ def to_parquet(tables: Iterable[pa.Table], schema: pa.Schema = SCHEMA) -> bytes:
         for table in tables:
             writer.write_table(table.cast(schema))  # Parquet renames the items of lists.
     return sink.getvalue()
+
+
+def schema_of(data: bytes) -> pa.Schema:
+    """The schema of a Parquet file of training episodes."""
+    return TEACHER_SCHEMA if "teacher_logprobs" in pq.read_schema(pa.BufferReader(data)).names else SCHEMA
 
 
 def from_parquet(data: bytes) -> Iterator[pa.Table]:
@@ -189,6 +199,8 @@ def _segments(stored: pa.ListScalar) -> list[Segment]:
 
 
 def _trajectory(row: dict[str, Any]) -> Trajectory:
+    if row.get("teacher_logprobs"):
+        set_teacher_logprobs(row["segments"], np.array(row["teacher_logprobs"], np.float32))
     turns = []
     for turn in row["turns"]:
         turns.append(Turn(turn["segment"], turn["start"], turn["end"], turn["finish_reason"], turn["rewards"]))

@@ -28,6 +28,8 @@ class PackedSegments(NamedTuple):
     data: bytes
     """As int32, the number of segments and each one's parent, shared tokens and own tokens. Then each own column of
     all segments, end to end."""
+    teacher: bytes = b""
+    """With a teacher, the `teacher_logprobs` of all segments, end to end."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,22 @@ class PackedGroup:
 
 def pack_group(group: Group) -> PackedGroup:
     """Packs a group. The environment's raw observations can be large, and are left out."""
-    prompt = _common_prompt(group)
-    prompt_bytes = prompt.token_ids.tobytes()
     summaries = []
-    tokens = []
     messages = []
     for trajectory in group.trajectories:
         summaries.append(replace(trajectory, history=History(), segments=[], env_steps=[]))
-        tokens.append(PackedSegments(prompt_bytes, _pack_segments(trajectory.segments, prompt)))
         messages.append(json.dumps(trajectory.history.to_dicts(), ensure_ascii=False))
-    return PackedGroup(replace(group, trajectories=summaries), count_tokens(group), tokens, messages)
+    return PackedGroup(replace(group, trajectories=summaries), count_tokens(group), pack_tokens(group), messages)
+
+
+def pack_tokens(group: Group) -> list[PackedSegments]:
+    prompt = _common_prompt(group)
+    prompt_bytes = prompt.token_ids.tobytes()
+    tokens = []
+    for trajectory in group.trajectories:
+        taught = [each.teacher_logprobs.tobytes() for each in trajectory.segments if each.teacher_logprobs is not None]
+        tokens.append(PackedSegments(prompt_bytes, _pack_segments(trajectory.segments, prompt), b"".join(taught)))
+    return tokens
 
 
 def unpack_group(packed: PackedGroup) -> Group:
@@ -122,7 +130,16 @@ def unpack_segments(packed: PackedSegments) -> list[Segment]:
     segments: list[Segment] = []
     for parent, shared_tokens, columns in zip(parents, shared, own_columns, strict=True):
         segments.append(Segment.after(prompt if parent == _PROMPT else segments[parent], shared_tokens, **columns))
+    if packed.teacher:
+        set_teacher_logprobs(segments, np.frombuffer(packed.teacher, np.float32))
     return segments
+
+
+def set_teacher_logprobs(segments: Sequence[Segment], logprobs: np.ndarray) -> None:
+    """Divides the teacher's log-probs of an episode's sampled tokens among its segments."""
+    ends = np.cumsum([segment.sampled_tokens for segment in segments])
+    for segment, part in zip(segments, np.split(logprobs, ends[:-1]), strict=True):
+        segment.teacher_logprobs = part
 
 
 def count_tokens(group: Group) -> TokenCounts:

@@ -59,6 +59,8 @@ class Segment:
         given = {"token_ids": token_ids, "loss_mask": loss_mask, "logprobs": logprobs, "versions": versions}
         self.own: dict[str, NDArray[Any]] = {name: np.asarray(given[name], TOKEN_COLUMNS[name]) for name in given}
         """The arrays from position `shared` on. They have every sampled token."""
+        self.teacher_logprobs: NDArray[np.float32] | None = None
+        """In a run with a teacher, its log-probs of the sampled tokens alone."""
 
     @classmethod
     def after(cls, parent: "Segment", shared: int, **own: ArrayLike) -> Self:
@@ -73,11 +75,17 @@ class Segment:
         """An equal segment, which takes as much of its context from `parent` as it can."""
         columns = self.columns()
         shared = common_prefix(parent.token_ids, self.first_ids(self.context_length))
-        return Segment.after(parent, shared, **{name: column[shared:].copy() for name, column in columns.items()})
+        segment = Segment.after(parent, shared, **{name: column[shared:].copy() for name, column in columns.items()})
+        segment.teacher_logprobs = self.teacher_logprobs
+        return segment
 
     @property
     def length(self) -> int:
         return self.shared + len(self.own["token_ids"])
+
+    @property
+    def sampled_tokens(self) -> int:
+        return int(self.own["loss_mask"].sum())
 
     @property
     def context_length(self) -> int:

@@ -29,6 +29,8 @@ class Task:
     """A row's `chat_template_kwargs`, which override `chat.arguments` for its episodes."""
     epoch: float = field(default=0.0, compare=False)
     """How many passes over its dataset's training rows came before it. It is 0 for any other task."""
+    demonstration: list[dict[str, Any]] = field(default_factory=list)
+    """Under `env.type: demonstrations`, the messages that follow the prompt."""
 
 
 class PreflightTask(NamedTuple):

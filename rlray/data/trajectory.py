@@ -111,7 +111,8 @@ class Group:
     @property
     def problem(self) -> str | None:
         """Why this group cannot be trained, or None if it can."""
-        if self.error is None and len(self.rewards) < 2:
+        is_lone_episode = len(self.trajectories) == len(self.rewards) == 1  # Of a loss that compares no rewards.
+        if self.error is None and len(self.rewards) < 2 and not is_lone_episode:
             return "fewer than two of its episodes were scored"
         return self.error
 

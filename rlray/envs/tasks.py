@@ -46,7 +46,8 @@ class RunTasks:
         self.evaluation: dict[str, list[Task]] = {}
         self._eval_datasets: dict[str, Dataset] = {}
         """The rows of each evaluation set that has a `path` of its own."""
-        for name, eval_set in config.eval_sets.items():
+        self._eval_sets = config.eval_sets
+        for name, eval_set in self._eval_sets.items():
             if eval_set.own_rows and eval_set.tasks:
                 assert not isinstance(eval_set.env, MixConfig) and eval_set.env.path
                 dataset = Dataset(eval_set.env, eval_set.env.path, config.seed, f"{name}-")
@@ -54,6 +55,16 @@ class RunTasks:
                 self.evaluation[name] = dataset.first(eval_set.tasks)
             else:
                 self.evaluation[name] = self.training.held_out(eval_set.tasks)
+
+    @property
+    def sampled_evaluation(self) -> dict[str, list[Task]]:
+        """The evaluation tasks that generators run."""
+        return {name: tasks for name, tasks in self.evaluation.items() if self._eval_sets[name].is_sampled}
+
+    @property
+    def held_out_demonstrations(self) -> dict[str, list[Task]]:
+        """The evaluation tasks on which the learner measures its loss."""
+        return {name: tasks for name, tasks in self.evaluation.items() if tasks and self._eval_sets[name].has_loss}
 
     def warnings(self) -> list[str]:
         """Says which rows may have been misread, and which evaluation tasks are also trained."""

@@ -99,8 +99,10 @@ async def open_agent(config: AnyAgentConfig) -> AsyncIterator[Agent]:
         yield Agent(config, program, endpoint)
 
 
-async def run_agent_episode(agent: Agent, task: Task, recorder: EpisodeRecorder, toolbox: Toolbox) -> Trajectory:
-    """Runs the agent on one task. Its calls of the model go to `recorder`."""
+async def run_agent_episode(
+    agent: Agent, task: Task, recorder: EpisodeRecorder, toolbox: Toolbox, needs_reward: bool = True
+) -> Trajectory:
+    """Runs the agent on one task. Its calls of the model go to `recorder`. Distillation needs no reward."""
     calls = _BudgetedCalls(recorder, toolbox, agent.config)
     returned, limit = await agent.run(task, calls.sample, calls.call_tools, toolbox, recorder.sampling)
     if not recorder.turns:
@@ -113,6 +115,8 @@ async def run_agent_episode(agent: Agent, task: Task, recorder: EpisodeRecorder,
         env_steps.append(EnvStep(None, reward))
     elif any(function.weight for function in agent.config.reward_functions):
         reward = 0.0  # The reward functions will add theirs.
+    elif not needs_reward:
+        reward = 0.0
     elif limit is None:
         raise TaskError("the agent returned no reward, and there is no env.reward to give one")
     ending = "context" if isinstance(limit, ContextFullError) else calls.ending

@@ -14,10 +14,12 @@ from rlray.engines.base import Engine
 from rlray.engines.transformers import TransformersEngine
 from rlray.engines.verified import VerifiedEngine
 from rlray.engines.vllm import VllmEngine
+from rlray.envs.demonstrations import DemonstrationReader
 from rlray.generator.env_runner import open_env_runners
 from rlray.generator.group_runner import GroupRunner
 from rlray.generator.loop import Generator
 from rlray.generator.preflight import check_tasks
+from rlray.generator.teaching import Teacher
 from rlray.models.device import idle_cores, keep_freed_memory, keep_to_share, own_device
 from rlray.models.spec import ModelSpec
 from rlray.weights.broadcast import BroadcastReceiver
@@ -64,6 +66,7 @@ async def open_generator(
     before_loading: Callable[[], Awaitable[None]] | None = None,
     smoke: bool = False,
     stats: Callable[[], type] | None = None,
+    teacher: Teacher | None = None,
 ) -> AsyncIterator[Generator]:
     """Opens the environments, starts the engine, and yields a Generator that is ready to run.
 
@@ -71,18 +74,27 @@ async def open_generator(
     engine starts, and `stats` makes vLLM's statistics logger. Slow work runs in a thread, so that heartbeats go on.
     """
     async with open_env_runners(config) as env_runners:
-        spec_class = _NeverStoppingSpec if smoke else ModelSpec
-        spec = await asyncio.to_thread(spec_class.from_config, config)
+        spec_class = _NeverStoppingSpec if smoke and not config.imitates else ModelSpec
+        spec = await asyncio.to_thread(spec_class.from_config, config, weights=config.needs_engine)
         renderer = await asyncio.to_thread(lambda: Renderer(spec.tokenizer, config.chat.arguments))
         shapes = await asyncio.to_thread(spec.shapes)
+        reader = DemonstrationReader(renderer, spec.stop_ids, spec.context) if config.imitates else None
         if checks:
-            await check_tasks(await buffer.preflight_tasks(), env_runners, renderer, spec.context, config.loss.type)
+            await check_tasks(
+                await buffer.preflight_tasks(), env_runners, renderer, spec.context, config.loss.type, reader
+            )
         if before_loading:
             await before_loading()
+        if not config.needs_engine:
+            group_runner = GroupRunner(name, config, None, renderer, spec.context, env_runners, reader)
+            yield Generator(name, config, None, group_runner, buffer, receiver)
+            return
         engine = await asyncio.to_thread(_start_engine, config, spec, gpus, stats)
         async with contextlib.aclosing(engine):
             verified_engine = VerifiedEngine(engine, shapes, keep_cache=config.weights.kv_cache == "keep")
-            group_runner = GroupRunner(name, config, verified_engine, renderer, spec.context, env_runners)
+            group_runner = GroupRunner(
+                name, config, verified_engine, renderer, spec.context, env_runners, reader, teacher
+            )
             yield Generator(name, config, verified_engine, group_runner, buffer, receiver)
 
 

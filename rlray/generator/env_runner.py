@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
-from rlray.config import DEFAULT_SET, Config, OneEnv, members
+from rlray.config import DEFAULT_SET, Config, DatasetConfig, OneEnv, members
 from rlray.data.history import History
 from rlray.data.task import Task
 from rlray.data.trajectory import Trajectory
@@ -29,13 +29,16 @@ class EpisodeTimeoutError(TaskError):
 class EnvRunner:
     """One environment with its tools and reward functions. `open_env_runner` opens it once for a run."""
 
-    def __init__(self, config: OneEnv, scorer: Scorer, tools: Tools, environment: EnvFactory | Agent) -> None:
+    def __init__(
+        self, config: OneEnv, scorer: Scorer, tools: Tools, environment: EnvFactory | Agent, needs_reward: bool = True
+    ) -> None:
         """`environment` opens an Env for each episode, or is the user's agent, which drives its episodes itself."""
         self.config = config
         self.scorer = scorer
+        self._needs_reward = needs_reward
         self._tools = tools
         self._environment = environment
-        self._max_env_turns = 1 if config.type == "dataset" else config.max_turns
+        self._max_env_turns = 1 if isinstance(config, DatasetConfig) else config.max_turns
         self._max_tool_turns = config.max_tool_turns if config.tools else 0
 
     async def run_episode(
@@ -48,7 +51,7 @@ class EnvRunner:
         async with self._tools.open() as toolbox:
             if isinstance(self._environment, Agent):
                 async with self._environment.slots, self._episode_deadline():
-                    return await run_agent_episode(self._environment, task, recorder, toolbox)
+                    return await run_agent_episode(self._environment, task, recorder, toolbox, self._needs_reward)
             # The deadline starts once the Env is open, so the wait for a session on a server does not count.
             async with self._environment(task) as env, self._episode_deadline():
                 max_turns = self._max_env_turns + self._max_tool_turns
@@ -85,7 +88,7 @@ class EnvRunner:
 
 @contextlib.asynccontextmanager
 async def open_env_runner(
-    config: OneEnv, total_steps: int, progress_timeout: float | None = None
+    config: OneEnv, total_steps: int, progress_timeout: float | None = None, needs_reward: bool = True
 ) -> AsyncIterator[EnvRunner]:
     """Starts an environment's workers and imports the user's code. Raises a UserError if no episode could work.
 
@@ -98,7 +101,7 @@ async def open_env_runner(
         await tools.start()
 
         environment: EnvFactory | Agent
-        if config.type == "dataset":
+        if isinstance(config, DatasetConfig):
             environment = SingleTurnEnv(config, tools.schemas).open
         elif config.type == "openenv":
             environment = await stack.enter_async_context(connect_openenv(config, progress_timeout))
@@ -106,7 +109,7 @@ async def open_env_runner(
             environment = await stack.enter_async_context(open_agent(config))
         else:
             environment = await asyncio.to_thread(PythonEnvFactory, config)
-        yield EnvRunner(config, scorer, tools, environment)
+        yield EnvRunner(config, scorer, tools, environment, needs_reward)
 
 
 # A run's EnvRunners by (evaluation set, environment name). Training uses those of the set DEFAULT_SET.
@@ -126,7 +129,9 @@ async def open_env_runners(config: Config) -> AsyncIterator[EnvRunners]:
                 runner = runners.get((DEFAULT_SET, env_name))
                 if runner is None or runner.config != env:
                     with naming_the_set_and_env(set_name, env_name):
-                        opening = open_env_runner(env, config.train.steps, config.recovery.progress_timeout)
+                        opening = open_env_runner(
+                            env, config.train.steps, config.recovery.progress_timeout, config.loss.compares_rewards
+                        )
                         runner = await stack.enter_async_context(opening)
                 runners[set_name, env_name] = runner
         yield runners
@@ -134,7 +139,7 @@ async def open_env_runners(config: Config) -> AsyncIterator[EnvRunners]:
 
 def _with_special_tokens_settled(env: OneEnv, template: str) -> OneEnv:
     """Without a template, a row is the entire prompt. The first release read special tokens in any row."""
-    if env.type != "dataset" or env.special_tokens is not None:
+    if not isinstance(env, DatasetConfig) or env.special_tokens is not None:
         return env
     return env.model_copy(update={"special_tokens": template == "plain" or env.row_rules == 1})
 

@@ -10,15 +10,26 @@ from functools import partial
 
 from rlray.buffer.messages import Lease
 from rlray.chat.renderer import Renderer
-from rlray.config import DEFAULT_SET, ENV_PART, Config, OneEnv, SamplingConfig, SteppedSection, members
+from rlray.config import (
+    DEFAULT_SET,
+    ENV_PART,
+    Config,
+    DemonstrationsConfig,
+    OneEnv,
+    SamplingConfig,
+    SteppedSection,
+    members,
+)
 from rlray.data.trajectory import Group, Trajectory
 from rlray.engines.base import Completion, TokenIds
+from rlray.envs.demonstrations import DemonstrationReader
 from rlray.envs.openenv.resets import NO_BASELINE
 from rlray.envs.threads import StuckError
 from rlray.errors import EnvLostError, RunError, TaskError, UserError, WeightsError
 from rlray.generator.env_runner import EnvRunner, EnvRunners, EpisodeTimeoutError
 from rlray.generator.recorder import EpisodeRecorder, Sampler
 from rlray.generator.results import describe
+from rlray.generator.teaching import Teacher, add_teacher_logprobs
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +51,29 @@ class GroupRunner:
     """Runs a generator's leases, any number at once."""
 
     def __init__(
-        self, name: str, config: Config, sampler: Sampler, renderer: Renderer, context: int, env_runners: EnvRunners
+        self,
+        name: str,
+        config: Config,
+        sampler: Sampler | None,
+        renderer: Renderer,
+        context: int,
+        env_runners: EnvRunners,
+        reader: DemonstrationReader | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
-        """`name` is the generator's, and `context` is the model's context length."""
+        """`name` is the generator's, and `context` is the model's context length.
+
+        With a `reader`, training tasks are demonstrations, and only evaluation needs the `sampler`.
+        """
+        self._reader = reader
+        self._reading = asyncio.Lock()
+        self._teacher = teacher
         self._name = name
         self._sampler = sampler
         self._renderer = renderer
         self._context = context
         self._env_runners = env_runners
+        self._replaces_flat = config.loss.replace_flat
         self._training_sampling = config.sampling
         self._eval_sampling = {set_name: eval_set.sampling for set_name, eval_set in config.eval_sets.items()}
         self._warnings = {env_name: EnvWarnings(env_name, env) for env_name, env in members(config.env).items()}
@@ -63,12 +89,11 @@ class GroupRunner:
         if lease.error is not None:
             return replace(group, error=lease.error, finished=group.started)
         try:
-            async with asyncio.TaskGroup() as tasks:
-                episodes = [
-                    tasks.create_task(self._run_with_retries(env_runner, lease, seed, group)) for seed in lease.seeds
-                ]
-            group.trajectories = [episode.result() for episode in episodes]
-            await self._score(env_runner, lease, group)
+            if self._reader and not lease.evaluation:
+                await self._read(self._reader, env_runner, lease, group)
+            else:
+                await self._run_episodes(env_runner, lease, group)
+                await self._score(env_runner, lease, group)
         except* _NOT_THE_TASKS_FAULT:
             raise
         except* Exception as errors:  # noqa: BLE001 - Whatever an episode raises is its task's failure.
@@ -77,11 +102,28 @@ class GroupRunner:
         group.finished = time.time()
         return group
 
+    async def _read(self, reader: DemonstrationReader, env_runner: EnvRunner, lease: Lease, group: Group) -> None:
+        """Rows are read in a thread, so that heartbeats go on, and in the order of their leases."""
+        env = env_runner.config
+        assert isinstance(env, DemonstrationsConfig)
+        async with self._reading:
+            trajectory = await asyncio.to_thread(reader.read, lease.task, env, env_runner.tool_schemas, lease.step - 1)
+        group.trajectories = [trajectory]
+        group.seconds = {"environment": time.time() - group.started}
+
+    async def _run_episodes(self, env_runner: EnvRunner, lease: Lease, group: Group) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            episodes = [
+                tasks.create_task(self._run_with_retries(env_runner, lease, seed, group)) for seed in lease.seeds
+            ]
+        group.trajectories = [episode.result() for episode in episodes]
+
     async def _run_with_retries(self, env_runner: EnvRunner, lease: Lease, seed: int, group: Group) -> Trajectory:
         """Runs one episode. If it fails it is run again alone, so the rest of the group's work is kept.
 
         Its failures and its time are noted in `group`.
         """
+        assert self._sampler is not None
         stopwatch = Stopwatch(self._sampler)
         sampling = self._training_sampling if lease.eval_set is None else self._eval_sampling[lease.eval_set]
         attempts = env_runner.config.attempts
@@ -113,11 +155,17 @@ class GroupRunner:
         steps_done = lease.step if lease.evaluation else lease.step - 1
         began = time.monotonic()
         await env_runner.scorer.score(lease.task, group, steps_done, env_runner.config.attempts)
+        if self._teacher and not lease.evaluation and not self._is_rejected(group):
+            await add_teacher_logprobs(self._teacher, group)
         group.seconds["reward"] = time.monotonic() - began
         if not lease.evaluation:
             self._warnings[lease.task.env].review(group)
         if lease.task.env:
             _prefix_metrics(lease.task.env, group)
+
+    def _is_rejected(self, group: Group) -> bool:
+        """Whether the buffer will replace this group, so that a teacher's work on it would be wasted."""
+        return group.problem is not None or (self._replaces_flat and group.equal_rewards)
 
 
 def _failure_cause(error: Exception) -> str:

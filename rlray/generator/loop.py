@@ -36,11 +36,12 @@ class Generator:
         self,
         name: str,
         config: Config,
-        engine: VerifiedEngine,
+        engine: VerifiedEngine | None,
         group_runner: GroupRunner,
         buffer: BufferService,
         receiver: Receiver,
     ) -> None:
+        """Without an `engine` it is a reader, which only turns demonstrations into tokens."""
         self._name = name
         self._config = config
         self._engine = engine
@@ -65,6 +66,10 @@ class Generator:
     def episodes(self) -> int:
         """The number of episodes in its running groups."""
         return sum(len(running.lease.seeds) for running in self._running.values())
+
+    @property
+    def _held_seconds(self) -> float:
+        return self._engine.held_seconds if self._engine else 0.0
 
     def leave(self) -> None:
         """Takes no more leases. `run` returns once the running groups have been sent to the buffer."""
@@ -118,11 +123,11 @@ class Generator:
             self._wake.set()
 
     async def _run_group(self, lease: Lease, idle_seconds: float) -> None:
-        held_before = self._engine.held_seconds
+        held_before = self._held_seconds
         group = await self._group_runner.run(lease)
         # The time for which weight updates held replies back is not generation time.
         generation_seconds = group.seconds.get("generation", 0.0)
-        held = min(self._engine.held_seconds - held_before, generation_seconds)
+        held = min(self._held_seconds - held_before, generation_seconds)
         group.seconds |= {"generation": generation_seconds - held, "weights": idle_seconds + held}
         self._finished[lease.id] = result_of(lease, group)
         self._running.pop(lease.id, None)
@@ -133,7 +138,9 @@ class Generator:
         number = update.version.number
         try:
             deadline = self._engine_deadline(f"Loading weight version {number}")
-            if update.refs is None:
+            if self._engine is None or not update.is_sampled:
+                logger.debug("Version %d needs no weights", number)
+            elif update.refs is None:
                 async with deadline:
                     await self._engine.engine.load_own_files()
             else:
@@ -151,7 +158,7 @@ class Generator:
 
     async def _watch_engine(self) -> None:
         """Ends the generator if its engine is stuck. Otherwise its tasks would time out and take the blame."""
-        while True:
+        while self._engine:
             async with self._engine_deadline("The engine's health check"):
                 await self._engine.engine.ping()
             await asyncio.sleep(ENGINE_CHECK_SECONDS)

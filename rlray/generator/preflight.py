@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from rlray.chat.renderer import Renderer
 from rlray.config import DatasetConfig
 from rlray.data.task import PreflightTask
+from rlray.envs.demonstrations import DemonstrationReader
 from rlray.errors import UserError
 from rlray.generator.env_runner import EnvRunner, EnvRunners, naming_the_set_and_env
 from rlray.generator.row_checks import RowChecks
@@ -25,6 +26,7 @@ async def check_tasks(
     renderer: Renderer,
     context: int,
     loss_type: str = "auto",
+    reader: DemonstrationReader | None = None,
 ) -> None:
     """Tries each environment's reward on its first task, and checks every given row of a dataset.
 
@@ -45,7 +47,7 @@ async def check_tasks(
 
         env = env_runner.config
         if isinstance(env, DatasetConfig):
-            rows = RowChecks(env, renderer, context, env_runner.tool_schemas, check_references=takes_first_row)
+            rows = RowChecks(env, renderer, context, env_runner.tool_schemas, takes_first_row, reader)
             await asyncio.to_thread(rows.check, itertools.chain([first], tasks))  # noqa: B031 - Goes on after `first`.
             problems += rows.problems()
             warnings += rows.warnings()
@@ -81,5 +83,5 @@ def _demonstration_warnings(first: PreflightTask, with_prefill: list[PreflightTa
     sign = f"{first.where} has the column {columns[0]!r}" if columns else f"{with_prefill[0].where} ends with a reply"
     return [
         f"{sign}, as a demonstration does. But loss.type=sft trains on the model's own best replies, and never on a "
-        "row's. If that is what you mean, write its other name, expert_iteration."
+        "row's. If that is what you mean, write its other name, expert_iteration. If not, set env.type=demonstrations."
     ]

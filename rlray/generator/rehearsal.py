@@ -1,6 +1,7 @@
 """Rehearses an agent for `rlray check`: one episode with scripted replies, and what its history costs in tokens."""
 
 from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
 from rlray.chat.renderer import Renderer
@@ -34,7 +35,9 @@ class _ScriptedRecorder(EpisodeRecorder):
         if history.tools and not self._has_called_a_tool:
             self._has_called_a_tool = True
             reply = Message("assistant", tool_calls=(_example_call(history.tools[0]),))
-        self._next_reply = self._renderer.reply_ids(history, reply, self._stop_ids)
+        now = datetime.now()
+        prompt = self._renderer.prompt(history, now)
+        self._next_reply = self._renderer.reply_ids(history, prompt, reply, self._stop_ids, now)
         sampled = await super().sample(history, max_tokens, stop)
         self.calls.append((history, sampled))
         return sampled

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 from rlray.chat.lengths import PromptLimits
 from rlray.chat.renderer import Renderer, Schemas
-from rlray.config import DatasetConfig
+from rlray.config import DatasetConfig, DemonstrationsConfig
 from rlray.data.history import History
 from rlray.data.roles import ROLES
 from rlray.data.task import PreflightTask
 from rlray.envs.base import row_prompt
+from rlray.envs.demonstrations import DemonstrationReader
+from rlray.errors import TaskError
 from rlray.rewards.references import References
 
 # The most rows that are listed for one kind of problem.
@@ -43,7 +45,13 @@ class _Listing:
 
 class RowChecks:
     def __init__(
-        self, env: DatasetConfig, renderer: Renderer, context: int, tools: Schemas, check_references: bool
+        self,
+        env: DatasetConfig,
+        renderer: Renderer,
+        context: int,
+        tools: Schemas,
+        check_references: bool,
+        reader: DemonstrationReader | None = None,
     ) -> None:
         """`tools` are those of `env.tools`."""
         self.with_prefill: list[PreflightTask] = []
@@ -52,6 +60,7 @@ class RowChecks:
         self._renderer = renderer
         self._limits = PromptLimits(renderer, context)
         self._tools = tools
+        self._reader = reader
         self._references = References(env) if check_references else None
         self._unplayable = _Listing()
         self._unscorable = _Listing()
@@ -63,7 +72,7 @@ class RowChecks:
         for row in rows:
             prompt = row_prompt(row.task, self._env, self._tools)
             prompt.tools += self._tools
-            problem = self._limits.problem(prompt, row.task.chat_arguments)
+            problem = self._limits.problem(prompt, row.task.chat_arguments) or self._demonstration_problem(row)
             if problem:
                 self._unplayable.add(f"{row.where}: {problem}")
             else:
@@ -92,6 +101,15 @@ class RowChecks:
         if set_aside:
             warnings.append("\n".join(["These tasks will be set aside:", *set_aside]))
         return warnings
+
+    def _demonstration_problem(self, row: PreflightTask) -> str | None:
+        if self._reader is None or not isinstance(self._env, DemonstrationsConfig):
+            return None
+        try:
+            self._reader.read(row.task, self._env, self._tools)
+        except TaskError as error:
+            return str(error)
+        return None
 
     def _check_messages(self, row: PreflightTask, prompt: History) -> None:
         renderer = self._renderer

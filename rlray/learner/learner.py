@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rlray.algorithms.aggregation import Episode, weigh_episodes
-from rlray.algorithms.loss import Loss, summarise
+from rlray.algorithms.loss import OF_THE_SAMPLER, Loss, summarise
 from rlray.config import Config
 from rlray.data.trajectory import Advantages, Group
 from rlray.errors import RunError
@@ -65,6 +65,7 @@ class Learner:
         self._config = config
         self.ranks = ranks or Ranks()
         self._loss = Loss(config.loss)
+        self._temperature = 1.0 if config.imitates else config.sampling.temperature
         self._sums: Counter[str] = Counter()
         """The loss, its denominator and the tokens' metrics, summed over all ranks since the last update."""
         if isinstance(checkpoint, Path):
@@ -130,7 +131,10 @@ class Learner:
             step_sums.update(sums)
             if sums["trained_tokens"]:
                 norms.append(self._update(rate, sums["denominator"]))
-        return _metrics(step_sums, count) | {
+        metrics = _metrics(step_sums, count)
+        if self._config.imitates:
+            metrics |= dict.fromkeys(OF_THE_SAMPLER)
+        return metrics | {
             "lr": rate,
             "grad_norm": statistics.fmean(norms) if norms else None,
             "updates": self.updates,
@@ -178,6 +182,13 @@ class Learner:
         token_count = sum(episode.trajectory.sampled_tokens for episode in episodes)
         self._sums.update({"reward_kl": -math.fsum(log_ratios.values()), "reward_kl_tokens": token_count})
         return with_bonuses(groups, {turn: self._config.loss.kl * value for turn, value in log_ratios.items()})
+
+    def mean_loss(self, samples: list[Sample]) -> float | None:
+        """The mean negative log-prob of the trained tokens in all ranks' demonstrations. None if there are none."""
+        own_sum = math.fsum(self._log_ratio_sums(samples, lambda tree: self.model.logprobs(tree, 1.0)).values())
+        token_count = sum(self.ranks.all_gather(sum(sample.segment.sampled_tokens for sample in samples)))
+        logprob_sum = math.fsum(self.ranks.all_gather(own_sum))
+        return -logprob_sum / token_count if token_count else None
 
     def score(self, token_ids: list[int]) -> list[float]:
         """The log-prob of each token after the first, at temperature 1."""
@@ -248,7 +259,7 @@ class Learner:
         if self._reference and self._loss.needs_reference:
             tokens["reference_logprobs"] = self._reference(tree)
         tokens["logprobs"], tokens["entropies"] = self.model.logprobs_and_entropies(
-            tree, self._config.sampling.temperature, train_entropy=self._config.loss.entropy > 0
+            tree, self._temperature, train_entropy=self._config.loss.entropy > 0
         )
         if is_padding:
             (0 * tokens["logprobs"].sum()).backward()
@@ -271,7 +282,7 @@ class Learner:
 
     @torch.no_grad()
     def _current_logprobs(self, samples: list[Sample]) -> list[Tensor]:
-        return [self.model.logprobs(tree, self._config.sampling.temperature) for tree, _ in self._trees(samples)]
+        return [self.model.logprobs(tree, self._temperature) for tree, _ in self._trees(samples)]
 
     def _trees(self, samples: Iterable[Sample]) -> Iterator[tuple[Tree, bool]]:
         """Yields this rank's micro-batches, and whether each is only padding.
@@ -292,9 +303,8 @@ class Learner:
         split = [sample for sample in samples if segment_counts[int(sample.owner)] > 1]
         token_counts: Counter[int] = Counter()
         for sample in split:
-            token_counts[int(sample.owner)] += int(sample.segment.own["loss_mask"].sum())
-        temperature = self._config.sampling.temperature
-        sums = self._log_ratio_sums(split, lambda tree: self.model.logprobs(tree, temperature))
+            token_counts[int(sample.owner)] += sample.segment.sampled_tokens
+        sums = self._log_ratio_sums(split, lambda tree: self.model.logprobs(tree, self._temperature))
         means = {owner: value / token_counts[owner] for owner, value in sums.items()}
         return [
             dataclasses.replace(sample, episode_log_ratio=means.get(int(sample.owner), math.nan)) for sample in samples

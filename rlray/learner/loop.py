@@ -13,11 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from rlray.algorithms.advantages import Estimator, alternating, make_estimator, needs_tokens
-from rlray.buffer.messages import BatchPart, Delivery, Restored, StepReport
+from rlray.buffer.messages import BatchPart, Delivery, Restored, SetMetrics, StepReport
 from rlray.buffer.service import BufferService
 from rlray.config import Config
 from rlray.data.trajectory import Advantages
 from rlray.learner.checkpoint import find_damage, intact, newest_intact
+from rlray.learner.held_out import HeldOutLoss, tool_schemas
 from rlray.learner.learner import Learner, Metrics
 from rlray.learner.model_files import check_same_model
 from rlray.learner.publisher import Publisher
@@ -67,6 +68,7 @@ class LearnerLoop:
         """How long the last step's checkpoint and snapshot held the learner."""
         self._record_seconds = 0.0
         """How long the last step's report waited for the writer."""
+        self._held_out: HeldOutLoss | None = None
         self._stopping = False
         self.step: int | None = None
         """The last step done. None until the restore has ended."""
@@ -201,7 +203,8 @@ class LearnerLoop:
         self._publisher.sending.result()
         # The publisher's job ends with the report, so that much of the wait for it was for the disk.
         disk_seconds = min(self._record_seconds, time.monotonic() - began)
-        self._stage(self._learner, step, probed=step % config.weights.probe_every == 0)
+        evaluate = self._will_evaluate(step, due=step % config.eval.every == 0 or step == config.train.steps)
+        losses = self._stage(self._learner, step, evaluate, probed=step % config.weights.probe_every == 0)
         report.metrics["publish_seconds"] = time.monotonic() - began - disk_seconds
         report.metrics["save_seconds"] = self._save_seconds + disk_seconds
 
@@ -211,12 +214,20 @@ class LearnerLoop:
             self._wait(self._buffer.record_step(report))
             self._record_seconds = time.monotonic() - sent
 
-        due = step % config.eval.every == 0 or step == config.train.steps
-        self._publisher.send(self._will_evaluate(step, due), record)
+        self._publisher.send(evaluate, losses, record)
 
-    def _stage(self, learner: Learner, number: int, probed: bool = True) -> None:
+    def _stage(self, learner: Learner, number: int, evaluate: bool, probed: bool = True) -> SetMetrics:
+        """Prepares a version for sending. Returns what the learner adds to its evaluation."""
         self.activity = f"publishing version {number}"
-        self._publisher.stage(learner, PolicyVersion(self._restart_id, number), probed)
+        version = PolicyVersion(self._restart_id, number)
+        if not self._config.imitates or (evaluate and self._config.needs_engine):
+            self._publisher.stage(learner, version, probed)
+        else:
+            self._publisher.stage_number(learner, version)
+        if not evaluate or self._held_out is None:
+            return {}
+        self.activity = f"measuring the held-out loss of version {number}"
+        return self._held_out.measure(learner)
 
     def _will_evaluate(self, number: int, due: bool) -> bool:
         if due and self._has_eval_tasks:
@@ -278,13 +289,16 @@ class LearnerLoop:
         step = restored.step
         self._checkpointed = step if is_own else 0
         self._has_eval_tasks = restored.has_eval_tasks
+        if restored.held_out_demonstrations:
+            tools = self._ranks.from_rank_zero(lambda: self._wait(tool_schemas(config)))
+            self._held_out = HeldOutLoss(config, spec, restored.held_out_demonstrations, tools, self._ranks)
         if restored.has_eval_tasks:
             self._repeat_unfinished_evaluations(spec, restored)
 
         self._learner = self._load(spec, source)
         due = source is None or not is_own or step == config.train.steps or source.evaluated
-        self._stage(self._learner, step)
-        self._publisher.send(self._will_evaluate(step, due and step not in restored.evaluated))
+        evaluate = self._will_evaluate(step, due and step not in restored.evaluated)
+        self._publisher.send(evaluate, self._stage(self._learner, step, evaluate))
         self._save(step, checkpoint=True)  # A branch gets its own, and from then on does not need its source.
         self._publisher.sending.result()
         self._saver.wait()
@@ -310,8 +324,8 @@ class LearnerLoop:
             sources.append(None)  # Version 0 is the model itself.
         sources += self._unevaluated_checkpoints(restored)
         for source in sources:
-            self._stage(self._load(spec, source), source.step if source else 0)
-            self._publisher.send(evaluate=True)
+            losses = self._stage(self._load(spec, source), source.step if source else 0, evaluate=True)
+            self._publisher.send(evaluate=True, losses=losses)
             gc.collect()  # FSDP's hooks keep the model in a reference cycle.
 
     def _unevaluated_checkpoints(self, restored: Restored) -> list[Checkpoint]:

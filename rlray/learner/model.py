@@ -71,15 +71,20 @@ class PolicyModel:
         sharded: bool = False,
         recompute_above: float = math.inf,
         saved_model: Location | None = None,
+        frozen: bool = False,
     ) -> None:
         """A pass of more than `recompute_above` tokens uses activation checkpointing.
 
-        The weights come from `saved_model`, a checkpoint's Hugging Face folder, or else from the spec's folder.
+        The weights come from `saved_model`, a checkpoint's Hugging Face folder, or else from the spec's folder. A
+        `frozen` model only scores, so it holds them in the spec's dtype.
         """
         self._recompute_above = recompute_above
         self._pass_tokens = 0
         self.spec = spec
-        if sharded:
+        if frozen:
+            self.module = spec.load(spec.dtype).requires_grad_(False)
+            self._root = _Root(self.module)
+        elif sharded:
             self.module = _trainable(spec, empty=True)
             self._root = _Root(self.module)
             sharding.shard(self._root, self.module, spec, lambda: _trainable(spec), saved_model)

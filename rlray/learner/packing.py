@@ -225,7 +225,8 @@ def _trained_columns(sample: Sample, path: np.ndarray) -> dict[str, np.ndarray]:
             return values[trained].astype(dtype, copy=False)
         return np.full(len(trained), values, dtype)
 
-    return {
+    taught = sample.segment.teacher_logprobs
+    return ({} if taught is None else {"teacher_logprobs": taught}) | {
         "nodes": path[trained - 1],
         "token_ids": own["token_ids"][own_trained].astype(np.int64),
         "sampler_logprobs": own["logprobs"][own_trained],

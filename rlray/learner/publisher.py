@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rlray.buffer.messages import SetMetrics
 from rlray.buffer.service import BufferService
 from rlray.config import WeightsConfig
 from rlray.learner.background import Background
@@ -26,7 +27,7 @@ TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 @dataclass(frozen=True)
 class _StagedVersion:
     version: PolicyVersion
-    weights: StagedWeights
+    weights: StagedWeights | None
     probe: Probe | None
 
 
@@ -55,32 +56,43 @@ class Publisher:
         if weights is not None:
             self._staged = _StagedVersion(version, weights, probe)
 
-    def send(self, evaluate: bool, report: Callable[[dict[str, Any]], None] = lambda metrics: None) -> None:
+    def stage_number(self, learner: Learner, version: PolicyVersion) -> None:
+        """As `stage`, for a version that nothing will sample from."""
+        self._background.wait()
+        self._staged = _StagedVersion(version, None, None) if learner.ranks.rank == 0 else None
+
+    def send(
+        self, evaluate: bool, losses: SetMetrics, report: Callable[[dict[str, Any]], None] = lambda metrics: None
+    ) -> None:
         """Starts sending the staged version. Once it is announced, `report` gets the transport's metrics."""
         if self._staged is not None:
-            self._background.start(lambda: report(self._send(lasting=evaluate, evaluate=evaluate)))
+            self._background.start(lambda: report(self._send(lasting=evaluate, evaluate=evaluate, losses=losses)))
 
     def tend(self) -> None:
         """Raises if sending has failed. Sends the staged version again if a generator has no way to get it."""
         self._background.check()
-        if self._staged is not None and self.sending.done() and self._sender.missed_someone():
+        has_weights = self._staged is not None and self._staged.weights is not None
+        if has_weights and self.sending.done() and self._sender.missed_someone():
             self._background.start(self._resend)
 
     def close(self, timeout: float) -> None:
         self._background.close(timeout)
 
     def _resend(self) -> None:
-        self._send(lasting=True, evaluate=False)
+        self._send(lasting=True, evaluate=False, losses={})
 
-    def _send(self, lasting: bool, evaluate: bool) -> dict[str, Any]:
+    def _send(self, lasting: bool, evaluate: bool, losses: SetMetrics) -> dict[str, Any]:
         """Lasting weights stay available to generators that come later, as those of an evaluation must."""
         staged = self._staged
         assert staged is not None
+        if staged.weights is None:
+            self._wait(self._buffer.publish(WeightUpdate(staged.version, None, is_sampled=False), evaluate, losses))
+            return {"weight_transport": None, "weight_bytes": 0, "send_seconds": 0.0}
         began = time.monotonic()
         tensor_checksums = checksums(staged.weights.buckets())
         sent = self._sender.send(staged.version, staged.weights, lasting)
         update = WeightUpdate(staged.version, sent.refs, staged.probe, tensor_checksums)
-        self._wait(self._buffer.publish(update, evaluate))
+        self._wait(self._buffer.publish(update, evaluate, losses))
         return {"weight_transport": sent.transport, "weight_bytes": sent.size, "send_seconds": time.monotonic() - began}
 
 

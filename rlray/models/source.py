@@ -59,9 +59,21 @@ def find_model(settings: Mapping[str, Any], weights: bool = True) -> ModelSource
     return ModelSource(folder, name.partition("@")[0], commits[name], adapter, commits)
 
 
+def find_teacher(config: Config, weights: bool = True) -> ModelSource:
+    """As `find_model`, for `teacher.model`."""
+    settings = {"model": config.teacher.model, "commits": config.commits, "trust_remote_code": config.trust_remote_code}
+    try:
+        return find_model(settings, weights)
+    except UserError as error:
+        raise UserError(f"teacher.model: {str(error).removeprefix('model: ')}") from None
+
+
 def with_commits(config: Config, weights: bool) -> Config:
     """Returns the config with the commit of each hub name, so that every node and every later start reads the same."""
-    return config.model_copy(update={"commits": dict(find_model(config.to_dict(), weights).commits)})
+    commits = dict(find_model(config.to_dict(), weights).commits)
+    if config.teacher.model:
+        commits |= find_teacher(config, weights).commits
+    return config.model_copy(update={"commits": commits})
 
 
 def with_local_base(config: Config) -> Config:

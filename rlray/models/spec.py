@@ -115,11 +115,15 @@ class ModelSpec:
         set_template(tokenizer, self.chat_template)
         return tokenizer
 
+    @property
+    def position_limit(self) -> int | None:
+        """The longest sequence that the model takes. One without position embeddings has no limit."""
+        return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+
     @cached_property
     def context(self) -> int:
         """The maximum number of tokens in a prompt and its reply together."""
-        # Models without position embeddings have no such attribute.
-        limit = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+        limit = self.position_limit
         if limit and self.max_context and self.max_context > limit:
             raise UserError(f"generators.max_context is {self.max_context}, but the model's limit is {limit}")
         wanted: int = self.max_context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)

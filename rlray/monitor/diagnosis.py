@@ -119,6 +119,10 @@ def _remedy(cause: str, row: dict[str, Any], more_staleness: bool) -> str:
         remedies["learner"] = "Raise learner.micro_batch_tokens, or give learner.workers more GPUs."
         if row["weight_transport"] != "broadcast":
             remedies["weight transfer"] = "Try lora.rank, or whole GPUs and a weights.transport that broadcasts."
+    if "teacher_kl" in row:
+        remedies["reward"] += " The teacher's time counts here too, so try a higher teacher.count."
+    if row.get("weight_bytes") == 0:  # Demonstrations are only read.
+        remedies["environment"] = "Raise generators.count, which is the number of readers."
     # Overlap hides a wait only if what is awaited does not need the learner's own cores.
     if more_staleness and (on_gpu or cause in ("environment", "reward")):
         return f"{remedies[cause]} A higher train.max_staleness would let the learner wait less."

@@ -56,7 +56,8 @@ class LatestRows:
     def take(self, row: dict[str, Any], now: float) -> None:
         self._last_progress = now
         if row["kind"] == "eval":
-            self._values["eval_reward"] = row["reward"]
+            if "reward" in row:
+                self._values["eval_reward"] = row["reward"]
             return
         # A step of only flat groups measures no gap, and a hole in the series would reset its alert.
         self._values |= {name: row[name] for name in TRAINING if row.get(name) is not None}

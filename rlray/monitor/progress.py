@@ -91,7 +91,7 @@ class Progress(logging.Handler):
         step = row["step"]
         entropy = "-" if row["entropy"] is None else f"{row['entropy']:.2f}"
         text = (
-            f"reward {row['reward']:.3f}  length {row['completion_tokens']:.0f}  entropy {entropy}  "
+            f"{_results(row, _headline_metrics(row))}  length {row['completion_tokens']:.0f}  entropy {entropy}  "
             f"staleness {row['staleness_mean']:.1f}  time left {self._time_left(step)}"
         )
         if self._notebook_bar:
@@ -108,7 +108,8 @@ class Progress(logging.Handler):
     def _show_evaluation(self, row: dict[str, Any]) -> None:
         for prefix in _eval_set_prefixes(row):
             tasks = f"{prefix.split('/')[1]} tasks" if prefix else "tasks"
-            text = f"eval of step {row['step']}: reward {row[prefix + 'reward']:.3f} on {row[prefix + 'tasks']} {tasks}"
+            results = _results(row, [name for name in ("reward", "loss") if prefix + name in row], prefix)
+            text = f"eval of step {row['step']}: {results} on {row[prefix + 'tasks']} {tasks}"
             if row[prefix + "failed"]:
                 text += f", {row[prefix + 'failed']} failed"
             self._print(text)
@@ -138,6 +139,15 @@ class Progress(logging.Handler):
                 print(printable(text), file=self._stream, flush=True)
 
 
+def _headline_metrics(row: dict[str, Any]) -> list[str]:
+    return [name for name in ("reward", "teacher_kl") if row.get(name) is not None] or ["loss"]
+
+
+def _results(row: dict[str, Any], names: list[str], prefix: str = "") -> str:
+    values = {name: row.get(prefix + name) for name in names}
+    return "  ".join(f"{name} -" if value is None else f"{name} {value:.3f}" for name, value in values.items())
+
+
 def _notebook_display() -> Any:
     """In a Jupyter kernel, a line of the cell's output that can be replaced. It needs no widgets. Elsewhere None."""
     if "ipykernel" not in sys.modules:
@@ -154,6 +164,6 @@ def _eval_set_prefixes(row: dict[str, Any]) -> list[str]:
     """The prefix of each evaluation set's metrics: `eval/NAME/`, or the empty one for the run's held-out tasks."""
     named = [key.removesuffix("tasks") for key in row if re.fullmatch(r"eval/[^/]+/tasks", key)]
     # In a run without held-out tasks of its own, the metrics without a prefix repeat those of the first named set.
-    if named and all(row[key] == row[named[0] + key] for key in ("reward", "reward_stderr", "tasks")):
+    if named and all(row.get(key) == row.get(named[0] + key) for key in ("reward", "reward_stderr", "loss", "tasks")):
         return named
     return ["", *named]

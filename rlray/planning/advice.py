@@ -58,7 +58,11 @@ class _Search:
         plans = []
         for split in self._splits():
             with_learner = self._with_best_learner(split)
-            plans += [self._with_admission(plan) for plan in self._generator_layouts(with_learner)]
+            if with_learner.has_engines:
+                plans += [self._with_admission(plan) for plan in self._generator_layouts(with_learner)]
+            else:
+                (readers,) = self._choices("generators.count", [1])
+                plans.append(_changed(with_learner, {"generators.count": readers}))
         fitting = [plan for plan in plans if plan.fits]
         if not fitting:
             return min(
@@ -78,7 +82,8 @@ class _Search:
         """Yields a plan for each number of ranks or, on a lone GPU, for each share of it."""
         hardware = self._given.hardware
         gpus = int(hardware.gpus)
-        if hardware.gpus == 1 and {"learner.gpus", "generators.gpus"} <= self._keys:
+        has_engines = self._given.has_engines
+        if has_engines and hardware.gpus == 1 and {"learner.gpus", "generators.gpus"} <= self._keys:
             (workers,) = self._choices("learner.workers", [1])
             for share in SHARES if workers == 1 else [1]:
                 settings = {"learner.workers": workers, "learner.gpus": share}
@@ -86,7 +91,8 @@ class _Search:
             return
         (rank_gpus,) = self._choices("learner.gpus", [1])
         # Beyond two nodes, the learner takes whole ones.
-        counts = [ranks for ranks in range(1, max(gpus, 2)) if ranks <= 16 or ranks % hardware.per_node == 0]
+        most = max(gpus - 1, 1) if has_engines else max(gpus, 1)
+        counts = [ranks for ranks in range(1, most + 1) if ranks <= 16 or ranks % hardware.per_node == 0]
         for workers in self._choices("learner.workers", counts if rank_gpus == 1 else [1]):
             yield _changed(self._given, {"learner.workers": workers, "learner.gpus": rank_gpus})
 

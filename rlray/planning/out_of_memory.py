@@ -17,7 +17,7 @@ def is_out_of_memory(error_text: str) -> bool:
 
 def out_of_memory(role: str, config: Config, cause: str) -> str:
     """The message for an actor in that role. The changes that cost least come first."""
-    remedies = _for_learner(config) if role == "learner" else _for_generator(config)
+    remedies = {"learner": _for_learner, "teacher": _for_teacher}.get(role, _for_generator)(config)
     first_line = cause.strip().partition("\n")[0]
     return (
         f"The {role} ran out of memory. Try, in this order: {'; '.join(remedies)}. "
@@ -36,6 +36,10 @@ def _for_learner(config: Config) -> list[str]:
     if settings.tree_headroom:
         remedies.append("learner.tree_headroom=0")
     return [*remedies, f"more learner.workers than {settings.workers}", "a lower generators.max_context"]
+
+
+def _for_teacher(config: Config) -> list[str]:
+    return [f"more teacher.gpus than {config.teacher.gpus or 1:g}", "a lower generators.max_context"]
 
 
 def _for_generator(config: Config) -> list[str]:

@@ -32,16 +32,24 @@ class Plan:
     hardware: Hardware
     workload: Workload
 
+    @cached_property
+    def has_engines(self) -> bool:
+        """A run on demonstrations may have none, and then the learner can have all GPUs."""
+        return self.config.needs_engine
+
     @property
     def gpus_used(self) -> float:
         learner = self.config.learner
         generators = self.config.generators
-        return learner.workers * (learner.gpus or 1) + int(generators.count) * (generators.gpus or 1)
+        of_generators = int(generators.count) * (generators.gpus or 1) if self.has_engines else 0
+        return learner.workers * (learner.gpus or 1) + of_generators
 
     @property
     def has_its_gpus(self) -> bool:
         learner = self.config.learner
         generators = self.config.generators
+        if not self.has_engines:
+            return self.gpus_used <= self.hardware.gpus
         room = self.hardware.generators_beside(learner.workers, learner.gpus or 1, generators.gpus or 1)
         return room >= int(generators.count)
 
@@ -76,6 +84,8 @@ class Plan:
     @property
     def generator_shortfall(self) -> float:
         """vLLM does not start unless its cache holds one sequence of the full context."""
+        if not self.has_engines:
+            return 0
         tokens = self.workload.longest if self.config.generators.engine == "transformers" else self.model.context
         return max(0, cache_bytes(self.config, self.model, tokens) - self.generator.cache)
 
@@ -93,7 +103,9 @@ class Plan:
         rank_bytes = (self.config.learner.gpus or 1) * self.hardware.rank_memory
         generator_bytes = min(self.config.generators.gpus or 1, 1) * self.hardware.generator_memory
         is_resized = self.config.generators.vllm.keys() & {"quantization", "cpu_offload_gb", "pipeline_parallel_size"}
-        return self.learner.state > rank_bytes or (self.generator.weights > generator_bytes and not is_resized)
+        return self.learner.state > rank_bytes or (
+            self.has_engines and self.generator.weights > generator_bytes and not is_resized
+        )
 
     @cached_property
     def learner_seconds(self) -> float:
@@ -101,6 +113,8 @@ class Plan:
 
     @cached_property
     def generator_seconds(self) -> float:
+        if self.config.imitates:
+            return 0
         held = self.episodes_in_cache(self.workload.typical)
         return speed.generator_seconds(self.config, self.model, self.workload, held)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from rlray.config import Config, OneEnv, members
+from rlray.config import Config, DatasetConfig, OneEnv, members
 
 # Where the context is left at its default, prompts and what follows each reply are taken to be at most this long.
 PROMPT_TOKENS = 1024
@@ -55,7 +55,7 @@ class Workload:
 
 
 def _most_turns(env: OneEnv) -> int:
-    turns = 1 if env.type == "dataset" else env.max_turns
+    turns = 1 if isinstance(env, DatasetConfig) else env.max_turns
     if env.tools and env.type != "agent":
         turns += env.max_tool_turns
     return turns if env.think_again_below is None else 2 * turns

@@ -5,13 +5,20 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlray.store.location import Location, OpenFile
 
 logger = logging.getLogger(__name__)
 Row = dict[str, Any]
 BLOCK_BYTES = 2**18
+
+
+class Score(NamedTuple):
+    """What ranks an evaluation: its `reward` or, if it has none, its `loss`."""
+
+    name: str
+    value: float
 
 
 class MetricsFile:
@@ -43,20 +50,19 @@ class MetricsFile:
                 length *= 2
         return self.rows()
 
-    def evaluation_rewards(self) -> dict[int, float]:
-        """The reward of each evaluation, by its step."""
+    def evaluation_scores(self) -> dict[int, Score]:
+        """The score of each evaluation, by its step."""
         with contextlib.suppress(ValueError, TypeError):
-            return {
-                int(step): reward for step, reward in dict(json.loads(self._evaluation_index.read() or b"")).items()
-            }
+            index = dict(json.loads(self._evaluation_index.read() or b""))
+            return {int(step): Score(*score) for step, score in index.items()}
         # The first release kept no index.
         with contextlib.suppress(FileNotFoundError), self.file.open() as file:
-            return evaluation_rewards(_rows_in(line for line in _lines(file) if b'"eval"' in line))
+            return evaluation_scores(_rows_in(line for line in _lines(file) if b'"eval"' in line))
         return {}
 
-    def index_evaluations(self, rewards: Mapping[int, float]) -> None:
-        """Keeps the evaluations' rewards where they can be read without going through all steps."""
-        self._evaluation_index.write(json.dumps(rewards).encode(), durable=False)
+    def index_evaluations(self, scores: Mapping[int, Score]) -> None:
+        """Keeps the evaluations' scores where they can be read without going through all steps."""
+        self._evaluation_index.write(json.dumps(scores).encode(), durable=False)
 
     def roll_back(self, step: int, aside: Location) -> list[Row]:
         """Moves the rows after `step`, and damaged lines, to the file `aside`. Returns the rows that remain."""
@@ -66,7 +72,7 @@ class MetricsFile:
         if undone or damaged:
             aside.write(b"".join(line + b"\n" for line in [*undone, *damaged.values()]))
         self.file.write("".join(json.dumps(row) + "\n" for row in kept).encode())
-        self.index_evaluations(evaluation_rewards(kept))
+        self.index_evaluations(evaluation_scores(kept))
         return kept
 
     def remove(self) -> None:
@@ -93,13 +99,23 @@ def append_row(file: Location, row: Row) -> Row:
     return row
 
 
-def evaluation_rewards(rows: Iterable[Row]) -> dict[int, float]:
-    return {row["step"]: row["reward"] for row in rows if row["kind"] == "eval" and row.get("reward") is not None}
+def evaluation_scores(rows: Iterable[Row]) -> dict[int, Score]:
+    scores = {}
+    for row in rows:
+        name = "reward" if "reward" in row else "loss"
+        if row["kind"] == "eval" and row.get(name) is not None and math.isfinite(row[name]):
+            scores[row["step"]] = Score(name, row[name])
+    return scores
 
 
-def best_step(rewards: Mapping[int, float], among: Iterable[int]) -> int:
-    """The step with the highest reward. Of equal ones, the latest."""
-    return max(among, key=lambda step: (rewards[step], step))
+def best_step(scores: Mapping[int, Score], among: Iterable[int]) -> int:
+    """The step with the highest reward, or else the lowest loss. Of equal ones, the latest."""
+
+    def rank(step: int) -> tuple[bool, float, int]:
+        name, value = scores[step]
+        return name == "reward", value if name == "reward" else -value, step
+
+    return max(among, key=rank)
 
 
 def _parse(line: bytes) -> Row | None:

@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 from pydantic_core import from_json, to_json
 
-from rlray.config import OneEnv
+from rlray.config import DatasetConfig, OneEnv
 from rlray.data.task import Task, derive_seed
 from rlray.errors import UserError
 from rlray.rewards.function import RESERVED
+from rlray.tasks.demonstrations import DEMONSTRATION, split_row
 from rlray.tasks.holdout import Keys, hold_out, key_of
 from rlray.tasks.model_columns import ModelColumns
 from rlray.tasks.prompts import Prompts, find_column
@@ -64,13 +65,28 @@ class Dataset:
         self.columns: dict[str, None] = {}
         """The keys of every payload. A row gets None for a column it lacks, so a reward's arguments never vary."""
         digest = hashlib.sha256()
-        for row in read_rows(source, self._prompts.needed_column, config.row_rules):
+        for row in self._read():
             self._rows.append(to_json(row.values))
             self._files.append(row.file)
             self._row_numbers.append(row.number)
             digest.update(self._rows[-1])
             self._check(row)
         self.digest = digest.hexdigest()
+
+    def _read(self) -> Iterator[Row]:
+        config = self.config
+        if config.type != "demonstrations":
+            yield from read_rows(self.source, self._prompts.needed_column, config.row_rules)
+            return
+        for row in read_rows(self.source, config.messages_column or config.completion_column):
+            try:
+                values = split_row(row.values, config)
+            except ValueError as error:
+                raise UserError(f"{row.where}: {error}") from None
+            if values is not None:
+                yield row._replace(values=values)
+        if not self._rows:
+            raise UserError(f"No complete row of {self.source} has a reward of {config.min_reward} (env.min_reward)")
 
     def _check(self, row: Row) -> None:
         """Checks the row's prompt and columns, and records the prompt's size and key, and any new columns."""
@@ -79,7 +95,8 @@ class Dataset:
             column_warning = self._model_columns.check(row.values)
         except ValueError as error:
             raise UserError(f"{row.where}: {error}") from None
-        self._prompt_sizes.append(len(to_json(prompt)))
+        demonstration = row.values.pop(DEMONSTRATION, None)
+        self._prompt_sizes.append(len(to_json([prompt, demonstration] if demonstration else prompt)))
         question = self._prompts.question(prompt, row.values) if prompt else ""
         self._prompt_keys.append(key_of(question.encode()))
 
@@ -152,9 +169,9 @@ class Dataset:
         A dataset's task is its prompt. Any other environment may make its task of any column, so all count there.
         """
         config = self.config
-        if config.row_rules == 1 or (config.type == "dataset" and self.prompt_count == 1):
+        if config.row_rules == 1 or (isinstance(config, DatasetConfig) and self.prompt_count == 1):
             return np.arange(len(self), dtype=np.uint64)
-        return self.prompt_keys if config.type == "dataset" else self.column_keys()
+        return self.prompt_keys if isinstance(config, DatasetConfig) else self.column_keys()
 
     def held_out_rows(self) -> list[int]:
         """The indices of all rows that `env.holdout` keeps out of training, in the order of their evaluation."""
@@ -184,7 +201,16 @@ class Dataset:
         seed = derive_seed(self._seed, epoch, task_id)
         tools = self._model_columns.tools(values)
         chat_arguments = self._model_columns.chat_arguments(values)
-        return Task(task_id, seed, self.columns | values, prompt, tools=tools, chat_arguments=chat_arguments)
+        demonstration = values.pop(DEMONSTRATION, [])
+        return Task(
+            task_id,
+            seed,
+            self.columns | values,
+            prompt,
+            tools=tools,
+            chat_arguments=chat_arguments,
+            demonstration=demonstration,
+        )
 
     def first(self, count: int) -> list[Task]:
         """The first `count` distinct tasks."""

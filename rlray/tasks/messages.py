@@ -16,7 +16,7 @@ _FIRST_KEY_OF_A_MESSAGE = re.compile(r"""\s*(?:"|array\()?\[\s*\{\s*\\?["'](?:ro
 _KEY = re.compile(r"""["'](role|content|from|value)\\?["']\s*:""")
 
 
-def messages_in_text(text: str) -> list[Any] | None:
+def messages_in_text(text: str, subject: str = "prompt") -> list[Any] | None:
     """Returns the messages that were saved as this JSON text, or None for any other text.
 
     Raises a ValueError for messages that are no valid JSON, such as those that Python printed.
@@ -31,11 +31,11 @@ def messages_in_text(text: str) -> list[Any] | None:
         is_complete = text.rstrip().endswith(("]", "}", ")"))  # Otherwise a question may follow some data.
         if _FIRST_KEY_OF_A_MESSAGE.match(text) or (has_message_keys and is_complete):
             raise ValueError(
-                "the prompt is a list of messages saved as text that is not JSON. Save it as a list, in JSONL."
+                f"the {subject} is a list of messages saved as text that is not JSON. Save it as a list, in JSONL."
             ) from None
         return None
     if isinstance(value, str):
-        return messages_in_text(value)
+        return messages_in_text(value, subject)
     if isinstance(value, dict):
         value = value.get("messages") or value.get("conversations") or [value]
     return value if is_conversation(value) else None

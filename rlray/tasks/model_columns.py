@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlray.config import PLACEHOLDER, OneEnv, check_chat_arguments
+from rlray.config import PLACEHOLDER, DatasetConfig, OneEnv, check_chat_arguments
 from rlray.tasks.messages import MEDIA_KEYS, decoded
 
 TOOLS = "tools"
@@ -17,7 +17,7 @@ class ModelColumns:
     def __init__(self, config: OneEnv) -> None:
         # Any other type of environment gets the entire row, and decides itself what the model sees.
         names = {CHAT_ARGUMENTS}
-        if config.type == "dataset":
+        if isinstance(config, DatasetConfig):
             names |= {TOOLS, *MEDIA_KEYS, *_SYSTEM_COLUMNS}
             names -= set(config.reward_only_columns or ())
             names -= {config.prompt_column, *PLACEHOLDER.findall(config.prompt_template or "")}

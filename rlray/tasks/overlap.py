@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rlray.config import DatasetConfig
 from rlray.tasks.dataset import Dataset, DatasetTasks
 
 # Outside a dataset, fewer prompts than this are taken for instructions that many different tasks share.
@@ -14,11 +15,12 @@ def overlap_warning(rows: Dataset, indices: Sequence[int], training: DatasetTask
     """Describes how far these evaluation rows are also among those that `training` trains. None if they are not."""
     trained_rows = training.rows
     config = trained_rows.config
+    is_dataset = isinstance(config, DatasetConfig)
     is_own_holdout = rows is trained_rows
-    if not indices or (is_own_holdout and config.type == "dataset" and rows.prompt_count == 1):
+    if not indices or (is_own_holdout and is_dataset and rows.prompt_count == 1):
         return None
-    by_prompt = config.type == "dataset" or trained_rows.prompt_count >= _FEW_PROMPTS
-    if is_own_holdout and config.type != "dataset" and config.holdout_by:
+    by_prompt = is_dataset or trained_rows.prompt_count >= _FEW_PROMPTS
+    if is_own_holdout and not is_dataset and config.holdout_by:
         by_prompt = False  # The user has said what tells tasks apart.
     keys = rows.prompt_keys if by_prompt else rows.column_keys()
     trained_keys = trained_rows.prompt_keys if by_prompt else trained_rows.column_keys()

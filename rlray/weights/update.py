@@ -51,6 +51,8 @@ class WeightUpdate:
     probe: Probe | None = None
     checksums: dict[str, int] | None = None
     """The learner's checksum of each tensor, by its name."""
+    is_sampled: bool = True
+    """False for a version that nothing will sample from. It has no weights, and only lets the next tasks be leased."""
 
 
 @dataclass(frozen=True)

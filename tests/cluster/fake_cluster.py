@@ -44,6 +44,7 @@ class FakeActor:
     frozen: bool = False
     buffer: "FakeActor | None" = None
     receivers: list[str] = field(default_factory=list)
+    teachers: list[str] = field(default_factory=list)
     may_start_engine: bool = False
     asked_to_stop: bool = False
     transferring: bool = False
@@ -153,8 +154,11 @@ class FakeCluster:
     def _node_list(self):
         return list(self.nodes.values())
 
+    def _placed_alone(self):
+        return [actor for actor in self.actors.values() if actor.role in ("generator", "teacher")]
+
     def _reservations(self):
-        reservations = [generator.reservation for generator in self.with_role("generator")]
+        reservations = [actor.reservation for actor in self._placed_alone()]
         if self.learner_reservation:
             reservations.insert(0, self.learner_reservation)
         return reservations
@@ -189,6 +193,8 @@ class FakeCluster:
             return
         if actor.role == "buffer":
             actor.state = State("holding groups", ready=True)
+        elif actor.role == "teacher":
+            actor.state = State("scoring", ready=True)
         elif actor.role == "generator":
             self._work_as_generator(actor)
         elif self.actors["learner"].asked_to_stop:
@@ -211,7 +217,7 @@ class FakeCluster:
         learner_placed = bool(self.learner_reservation and self.learner_reservation.nodes)
         survey = None
         if self.now % 2 == 0:
-            unplaced = [actor.spec.name for actor in self.with_role("generator") if not actor.reservation.nodes]
+            unplaced = [actor.spec.name for actor in self._placed_alone() if not actor.reservation.nodes]
             survey = Survey(self._node_list(), frozenset(unplaced))
         return Observation(polls, learner_placed, dict(self.failed_servers), survey)
 
@@ -235,6 +241,9 @@ class FakeCluster:
                 case messages.SetReceivers(names):
                     assert all(self.actors[name].state.ready for name in names)
                     self.actors["learner"].receivers = names
+                case messages.SetTeachers(name, teachers):
+                    assert all(self.actors[teacher].state.ready for teacher in teachers)
+                    self.actors[name].teachers = teachers
                 case messages.StartEngine(name):
                     self.actors[name].may_start_engine = True
                 case messages.DismissGenerator(name):

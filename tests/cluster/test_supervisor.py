@@ -471,3 +471,43 @@ def test_generators_give_way_to_a_learner_that_has_lost_its_node():
     assert "The learner has no capacity, so the generators start again around it." in cluster.log
     assert (cluster.supervisor.status()["state"], cluster.supervisor.restarts) == ("running", 1)
     assert [generator.node for generator in cluster.with_role("generator")] == ["c", None]
+
+
+# Teachers
+
+TEACHER = {"loss": {"type": "distill"}, "teacher": {"model": "teacher"}}
+
+
+@pytest.mark.parametrize("fault", ["dead", "frozen"])
+def test_a_teacher_is_replaced_alone_and_every_generator_is_told(fault):
+    cluster = running(**TEACHER, generators={"count": 2})
+    learner = cluster.actors["learner"]
+    setattr(cluster.actors["teacher-0"], fault, True)
+    cluster.run(2 * HEARTBEAT_TIMEOUT)
+    assert [generator.teachers for generator in cluster.with_role("generator")] == [["teacher-1"]] * 2
+    assert cluster.actors["learner"] is learner and cluster.supervisor.restarts == 1
+
+
+def test_a_teacher_that_keeps_dying_ends_the_run():
+    cluster = running(**TEACHER)
+    for _ in range(4):
+        kill_and_recover(cluster, "teacher")
+    assert "The teacher in slot 0 failed with no restart left" in str(cluster.error)
+
+
+def test_generators_leave_a_gpu_to_the_teacher_also_when_its_node_is_lost():
+    cluster = running(**TEACHER, gpus=[1, 1, 1, 1], generators={"count": "auto"})
+    assert len(cluster.with_role("generator")) == 2
+    cluster.remove_node(cluster.actors["teacher-0"].node)
+    cluster.run(40)
+    assert "The teacher has no capacity, so the generators start again around it." in cluster.log
+    assert [generator.teachers for generator in cluster.with_role("generator") if generator.node] == [["teacher-1"]]
+
+
+def test_on_demonstrations_the_learner_has_the_whole_gpu():
+    cluster = running(gpus=[1], env={"type": "demonstrations", "path": "rows.jsonl"})
+    assert {name: actor.spec.gpus for name, actor in cluster.actors.items()} == {
+        "buffer": 0,
+        "learner": 1,
+        "reader-0": 0,
+    }

@@ -10,6 +10,7 @@ from rlray.config import (
     CommandConfig,
     Config,
     DatasetConfig,
+    DemonstrationsConfig,
     EnvSection,
     EvalConfig,
     EvalSetConfig,
@@ -31,7 +32,7 @@ from rlray.config.walk import on_resume_of
 INTRODUCTION = r"""# Configuration
 
 [Top level](#top-level) · [`env`](#env-of-any-type-but-a-mix) · [`chat`](#chat) · [`sampling`](#sampling) ·
-[`train`](#train) · [`loss`](#loss) · [`curriculum`](#curriculum) · [`lora`](#lora) ·
+[`train`](#train) · [`loss`](#loss) · [`teacher`](#teacher) · [`curriculum`](#curriculum) · [`lora`](#lora) ·
 [`eval`](#eval) · [`checkpoint`](#checkpoint) ·
 [`generators`](#generators) · [`learner`](#learner) · [`precision`](#precision) · [`weights`](#weights) ·
 [`cluster`](#cluster) · [`recovery`](#recovery) · [`monitor`](#monitor)
@@ -60,7 +61,8 @@ ENV_TITLES = {
     EnvSection: "`env` of any type but a mix",
     RowSettings: "`env` with rows",
     SteppedSection: "`env` for OpenEnv, an Env class or Gym",
-    DatasetConfig: "`env` for a dataset",
+    DatasetConfig: "`env` for a dataset or demonstrations",
+    DemonstrationsConfig: "`env` for demonstrations",
     OpenEnvConfig: "`env` for OpenEnv",
     CodeSection: "`env` for your own code",
     AgentSection: "`env` for an agent or a command",

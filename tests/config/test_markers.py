@@ -13,7 +13,7 @@ from rlray.config.walk import on_resume_of, path_kind_of, sections_in
 from tests.config.reference import all_rows
 
 PATHS = {
-    PathKind.MODEL: {"model", "base_model"},
+    PathKind.MODEL: {"model", "base_model", "teacher.model"},
     PathKind.DATA: {"env.path", "env.eval_path", "eval.sets.NAME.path"},
     PathKind.TEMPLATE: {"chat.template"},
     PathKind.SERVER: {"env.server"},
@@ -78,6 +78,8 @@ CHANGEABLE_KEYS = {
     "env.url",
     "loss.max_flat",
     "train.steps",
+    *(f"teacher.{key}" for key in ("accelerator", "count", "cpus", "engine", "gpus", "labels", "vllm")),
+    *(f"teacher.{key}" for key in ("api_key", "name", "timeout", "url")),
 }
 
 
@@ -109,7 +111,7 @@ def test_exactly_these_keys_may_change_on_resume():
         *("train.group_size", "train.groups_per_step", "train.max_staleness"),
         *("train.lr", "train.max_grad_norm", "train.schedule", "train.warmup_steps"),
     }
-    assert keys_under(OnResume.MAY_BE_UNSET) == {"env.server", "base_model"}
+    assert keys_under(OnResume.MAY_BE_UNSET) == {"env.server", "base_model", "teacher.model"}
     assert keys_under(OnResume.MAY_MOVE_WITH_RUN) == {"model", "init_from"}
     assert keys_under(OnResume.FIXED_EVEN_IF_NEW) == {
         "chat.arguments",
@@ -120,6 +122,7 @@ def test_exactly_these_keys_may_change_on_resume():
         "env.server_variables",
         "env.type",
         "loss.mask_probability",
+        "loss.teacher_kl",
         "loss.weight_cap",
         "sampling.stop",
     }

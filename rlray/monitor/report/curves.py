@@ -82,7 +82,18 @@ def curves(metrics: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         merged = [_merge(points[start : start + size]) for start in range(0, len(points), size)]
         charts[chart].append({"label": label, "marks": kind == "eval", "merged": size, "points": merged})
     names = sorted(charts, key=lambda name: (_position(name), name))
-    return [{"name": name, "leading": _position(name) < len(LEADING), "series": charts[name]} for name in names]
+    leading = [name for name in names if _position(name) < len(LEADING)]
+    if "loss" in charts and _headline(metrics) == "loss":
+        leading.insert(0, "loss")
+    return [
+        {"name": name, "leading": name in leading, "series": charts[name]} for name in dict.fromkeys(leading + names)
+    ]
+
+
+def _headline(metrics: Sequence[dict[str, Any]]) -> str:
+    """The metric that shows whether the run is learning. A run without rewards has null for them."""
+    steps = [row for row in metrics if row["kind"] == "train"]
+    return "loss" if steps and all(row.get("reward", 0) is None for row in steps) else "reward"
 
 
 def compared_curves(runs: Sequence[tuple[str, Sequence[dict[str, Any]]]]) -> list[dict[str, Any]]:
@@ -140,28 +151,28 @@ def _merge(points: list[Point]) -> list[float | None]:
 
 
 def learning_trend(metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Compares the reward in the first fifth of the steps with the last, and the first evaluation with the last."""
-    scored = [row for row in metrics if plottable(row.get("reward")) is not None]
-    steps = [row for row in scored if row["kind"] == "train"]
-    evaluations = [row for row in scored if row["kind"] == "eval"]
+    """Compares the reward in the first fifth of the steps with the last, and the first evaluation with the last.
+
+    A run without rewards has its loss compared.
+    """
+    metric = _headline(metrics)
+    steps = [row for row in metrics if row["kind"] == "train" and plottable(row.get(metric)) is not None]
     trend = "early"
     changes = []
     if len(steps) > 1:
         count = min(len(steps) // 2, max(MIN_TREND_STEPS // 2, len(steps) // 5))
-        changes.append(_change("Training", steps[:count], steps[-count:]))
+        changes.append(_change("Training", metric, steps[:count], steps[-count:]))
         if len(steps) >= MIN_TREND_STEPS:
-            trend = _direction(_rewards(steps[:count]), _rewards(steps[-count:]))
-    if len(evaluations) > 1:
-        changes.append(_change("Evaluation", evaluations[:1], evaluations[-1:]))
-    return {"trend": trend, "changes": changes}
-
-
-def _rewards(rows: Sequence[dict[str, Any]]) -> list[float]:
-    return [row["reward"] for row in rows]
+            trend = _direction([row[metric] for row in steps[:count]], [row[metric] for row in steps[-count:]])
+    for name in ("reward", "loss"):
+        evaluations = [row for row in metrics if row["kind"] == "eval" and plottable(row.get(name)) is not None]
+        if len(evaluations) > 1:
+            changes.append(_change("Evaluation", name, evaluations[:1], evaluations[-1:]))
+    return {"trend": trend if metric == "reward" or trend == "early" else f"loss {trend}", "changes": changes}
 
 
 def _direction(before: list[float], after: list[float]) -> str:
-    """Compares the means of two equally long lists of rewards."""
+    """Compares the means of two equally long lists of values."""
     gain = statistics.fmean(after) - statistics.fmean(before)
     standard_error = math.hypot(statistics.stdev(before), statistics.stdev(after)) / math.sqrt(len(before))
     if abs(gain) <= CLEAR_CHANGE * standard_error:
@@ -169,10 +180,12 @@ def _direction(before: list[float], after: list[float]) -> str:
     return "rising" if gain > 0 else "falling"
 
 
-def _change(name: str, before: Sequence[dict[str, Any]], after: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The mean reward and the range of steps, for each of two stretches of rows."""
+def _change(
+    name: str, metric: str, before: Sequence[dict[str, Any]], after: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    """The metric's mean and the range of steps, for each of two stretches of rows."""
     return {
-        "name": name,
-        "rewards": [plottable(statistics.fmean(_rewards(rows))) for rows in (before, after)],
+        "name": name if metric == "reward" else f"{name} {metric}",
+        "rewards": [plottable(statistics.fmean(row[metric] for row in rows)) for rows in (before, after)],
         "steps": [[rows[0]["step"], rows[-1]["step"]] for rows in (before, after)],
     }

@@ -4,6 +4,9 @@ const TRENDS = {
   rising: ["The reward is rising", "good"],
   falling: ["The reward is falling", "bad"],
   unclear: ["No clear change", ""],
+  "loss rising": ["The loss is rising", "bad"],
+  "loss falling": ["The loss is falling", "good"],
+  "loss unclear": ["No clear change", ""],
   early: ["Too early to tell", ""],
 };
 const TONES = { done: "good", failed: "bad", interrupted: "bad" };

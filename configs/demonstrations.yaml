@@ -1,0 +1,12 @@
+# SmolLM2-135M imitates a few answers to sums, none of them among the quickstart's held-out ones. GRPO can follow:
+#   rlray train quickstart model=runs/demonstrations/model output=runs/chain train.steps=13
+# No result has been measured.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output: runs/demonstrations
+env:
+  type: demonstrations
+  path: sums_demonstrations.jsonl
+  system_prompt: Reply with a number only. Do not use any words.
+  holdout: 0.2
+train: {epochs: 2, groups_per_step: 8, lr: 2.0e-5, max_grad_norm: 1.0}
+checkpoint: {keep: 1}

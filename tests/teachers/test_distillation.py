@@ -1,0 +1,145 @@
+"""Distillation with the real parts in one process, against plain Transformers."""
+
+import json
+
+import pytest
+import torch
+import yaml
+from pydantic import ValidationError
+from transformers import LlamaConfig
+
+import rlray
+from rlray import Config
+from rlray.cli import main
+from rlray.data.packed import pack_tokens
+from rlray.errors import TaskError
+from rlray.teachers.model import ModelTeacher, open_model_teacher
+from tests import runs
+from tests import tiny as t
+from tests.groups import make_group
+from tests.marks import needs_vllm
+from tests.runs import episodes, metrics
+from tests.teachers.plain import assert_taught_by, sampled_logprobs
+
+DISTILL = {"type": "distill"}
+
+
+@pytest.mark.parametrize("loss", [DISTILL, {"teacher_kl": 0.3}], ids=["alone", "beside a reward"])
+async def test_the_gradient_is_that_of_a_plain_reference(configure, games, tiny, untied, loss):
+    config = configure(
+        env={"url": games, "max_turns": 3},
+        loss=loss,
+        teacher={"model": untied},
+        train={"steps": 1, "optimizer": "sgd", "lr": 1},
+    )
+    assert await runs.train(config)
+    rows = episodes(config)
+    assert max(len(row["turns"]) for row in rows) > 1
+
+    student = t.load_plain(tiny)
+    teacher = t.load_plain(untied)
+    terms = []
+    divergences = []
+    for row in rows:
+        logprobs = sampled_logprobs(student, row, config.sampling.temperature)
+        divergences.append((logprobs - sampled_logprobs(teacher, row)).detach())
+        terms.append((config.loss.teacher_kl * divergences[-1] - row["advantage"]) * logprobs)
+    torch.cat(terms).mean().backward()
+
+    trained = dict(t.load_plain(config.output / "model").named_parameters())
+    ours = torch.cat([(weight - trained[name]).flatten() for name, weight in student.named_parameters()])
+    theirs = torch.cat([weight.grad.flatten() for weight in student.parameters()])
+    assert (ours - theirs).norm() / theirs.norm() < 1e-5
+    assert metrics(config)[0]["teacher_kl"] == pytest.approx(torch.cat(divergences).mean().item(), abs=1e-5)
+    assert {row["advantage"] for row in rows} == {0} or loss != DISTILL
+
+
+async def test_without_a_reward_the_student_nears_its_teacher_through_a_crash(configure, dataset, untied, unpaced):
+    config = configure(
+        env={"path": dataset(2)["path"]},
+        loss=DISTILL,
+        teacher={"model": untied},
+        sampling={"temperature": 1, "max_tokens": 1},
+        train={"steps": 24, "groups_per_step": 32, "group_size": 1, "max_uses": 2},
+        checkpoint={"every": 2},
+    )
+    await runs.crash(config, 5)  # Its checkpoint holds groups that are still to be trained.
+    assert await runs.train(config)
+    assert_taught_by(untied, episodes(config)[::16])
+    divergences = [row["teacher_kl"] for row in metrics(config)]
+    assert sum(divergences[-8:]) < 0.8 * sum(divergences[:8])
+    assert {(row["reward"], row["flat_share"]) for row in metrics(config)} == {(None, None)}
+    assert rlray.Run(config.output).trajectories["teacher_logprobs"].null_count == 0
+
+
+async def test_a_teachers_failure_sets_the_task_aside_and_is_never_a_score(configure, untied, monkeypatch):
+    plain_score = ModelTeacher.score
+    faults = iter(["refusal", "nan"])
+
+    async def score(self, packed):
+        logprobs = await plain_score(self, packed)
+        fault = next(faults, None)
+        if fault == "refusal":
+            raise TaskError("injected")
+        return [each * float("nan") for each in logprobs] if fault else logprobs
+
+    monkeypatch.setattr(ModelTeacher, "score", score)
+    config = configure(loss=DISTILL, teacher={"model": untied})
+    assert await runs.train(config)
+    errors = sorted(row["error"] for row in episodes(config, "set_aside"))
+    assert errors == ["injected", "the teacher did not give a finite log-prob for each sampled token"]
+    assert_taught_by(untied, episodes(config, "trained"))
+
+
+@needs_vllm
+@pytest.mark.slow
+async def test_a_teacher_under_vllm_scores_as_one_under_transformers(configure, tiny, untied):
+    packed = pack_tokens(make_group(0, [0, 1, 2], t.load_plain(tiny), turns=2))
+    scores = []
+    for engine in ("transformers", "vllm"):
+        async with open_model_teacher(configure(loss=DISTILL, teacher={"model": untied, "engine": engine})) as teacher:
+            scores.append(await teacher.score(packed))
+    for ours, theirs in zip(*scores, strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_check_refuses_a_teacher_of_another_vocabulary_or_a_shorter_context(configure, untied, tmp_path, capsys):
+    def check(teacher):
+        config = configure(loss=DISTILL, teacher={"model": teacher})
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.to_dict()))
+        return main(["check", str(tmp_path / "config.yaml")]), "".join(capsys.readouterr())
+
+    status, text = check(untied)
+    assert status == 0 and "with the student's vocabulary" in text and "1 teacher with" in text
+
+    other = t.make_model(tmp_path / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    status, text = check(other)
+    assert status == 2 and "another vocabulary than the student: 2 ids differ" in text
+
+    status, text = check(t.make_model(tmp_path / "short", LlamaConfig(**t.SIZES | {"max_position_embeddings": 64})))
+    assert status == 2 and "Set generators.max_context=64" in text
+    status, text = check(tmp_path / "missing")
+    assert status == 2 and "teacher.model: " in text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"loss": DISTILL}, "needs teacher.model or teacher.url"),
+        ({"teacher": {"model": "a"}}, "teacher has no effect unless"),
+        ({"loss": DISTILL | {"teacher_kl": 0}}, "teacher_kl has to be above 0"),
+        ({"loss": DISTILL | {"replace_flat": True}}, "need rewards"),
+        ({"teacher": {"model": "a", "url": "http://a"}}, "give model or url, not both"),
+        ({"teacher": {"url": "http://a", "gpus": 2}}, "gpus has no effect unless teacher.model"),
+        ({"teacher": {"url": "http://a", "api_key": "sk-123"}}, "should name a variable"),
+        ({"teacher": {"url": "http://me:password@a"}}, "no credentials"),
+        ({"teacher": {"model": "a"}, "loss": {"teacher_kl": 1}, "train": {"group_size": 1}}, "at least 2"),
+    ],
+)
+def test_a_teacher_that_would_not_teach_is_refused(settings, message):
+    with pytest.raises(ValidationError, match=message):
+        Config(model="model", output="run", env={"url": "http://127.0.0.1:1"}, **settings)
