@@ -57,8 +57,8 @@ class Child:
     peak: int = 0
 
     @property
-    def peak_gb(self) -> float:
-        return round(self.peak / 1e9, 1)
+    def peak_gib(self) -> float:
+        return round(self.peak / 2**30, 1)
 
     def watch(self, until: Callable[[], object] = lambda: False) -> None:
         """Samples the process tree's memory until `until()` holds or the command ends. Raises if it fails first."""
@@ -116,7 +116,7 @@ def hardware() -> dict[str, Any]:
     return {
         "cpu": next(names, platform.machine()),
         "cores": len(psutil.Process().cpu_affinity()),
-        "memory_gb": round(psutil.virtual_memory().total / 1e9, 1),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
         "gpus": gpus,
     }
 

@@ -80,7 +80,7 @@ def measure(system: str, config: Config, arguments: argparse.Namespace) -> Row:
     return result | {
         "staleness": round(statistics.fmean(staleness or [0]), 2),
         "startup_s": round(record.ready - record.began, 1),
-        "peak_gb": record.peak_gb,
+        "peak_gib": record.peak_gib,
         "step_seconds_reward": curve,
     }
 

@@ -35,7 +35,7 @@ def run(engine: str, seed: int, output: Path) -> dict[str, float]:
     rewards = [row["reward"] for row in folder.metrics() if row["kind"] == "eval"]
     return {
         "seconds": round(time.time() - child.began),
-        "peak_gb": child.peak_gb,
+        "peak_gib": child.peak_gib,
         "restarts": folder.status.read()["restarts"],
         "before": round(rewards[0], 3),
         "after": round(rewards[-1], 3),

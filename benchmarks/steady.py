@@ -80,7 +80,7 @@ def rate(config: Config, record: Record, window: range, pipelined: bool = True) 
         "step_range_s": [round(min(step_seconds), 1), round(max(step_seconds), 1)],
         "reply_tokens": round(tokens / replies, 1),
         "startup_s": round(record.ready - record.began, 1),
-        "peak_gb": record.peak_gb,
+        "peak_gib": record.peak_gib,
     }
 
 

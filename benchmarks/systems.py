@@ -35,7 +35,7 @@ class Record:
     """When the first reply was asked for."""
     events: list[Row]
     """The end of each step and evaluation, with `kind`, `step` and `time`."""
-    peak_gb: float
+    peak_gib: float
 
     @property
     def step_ends(self) -> dict[int, float]:
@@ -121,7 +121,7 @@ def run_rlray(
     ready = min(pq.read_table(first, columns=["started"])["started"].to_pylist())
     # A step's row is written later than the step ends. The first release wrote it at once.
     events = [row | {"time": row.get("finished", zero + row["elapsed"])} for row in rows]
-    return Record(child.began, ready, events, child.peak_gb)
+    return Record(child.began, ready, events, child.peak_gib)
 
 
 def run_peer(
@@ -162,7 +162,7 @@ def run_peer(
     with running(command, output.with_name("log"), {"HF_HUB_DISABLE_TELEMETRY": "1"}) as child:
         child.watch(lambda: enough(read_lines(events)))
     ready, *rest = read_lines(events)
-    return Record(child.began, ready["time"], rest, child.peak_gb)
+    return Record(child.began, ready["time"], rest, child.peak_gib)
 
 
 def _peer_settings(config: Config, steps: int, micro_batch: int, overrides: Sequence[str]) -> Row:

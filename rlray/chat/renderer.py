@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
@@ -50,14 +50,15 @@ class Renderer:
         """Uses the tokenizer's chat template, which `ModelSpec.tokenizer` has set. `arguments` are its variables."""
         self._tokenizer = tokenizer
         self._tokenizer_size = len(tokenizer)
+        self.eos_id: int | None = tokenizer.eos_token_id
         self._template = ChatTemplate(tokenizer, arguments or {})
-        self._thinking_format = self._template.thinking_format
+        self.thinking_format = self._template.thinking_format
         self.is_plain = self._template.source in (PLAIN, PLAIN_WITH_BOS)
         self.special_tokens = SpecialTokens(tokenizer, self._template)
         self._bos_ids = tuple(leading_ids(tokenizer)) if self.is_plain else ()
-        self._added_tokens = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items()}
-        self._hidden_ids = {id for id, text in self._added_tokens.items() if text in self.special_tokens.markers}
-        self._fallback_call_parser = CallParser(HERMES, self._thinking_format)
+        self.added_tokens = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items()}
+        self._hidden_ids = {id for id, text in self.added_tokens.items() if text in self.special_tokens.markers}
+        self._fallback_call_parser = CallParser(HERMES, self.thinking_format)
         self.encode_first_prompt = functools.lru_cache(CACHED_FIRST_PROMPTS)(self._encode_read_only)
         """Encodes a prompt once for all episodes of a group."""
         self.allows_shortcuts = True
@@ -98,70 +99,10 @@ class Renderer:
             prompt = self._chat_prompt(for_template, now or datetime.now())
         return dataclasses.replace(prompt, tools=schemas, reply_prefix=prompt.reply_prefix.replace(BREAK, ""))
 
-    def reply_ids(
-        self, history: History, prompt: Prompt, reply: Message, stop_ids: Collection[int], now: datetime
-    ) -> list[int]:
-        """Returns the tokens that the model would sample to give `reply`, with the one that stops it.
-
-        `prompt` is that of `history` at the time `now`. Raises a TaskError if a part of the reply would be lost.
-        """
-        content = text = self.special_tokens.as_text(reply).content
-        if not self.is_plain and history.unfinished_reply is None:
-            with_reply, _ = self._for_template(History([*history, reply], history.tools))
-            complete = self._template.render(list(with_reply), with_reply.tools, now, add_generation_prompt=False)
-            text = self._with_thinking(prompt, self._text_after(prompt, complete, content), content)
-
-        stops = {text.find(self._added_tokens[id]): id for id in stop_ids if id in self._added_tokens}
-        stops.pop(-1, None)
-        text = text[: min(stops, default=None)]
-        for part in [*re.split(f"{THINK_OPEN}|{THINK_CLOSE}", content), *(call.name for call in reply.tool_calls)]:
-            if part.strip().replace(BREAK, "") not in text.replace(BREAK, ""):
-                raise TaskError(f"the chat template leaves out a part of a reply: {part.strip()!r:.60}")
-
-        last_id = self.encode(prompt.text[-256:])[-1:]
-        if last_id and last_id[0] in self._added_tokens:
-            token_ids = self.encode(text, after=last_id[0])
-        else:
-            token_ids = self.encode(BREAK + text)
-        return [*token_ids, stops[min(stops)] if stops else self._stop_after(history, reply, stop_ids)]
-
-    def _with_thinking(self, prompt: Prompt, text: str, content: str) -> str:
-        """Returns a reply's text with its thinking, which some templates drop even from the last turn."""
-        thinking, closed, _ = content.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
-        if not closed or not thinking.strip():
-            return text
-        form = self._thinking_format
-        if form.open.strip() in prompt.text[-64:] and prompt.text.rstrip().endswith(form.close):
-            raise TaskError("a reply has reasoning, and the chat template's thinking is switched off (chat.arguments)")
-        if thinking.strip() in text:
-            return text
-        answer = text.partition(form.close)[2] if form.close in text else form.answer_prefix + text
-        return ("" if prompt.reply_prefix else form.open) + thinking + form.close + answer
-
-    def _stop_after(self, history: History, reply: Message, stop_ids: Collection[int]) -> int:
-        """The stop of a reply that the template does not close: the header of the next message, or else the EOS."""
-        following = [tool_result(call, RESULT_SENTINEL) for call in reply.tool_calls] or [user(RESULT_SENTINEL)]
-        if not self.is_plain:
-            later = self.prompt(History([*history, reply, *following], history.tools)).text
-            for token_id in reversed(self.encode(later.partition(RESULT_SENTINEL)[0][-64:])):
-                if token_id in stop_ids:
-                    return token_id
-        if not stop_ids:
-            raise TaskError("the model has no token that ends a reply")
-        eos: int = self._tokenizer.eos_token_id
-        return eos if eos in stop_ids else min(stop_ids)
-
-    def _text_after(self, prompt: Prompt, complete: str, content: str) -> str:
-        """The part of a complete conversation's text that the model writes after `prompt`."""
-        if complete.startswith(prompt.text):
-            return complete.removeprefix(prompt.text)
-        # The prompt opens a think block, or has an empty one, that the template leaves out of a finished turn.
-        thinking = self._thinking_format
-        before_thinking, opening, _ = prompt.text.rpartition(thinking.open.rstrip())
-        if not opening or not complete.startswith(before_thinking):
-            return content
-        closing = thinking.close + thinking.answer_prefix if prompt.reply_prefix else ""
-        return closing + complete.removeprefix(before_thinking)
+    def finished_text(self, history: History, now: datetime) -> str:
+        """Returns the template's text of a conversation whose last message is a complete reply."""
+        for_template, _ = self._for_template(history)
+        return self._template.render(list(for_template), for_template.tools, now, add_generation_prompt=False)
 
     def _for_template(self, history: History) -> tuple[History, Schemas]:
         """Returns a conversation as the template can take it, and the complete schemas of its tools."""
@@ -220,10 +161,10 @@ class Renderer:
             return Prompt(text, reply_prefix=unfinished, keep_leading_space=True)
 
         text = self._template.render(messages, history.tools, now, add_generation_prompt=True)
-        think_opening = self._thinking_format.opening_at_end(text)
+        think_opening = self.thinking_format.opening_at_end(text)
         if unfinished:
             # Templates drop or close a think block that they are given, so unfinished thinking is appended here.
-            reply_prefix = self._thinking_format.from_tags(unfinished)
+            reply_prefix = self.thinking_format.from_tags(unfinished)
             return Prompt(
                 text.removesuffix(think_opening) + reply_prefix, reply_prefix=reply_prefix, keep_leading_space=True
             )
@@ -260,7 +201,7 @@ class Renderer:
             text = self._hidden_pattern.sub("", raw_text)
         else:
             text = text_of([token_id for token_id in token_ids if token_id not in self._hidden_ids])
-        message = assistant(self._thinking_format.to_tags(text))
+        message = assistant(self.thinking_format.to_tags(text))
         if not prompt.tools:
             return message
 
@@ -272,7 +213,7 @@ class Renderer:
         if keep_call_text:
             return dataclasses.replace(message, tool_calls=parsed.calls)
         visible_text = self._hidden_pattern.sub("", parsed.text)
-        return Message("assistant", self._thinking_format.to_tags(visible_text).strip(), parsed.calls)
+        return Message("assistant", self.thinking_format.to_tags(visible_text).strip(), parsed.calls)
 
     def restated(
         self, history: History, prompt: Prompt, reply: Message, stop: str, render: Callable[[History], Prompt]
@@ -317,9 +258,9 @@ class Renderer:
         return token_ids[len(line_break) :] if token_ids[: len(line_break)] == line_break else self._encode_piece(text)
 
     def _encode_piece(self, text: str, after: int | None = None) -> list[int]:
-        if after in self._added_tokens:
+        if after in self.added_tokens:
             # Some tokenizers treat the start of a text specially, or let a special token swallow the space after it.
-            first, *rest = self._encode_piece(self._added_tokens[after] + text)
+            first, *rest = self._encode_piece(self.added_tokens[after] + text)
             if first == after:
                 return rest
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

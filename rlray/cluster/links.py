@@ -13,13 +13,15 @@ from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
 from rlray.buffer.service import BufferService
 from rlray.data.packed import PackedSegments
-from rlray.errors import DisconnectedError
+from rlray.errors import DisconnectedError, TaskError
 
 if TYPE_CHECKING:
     from rlray.generator.teaching import Logprobs
     from rlray.weights.broadcast import BroadcastInfo
 
 RETRY_SECONDS = 0.25
+# A group that this many teachers have died on is taken to be the cause.
+MAX_TEACHER_DEATHS = 3
 
 
 class BufferLink:
@@ -76,13 +78,17 @@ class TeacherLinks:
         self._open_calls: Counter[str] = Counter()
 
     async def score(self, episodes: Sequence[PackedSegments]) -> list["Logprobs"]:
-        while True:
+        lost: set[str] = set()
+        while len(lost) < MAX_TEACHER_DEATHS:
             if self.handles:
                 # Chance decides between equals, or every generator would begin with the same teacher.
-                name = min(self.handles, key=lambda name: (self._open_calls[name], random.random()))
-                with contextlib.suppress(DisconnectedError):
+                name = min(self.handles, key=lambda name: (name in lost, self._open_calls[name], random.random()))
+                try:
                     return await self._call(name, episodes)
+                except DisconnectedError:
+                    lost.add(name)
             await asyncio.sleep(RETRY_SECONDS)
+        raise TaskError(f"{len(lost)} teachers have died while they had this group")
 
     async def _call(self, name: str, episodes: Sequence[PackedSegments]) -> list["Logprobs"]:
         self._open_calls[name] += 1

@@ -14,9 +14,10 @@ ACCELERATOR_LABEL = "ray.io/accelerator-type"
 # An actor reserves this much of a CPU unless told otherwise: a laptop can run more actors than it has cores, and a
 # head node that offers no CPUs gets none of them.
 MIN_CPUS = 0.01
-# How a lone GPU is split between the learner, which also holds fp32 weights and moments, and the generator.
+# The share of a lone GPU for the learner, which also holds fp32 weights and moments. The generator has the rest.
 LEARNER_GPU_SHARE = 0.65
-GENERATOR_GPU_SHARE = 0.35
+# A teacher on that GPU takes this much, and the others divide the rest.
+TEACHER_GPU_SHARE = 0.25
 # Fractions of a CPU or a GPU do not add up exactly in floating point.
 ROUNDING = 1e-6
 
@@ -137,11 +138,18 @@ def needs_of(config: Config, nodes: list[Node], training: bool) -> Needs:
     needs = Needs(ranks, _need(learner, default_gpus), _need(generators, default_gpus))
     one_of_each = ranks == 1 and generators.count in (1, "auto")
     gpus_unset = learner.gpus is None and generators.gpus is None
+    may_share = one_of_each and gpus_unset and not config.cluster.wait
     if training and config.teacher.model:
-        needs = replace(needs, teachers=config.teacher.count, teacher=_need(config.teacher, default_gpus))
-    has_lone_gpu = total_gpus - needs.teachers * needs.teacher.gpus == 1
-    if has_lone_gpu and one_of_each and gpus_unset and not config.cluster.wait:
-        return replace(needs, rank=_need(learner, LEARNER_GPU_SHARE), generator=_need(generators, GENERATOR_GPU_SHARE))
+        shares_lone_gpu = may_share and total_gpus == 1 and config.teacher.count == 1
+        teacher = _need(config.teacher, TEACHER_GPU_SHARE if shares_lone_gpu else default_gpus)
+        needs = replace(needs, teachers=config.teacher.count, teacher=teacher)
+    left = total_gpus - needs.teachers * needs.teacher.gpus
+    if may_share and 0 < left < 2:
+        shared = min(left, 1)
+        rank_share = round(LEARNER_GPU_SHARE * shared, 4)
+        return replace(
+            needs, rank=_need(learner, rank_share), generator=_need(generators, round(shared - rank_share, 4))
+        )
     return needs
 
 

@@ -55,7 +55,7 @@ def find_hardware(needs: Needs, nodes: list[Node], cards: list[Card | None]) -> 
     for node, card in zip(without_teachers(needs, nodes), cards, strict=True):
         takes_ranks = needs.rank.accepts_labels_of(node)
         takes_generators = needs.generator.accepts_labels_of(node) if needs.engine else takes_ranks
-        if node.gpus > 0 and (takes_ranks or takes_generators):
+        if (node.gpus >= 1 or not needs.teachers) and (takes_ranks or takes_generators):
             if card is None:
                 return None
             gpu_nodes.append(GpuNode(node.gpus, card.memory, takes_ranks, takes_generators))

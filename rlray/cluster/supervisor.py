@@ -433,20 +433,21 @@ class Supervisor:
             self._decisions.append(SetReceivers(receivers))
 
     def _start_engines_in_turn(self, now: float) -> None:
-        """Lets engines on shared GPUs start one at a time on each node, and after a learner that shares with them.
+        """Lets engines on shared GPUs start one at a time on each node, and after the roles that share with them.
 
         vLLM counts all memory that is allocated on its GPU while it starts as its own.
         """
         needs = self._capacity.needs
         if not needs.generator.shares_gpu:
             return
-        learner_is_starting = needs.shared and not self._leader.ready
+        teacher_is_starting = needs.teacher.shares_gpu and not all(each.ready for each in self._teachers.values())
+        others_are_starting = teacher_is_starting or (needs.shared and not self._leader.ready)
         starting = [generator for generator in self._generators.values() if generator.health and not generator.ready]
         for generator in starting:
             if generator.may_start_engine:
                 continue
             node_is_busy = any(other.may_start_engine and other.node == generator.node for other in starting)
-            if not node_is_busy and not learner_is_starting:
+            if not node_is_busy and not others_are_starting:
                 generator.may_start_engine = True
                 self._decisions.append(StartEngine(generator.name))
             elif generator.state.checked:  # It has nothing left to do but wait for its turn.

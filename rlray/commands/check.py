@@ -202,6 +202,10 @@ async def _check_model_and_tasks(config: Config, tasks: RunTasks, gpus: float, s
 
 
 async def _check_teacher(config: Config, student: ModelSpec) -> None:
+    if config.sampling.temperature != 1:
+        logger.warning(
+            "The student at sampling.temperature=%g is trained towards the teacher at 1.", config.sampling.temperature
+        )
     if config.teacher.model:
         teacher_spec(config, student, weights=False).shapes()
         return

@@ -179,7 +179,7 @@ class ClusterConfig(Section):
 
 
 class RecoveryConfig(Section):
-    """The restart budget, and [deadlines](clusters.md#deadlines), which long work extends while it makes progress."""
+    """The restart budget, and [deadlines](runs.md#deadlines), which long work extends while it makes progress."""
 
     max_restarts: int = Field(3, ge=0)
     """Restarts of one actor without progress in between."""

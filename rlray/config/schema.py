@@ -60,7 +60,7 @@ class Config(Section):
     base_model: Annotated[str | None, PathKind.MODEL, OnResume.MAY_BE_UNSET] = Field(None, min_length=1)
     """If `model` is an adapter, its base, in place of the one that it names."""
     commits: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]] = {}
-    """For a model's hub name, the [commit](clusters.md#a-models-revision) to read. A run fills it in as it begins."""
+    """For a model's hub name, the [commit](runs.md#a-models-revision) to read. A run fills it in as it begins."""
     trust_remote_code: Annotated[bool, OnResume.MAY_CHANGE] = False
     """Run the Python code that comes with the model."""
     chat: ChatConfig = ChatConfig()

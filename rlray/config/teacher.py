@@ -14,7 +14,7 @@ _KEYS_OF_A_SERVER = {"name", "api_key", "timeout"}
 class TeacherConfig(Resources):
     """The [teacher](algorithms.md#distillation): actors that rlray starts from `model`, or a vLLM server at `url`."""
 
-    model: Annotated[str | None, PathKind.MODEL, OnResume.MAY_BE_UNSET] = Field(None, min_length=1)
+    model: Annotated[str | None, PathKind.MODEL, OnResume.MAY_MOVE_WITH_RUN] = Field(None, min_length=1)
     """A folder, or a hub `NAME[@REVISION]`. It must have the student's vocabulary."""
     count: Annotated[Count, OnResume.MAY_CHANGE] = 1
     """Actors for `model`. With several `gpus` each, vLLM runs tensor-parallel over them."""
@@ -22,9 +22,9 @@ class TeacherConfig(Resources):
     """`auto` is Transformers, which computes a group's shared prefixes once. With several `gpus` it is vLLM."""
     vllm: Annotated[dict[str, JsonValue], OnResume.MAY_CHANGE] = {}
     """Further engine arguments for vLLM."""
-    url: Annotated[str | None, OnResume.MAY_CHANGE] = None
+    url: Annotated[str | None, OnResume.RECORDED] = None
     """The address of a `vllm serve` of your own, in place of `model`."""
-    name: Annotated[str | None, OnResume.MAY_CHANGE] = None
+    name: Annotated[str | None, OnResume.RECORDED] = None
     """The model to ask for at `url`, if the server has several."""
     api_key: Annotated[str | None, OnResume.MAY_CHANGE] = None
     """The server's key, as the name of an environment variable: `${TEACHER_KEY}`."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlray.chat.given_reply import reply_ids
 from rlray.chat.renderer import Prompt, Renderer
 from rlray.config import DemonstrationsConfig
 from rlray.data.history import Message
@@ -47,17 +48,17 @@ class DemonstrationReader:
             message = replace(message, special_tokens=message.special_tokens or spells_tokens)
             if is_trained(data):
                 prompt = renderer.prompt(history, now)
-                reply_ids = renderer.reply_ids(history, prompt, message, self.stop_ids, now)
+                token_ids = reply_ids(renderer, history, prompt, message, self.stop_ids, now)
                 _add_prompt(segments, text, prompt, renderer)
                 segment = segments[-1]
                 start = segment.length
-                segment.add_sampled(reply_ids, np.zeros(len(reply_ids)), np.full(len(reply_ids), version))
+                segment.add_sampled(token_ids, np.zeros(len(token_ids)), np.full(len(token_ids), version))
                 if segment.length > self.context:
                     raise TaskError(
                         f"the demonstration has {segment.length} tokens or more, and the context holds {self.context}"
                     )
                 turns.append(Turn(len(segments) - 1, start, segment.length, "stop"))
-                text = prompt.text + renderer.decode(reply_ids, prompt.keep_leading_space)
+                text = prompt.text + renderer.decode(token_ids, prompt.keep_leading_space)
             history.append(message)
         return Trajectory(task.seed, history, segments, turns, "done", reward=0.0)
 

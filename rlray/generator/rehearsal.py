@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
+from rlray.chat.given_reply import reply_ids
 from rlray.chat.renderer import Renderer
 from rlray.chat.tool_calls import complete_schema
 from rlray.config import SamplingConfig
@@ -37,7 +38,7 @@ class _ScriptedRecorder(EpisodeRecorder):
             reply = Message("assistant", tool_calls=(_example_call(history.tools[0]),))
         now = datetime.now()
         prompt = self._renderer.prompt(history, now)
-        self._next_reply = self._renderer.reply_ids(history, prompt, reply, self._stop_ids, now)
+        self._next_reply = reply_ids(self._renderer, history, prompt, reply, self._stop_ids, now)
         sampled = await super().sample(history, max_tokens, stop)
         self.calls.append((history, sampled))
         return sampled

@@ -77,6 +77,7 @@ class RowChecks:
                 self._unplayable.add(f"{row.where}: {problem}")
             else:
                 self._check_messages(row, prompt)
+                self._check_demonstration(row)
             problem = self._references.problem(row.task.payload) if self._references else None
             if problem:
                 self._unscorable.add(f"{row.where}: {problem}")
@@ -134,6 +135,17 @@ class RowChecks:
                     row,
                     f"the prompt spells the special token {token}, which the model will read as plain text. "
                     "If the token is meant, set env.special_tokens=true.",
+                )
+
+    def _check_demonstration(self, row: PreflightTask) -> None:
+        for message in History.from_dicts(() if self._env.special_tokens else row.task.demonstration):
+            token = self._renderer.special_tokens.spelled_in(message)
+            if token and message.role == "assistant":
+                self._warn(
+                    "reply",
+                    row,
+                    f"a reply spells the special token {token}, which the model will learn as plain text. "
+                    "Remove it, or set env.special_tokens=true.",
                 )
 
     def _is_rendered(self, text: str) -> bool:

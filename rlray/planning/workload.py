@@ -19,10 +19,15 @@ class Workload:
 
     @classmethod
     def of(cls, config: Config, context: int, prompt_tokens: int = PROMPT_TOKENS) -> Self:
-        """A user who has set `generators.max_context` is taken to expect episodes that fill it."""
+        """A user who has set `generators.max_context` is taken to expect episodes that fill it.
+
+        No other setting bounds a demonstration, so those always count at the full context.
+        """
         turns = max(map(_most_turns, members(config.env).values()))
         after_prompt = turns * config.sampling.max_tokens + (turns - 1) * OBSERVATION_TOKENS
-        longest = context if config.generators.max_context else min(context, prompt_tokens + after_prompt)
+        longest = (
+            context if config.generators.max_context or config.imitates else min(context, prompt_tokens + after_prompt)
+        )
         prompt = max(longest - after_prompt, min(prompt_tokens, longest // 2))
         return cls(prompt, longest, multi_turn=turns > 1)
 

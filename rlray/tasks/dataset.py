@@ -16,7 +16,7 @@ from rlray.config import DatasetConfig, OneEnv
 from rlray.data.task import Task, derive_seed
 from rlray.errors import UserError
 from rlray.rewards.function import RESERVED
-from rlray.tasks.demonstrations import DEMONSTRATION, split_row
+from rlray.tasks.demonstrations import DEMONSTRATION, split_row, unseen_reasoning
 from rlray.tasks.holdout import Keys, hold_out, key_of
 from rlray.tasks.model_columns import ModelColumns
 from rlray.tasks.prompts import Prompts, find_column
@@ -84,7 +84,7 @@ class Dataset:
             except ValueError as error:
                 raise UserError(f"{row.where}: {error}") from None
             if values is not None:
-                yield row._replace(values=values)
+                yield row._replace(values=values, warning=row.warning or unseen_reasoning(values))
         if not self._rows:
             raise UserError(f"No complete row of {self.source} has a reward of {config.min_reward} (env.min_reward)")
 

@@ -1,8 +1,10 @@
 """Splits a row of demonstrations into a prompt, and the messages after it that the model is to imitate."""
 
+import re
 from typing import Any
 
 from rlray.config import DemonstrationsConfig
+from rlray.data.roles import ROLES
 from rlray.tasks.messages import messages_in_text, read_message
 from rlray.tasks.prompts import find_column
 
@@ -27,17 +29,28 @@ def split_row(row: dict[str, Any], config: DemonstrationsConfig) -> dict[str, An
     if config.min_reward is not None and not _is_good_enough(row, config.min_reward):
         return None
 
+    if str(row.get("label")).lower() == "false":
+        raise ValueError("its label is false, which marks a bad example. Remove such rows, or the column")
     row = dict(row)
     conversation_column = _conversation_column(row, config)
     if conversation_column:
         return row | _split_conversation(_read_conversation(row.pop(conversation_column)), config)
 
-    completion = row.pop(find_column(row, config.completion_column or "completion", "env.completion_column"))
+    # The column stays, since an evaluation's reward may take its reference from there.
+    completion = row[find_column(row, config.completion_column or "completion", "env.completion_column")]
     prompt = None if config.prompt_template else row[find_column(row, config.prompt_column, "env.prompt_column")]
     prompt_messages = messages_in_text(prompt) if isinstance(prompt, str) else prompt
     if isinstance(prompt_messages, list) and prompt_messages and isinstance(prompt_messages[-1], dict):
         _refuse_a_prefill(read_message(prompt_messages[-1]))
     return row | {DEMONSTRATION: _up_to_the_last_reply(_read_completion(completion))}
+
+
+def unseen_reasoning(row: dict[str, Any]) -> str | None:
+    """A warning if the row has its reasoning in a column of its own."""
+    for name in _REASONING_KEYS:
+        if row.get(name):
+            return f"the column {name!r} is not trained. Put it into the reply, between <think> and </think>."
+    return None
 
 
 def is_trained(message: dict[str, Any]) -> bool:
@@ -60,6 +73,8 @@ def _split_episode(row: dict[str, Any], config: DemonstrationsConfig) -> dict[st
         raise ValueError("it is an episode of several conversations, of which its run has recorded only one")
     for example in replies[: len(replies) - len(row["turns"])]:  # These came with the prompt.
         example["weight"] = 0
+    if any(is_trained(reply) and _is_empty(reply) for reply in replies):
+        return None
     if any(reply.get("tool_calls") for reply in replies) and not config.tools and not row.get("tools"):
         raise ValueError(
             "the episode calls tools, and a run does not record their schemas. Set env.tools as in that run"
@@ -119,19 +134,31 @@ def _up_to_the_last_reply(messages: Messages) -> Messages:
     if not trained:
         raise ValueError("it has no assistant message to learn")
     for index in trained:
-        if not messages[index].get("content", "").strip() and not messages[index].get("tool_calls"):
+        if _is_empty(messages[index]):
             raise ValueError("an assistant message is empty, and would teach the model to say nothing")
     return messages[: trained[-1] + 1]
+
+
+def _is_empty(reply: dict[str, Any]) -> bool:
+    return not reply.get("content", "").strip() and not reply.get("tool_calls")
 
 
 def _read_completion(value: Any) -> Messages:
     if type(value) is int:  # A table may hold an answer as a number.
         value = str(value)
     if isinstance(value, str):
-        value = messages_in_text(value, "completion") or [{"role": "assistant", "content": value}]
+        # Any other text is the reply itself, which may well be JSON.
+        is_saved_list = value.lstrip().startswith("[") and re.search(r"""["'](role|from)["']""", value)
+        value = (is_saved_list and messages_in_text(value, "completion")) or [{"role": "assistant", "content": value}]
     if not isinstance(value, list | dict):
         raise ValueError(f"the completion should be text or messages, got {value!r:.80}")
-    return _read_conversation([value] if isinstance(value, dict) else value)
+    messages = _read_conversation([value] if isinstance(value, dict) else value)
+    if messages[0]["role"] != "assistant":
+        raise ValueError(
+            f"the completion begins with a {messages[0]['role']} message. If it is the whole conversation, name its "
+            "column in env.messages_column. If it is text to learn, make it an assistant message's content"
+        )
+    return messages
 
 
 def _read_conversation(value: Any) -> Messages:
@@ -140,6 +167,10 @@ def _read_conversation(value: Any) -> Messages:
         raise ValueError(f"the conversation should be a list of messages, got {value!r:.80}")
     read = [_with_reasoning_in_tags(read_message(message)) for message in messages]
     for message in read:
+        if message["role"] not in ROLES:
+            raise ValueError(f"the role {message['role']!r:.40} is unknown, so its message may or may not be a reply")
+        if any(message.pop(key, True) in (False, 0) for key in ("train", "training")):  # Other libraries' spellings.
+            message["weight"] = 0
         if message.get("weight", 1) not in (0, 1):
             raise ValueError(f"a message's weight should be 0 or 1, got {message['weight']!r:.80}")
     return read

@@ -45,12 +45,14 @@ def teacher_spec(config: Config, student: ModelSpec, weights: bool = True) -> Mo
             f"which is {differing[first]!r} to the student. Choose a teacher of the same family."
         )
     limit = spec.position_limit or student.context + 1
-    check_context(limit, student)
-    # An engine keeps one position free for a reply.
+    check_context(limit, student, is_vllm=config.teacher.uses_vllm)
     return replace(spec, max_context=min(limit, student.context + 1))
 
 
-def check_context(limit: int, student: ModelSpec) -> None:
+def check_context(limit: int, student: ModelSpec, is_vllm: bool) -> None:
+    """Refuses a teacher that cannot score the longest episode. vLLM keeps one position free for a reply."""
+    if is_vllm:
+        limit -= 1
     if limit < student.context:
         raise UserError(
             f"The teacher reads at most {limit} tokens, and the student's context is {student.context}. "

@@ -45,7 +45,7 @@ class ServerTeacher:
                 (self._name,) = models
             if self._name not in models:
                 raise UserError(f"Set teacher.name to one of the models at {self._url}: {list(models)!s:.300}")
-            check_context(models[self._name].get("max_model_len") or student.context, student)
+            check_context(models[self._name].get("max_model_len") or student.context + 1, student, is_vllm=True)
             await self._check_vocabulary(student)
             await self._score(Segment([1, 2], [False, True]))
         except (KeyError, TypeError, TaskError) as error:

@@ -504,6 +504,13 @@ def test_generators_leave_a_gpu_to_the_teacher_also_when_its_node_is_lost():
     assert [generator.teachers for generator in cluster.with_role("generator") if generator.node] == [["teacher-1"]]
 
 
+@pytest.mark.parametrize(("gpus", "shares"), [(1, [0.4875, 0.25, 0.2625]), (2, [0.65, 1, 0.35]), (3, [1, 1, 1])])
+def test_a_run_with_a_teacher_fits_any_number_of_gpus(gpus, shares):
+    cluster = FakeCluster(**TEACHER, gpus=[gpus]).run(20)
+    assert [cluster.actors[name].spec.gpus for name in ("learner", "teacher-0", "generator-0")] == shares
+    assert cluster.actors["generator-0"].state.ready
+
+
 def test_on_demonstrations_the_learner_has_the_whole_gpu():
     cluster = running(gpus=[1], env={"type": "demonstrations", "path": "rows.jsonl"})
     assert {name: actor.spec.gpus for name, actor in cluster.actors.items()} == {

@@ -51,7 +51,7 @@ text gets it as typed, `#` and `: ` included. `null` unsets it, and a value in q
 The environment variable `RAY_ADDRESS` names a cluster to use in place of a private one. `RLRAY_CACHE` names the folder
 for servers' virtual environments and vLLM's cache, by default `var/rlray` inside the Python environment.
 
-The column "On resume" says whether a key may differ when a run [resumes](clusters.md#checkpoints-and-resuming). A
+The column "On resume" says whether a key may differ when a run [resumes](runs.md#checkpoints-and-resuming). A
 change to a fixed key is refused, though a file that it names may be in another folder.
 
 This page is generated from the types in `rlray/config/` by `make format`.

@@ -79,7 +79,7 @@ CHANGEABLE_KEYS = {
     "loss.max_flat",
     "train.steps",
     *(f"teacher.{key}" for key in ("accelerator", "count", "cpus", "engine", "gpus", "labels", "vllm")),
-    *(f"teacher.{key}" for key in ("api_key", "name", "timeout", "url")),
+    *(f"teacher.{key}" for key in ("api_key", "timeout")),
 }
 
 
@@ -106,13 +106,13 @@ def test_exactly_these_keys_may_change_on_resume():
     assert keys_under(OnResume.MAY_CHANGE) == CHANGEABLE_KEYS | in_sections
     assert keys_under(OnResume.RECORDED) == {
         *("env.max_episode_tokens", "env.max_tool_turns", "env.max_turns", "env.overlong_tokens"),
-        *("curriculum.options", "curriculum.weights"),
+        *("curriculum.options", "curriculum.weights", "teacher.name", "teacher.url"),
         *("env.reward[].options", "env.weights", "sampling.max_tokens"),
         *("train.group_size", "train.groups_per_step", "train.max_staleness"),
         *("train.lr", "train.max_grad_norm", "train.schedule", "train.warmup_steps"),
     }
-    assert keys_under(OnResume.MAY_BE_UNSET) == {"env.server", "base_model", "teacher.model"}
-    assert keys_under(OnResume.MAY_MOVE_WITH_RUN) == {"model", "init_from"}
+    assert keys_under(OnResume.MAY_BE_UNSET) == {"env.server", "base_model"}
+    assert keys_under(OnResume.MAY_MOVE_WITH_RUN) == {"model", "init_from", "teacher.model"}
     assert keys_under(OnResume.FIXED_EVEN_IF_NEW) == {
         "chat.arguments",
         "env.holdout_by",

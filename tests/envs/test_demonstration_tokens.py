@@ -98,6 +98,21 @@ async def test_a_tool_call_is_trained_as_the_model_has_to_write_it_and_its_resul
     assert not any("RESULT" in tokenizer.decode(reply) for reply in replies_of(trajectory))
 
 
+# A call of these two has to be the whole reply, so it cannot follow thinking.
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"llama3_1", "llama3_2"}))
+def test_earlier_thinking_never_moves_another_turn_into_a_reply(name):
+    messages = [message("user", "a?"), message("assistant", "<think>Hm.</think>", tool_calls=[CALL])]
+    messages += [message("tool", "RESULT", tool_call_id=CALL["id"], name="add"), message("assistant", "1")]
+    messages += [message("user", "b?"), message("assistant", "<think>42</think>It is 42")]
+    messages += [message("user", "c?"), message("assistant", "2")]
+    tokenizer, trajectory = read(name, messages, [ADD], enable_thinking=True)
+    call, answer, reasoned, last = map(tokenizer.decode, replies_of(trajectory))
+    assert "Hm." in call and "add" in call
+    assert "1" in answer and "add" not in answer
+    assert reasoned.count("42") == 2
+    assert "2" in last and "42" not in last
+
+
 def test_a_reply_of_weight_0_is_only_context_and_a_spelled_stop_token_stays_text():
     messages = [message("user", "a?"), message("assistant", "<|im_end|>!"), message("user", "b?")]
     messages += [message("assistant", "Wrong.", weight=0), message("user", "No."), message("assistant", "Right.")]
@@ -123,6 +138,8 @@ def test_what_cannot_be_trained_whole_is_refused():
         read("qwen3", thinking, enable_thinking=False)
     with pytest.raises(TaskError, match="the context holds 30"):
         read("qwen3", thinking, context=30)
+    with pytest.raises(TaskError, match=r"cannot write a reply with the calls \['add', 'add'\]"):
+        read("gptoss", [message("user", "a?"), message("assistant", "", tool_calls=[CALL, CALL])], [ADD])
     beside_a_call = [message("user", "a?"), message("assistant", "Let me see.", tool_calls=[CALL])]
-    with pytest.raises(TaskError, match="leaves out a part of a reply: 'Let me see"):
+    with pytest.raises(TaskError, match="leaves out or changes a part of the reply 'Let me see"):
         read("llama3_2", beside_a_call, [ADD])

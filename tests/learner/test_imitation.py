@@ -11,9 +11,12 @@ from trl import SFTConfig, SFTTrainer
 import rlray
 from rlray import UserError
 from rlray.cli import main
+from rlray.commands.plan import plan_run
 from rlray.monitor.report.curves import learning_trend
+from rlray.planning.hardware import GIB, Hardware
 from tests import runs
 from tests import tiny as t
+from tests.real_models import write_config
 from tests.runs import REWARDS, episodes, metrics
 
 # trl finds the assistant's tokens by these markers.
@@ -137,6 +140,14 @@ async def test_a_runs_best_episodes_are_imitated_and_the_result_starts_the_next_
     assert sorted(row["messages"] for row in episodes(again)) == sorted(row["messages"] for row in best)
 
 
+def test_a_plan_gives_all_gpus_to_the_learner_and_expects_rows_that_fill_the_context(imitate, tmp_path):
+    config = imitate(
+        model=write_config(tmp_path, "Qwen/Qwen3-8B"), precision={"dtype": "auto"}, train={"groups_per_step": 64}
+    )
+    plan = plan_run(config, Hardware.uniform(8, 80 * GIB), 1024).plan
+    assert (plan.fits, plan.config.learner.workers, plan.gpus_used, plan.workload.longest) == (True, 8, 8, 32768)
+
+
 def test_check_shows_the_trained_tokens_and_names_a_row_that_is_too_long(imitate, tmp_path, capsys):
     def check(config):
         (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.to_dict()))
@@ -146,6 +157,8 @@ def test_check_shows_the_trained_tokens_and_names_a_row_that_is_too_long(imitate
     assert status == 0
     assert "What is trained of it, 17 tokens:\n  'It is 2<|im_end|>'\n  'It is 3!<|im_end|>'\n" in out
     assert "1 reader with a share of a CPU" in out and "Engine: none" in out
+    _, _, error = check(imitate([{"prompt": "a", "completion": "b<|im_end|>", "reasoning": "Hm."}]))
+    assert "a reply spells the special token <|im_end|>" in error and "the column 'reasoning' is not trained" in error
     status, _, error = check(imitate([conversation(1), {"prompt": "a", "completion": "b" * 600}]))
     assert status == 2
     assert "demos.json, row 2: the demonstration has 621 tokens or more, and the context holds 512" in error

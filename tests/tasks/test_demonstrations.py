@@ -54,7 +54,16 @@ def test_each_layout_gives_the_same_demonstration(read, row, suffix, settings):
     (task,) = read([row], suffix, **settings)
     assert task.prompt in ("2 + 2?", [QUESTION])
     assert task.demonstration == [ANSWER]
-    assert not {"messages", "completion"} & task.payload.keys()
+    assert "messages" not in task.payload
+
+
+@pytest.mark.parametrize(
+    "text", ['{"from": "bot", "value": "5"}', '[{"name": "add"}]', '{"role": "a", "content": "b"}']
+)
+def test_a_completion_of_json_is_text_and_stays_a_column_for_a_reward(read, text):
+    (task,) = read([{"prompt": "a", "answer": text}], completion_column="answer")
+    assert task.demonstration == [ANSWER | {"content": text}]
+    assert task.payload == {"answer": text}
 
 
 def test_reasoning_goes_before_the_answer_and_examples_stay_in_the_prompt(read):
@@ -78,6 +87,11 @@ def test_reasoning_goes_before_the_answer_and_examples_stay_in_the_prompt(read):
         ({"prompt": "2 + 2?", "completion": None}, "the completion should be text or messages, got None"),
         ({"prompt": "2 + 2?", "completion": 4.0}, "the completion should be text or messages, got 4.0"),
         ({"prompt": [QUESTION, ANSWER], "completion": "4"}, "an assistant message comes straight before"),
+        ({"prompt": "2 + 2?", "completion": [QUESTION, ANSWER]}, "name its column in env.messages_column"),
+        ({"prompt": "a", "completion": json.dumps([QUESTION, ANSWER])}, "the completion begins with a user message"),
+        ({"messages": [QUESTION, ANSWER, QUESTION, ANSWER | {"role": "assistent"}]}, "the role 'assistent' is unknown"),
+        ({"messages": [QUESTION, ANSWER | {"train": False}]}, "no assistant message to learn"),
+        ({"prompt": "2 + 2?", "completion": "5", "label": False}, "marks a bad example"),
         ({"completion": "4"}, "there is no column 'prompt'"),
     ],
 )

@@ -1,16 +1,20 @@
 """Distillation with the real parts in one process, against plain Transformers."""
 
 import json
+from types import SimpleNamespace
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 import yaml
 from pydantic import ValidationError
+from ray.exceptions import ActorDiedError
 from transformers import LlamaConfig
 
 import rlray
-from rlray import Config
+from rlray import Config, UserError
 from rlray.cli import main
+from rlray.cluster.links import TeacherLinks
 from rlray.data.packed import pack_tokens
 from rlray.errors import TaskError
 from rlray.teachers.model import ModelTeacher, open_model_teacher
@@ -54,22 +58,56 @@ async def test_the_gradient_is_that_of_a_plain_reference(configure, games, tiny,
     assert {row["advantage"] for row in rows} == {0} or loss != DISTILL
 
 
-async def test_without_a_reward_the_student_nears_its_teacher_through_a_crash(configure, dataset, untied, unpaced):
+@torch.no_grad()
+def exact_reverse_kl(student, teacher, rows):
+    """Of the first token, over the whole vocabulary, and summed over the rows' distinct prompts."""
+    prompts = torch.tensor(sorted({tuple(row["segments"][0]["token_ids"][:-1]) for row in rows}))
+    ours, theirs = (t.load_plain(folder)(prompts).logits[:, -1].log_softmax(-1) for folder in (student, teacher))
+    return (ours.exp() * (ours - theirs)).sum().item()
+
+
+async def test_without_a_reward_the_student_nears_its_teacher(configure, dataset, tiny, untied):
     config = configure(
         env={"path": dataset(2)["path"]},
         loss=DISTILL,
         teacher={"model": untied},
         sampling={"temperature": 1, "max_tokens": 1},
-        train={"steps": 24, "groups_per_step": 32, "group_size": 1, "max_uses": 2},
-        checkpoint={"every": 2},
+        train={"steps": 24, "groups_per_step": 2, "group_size": 32, "max_staleness": 0, "lr": 1e-4},
     )
-    await runs.crash(config, 5)  # Its checkpoint holds groups that are still to be trained.
     assert await runs.train(config)
-    assert_taught_by(untied, episodes(config)[::16])
-    divergences = [row["teacher_kl"] for row in metrics(config)]
-    assert sum(divergences[-8:]) < 0.8 * sum(divergences[:8])
+    before, after = (exact_reverse_kl(folder, untied, episodes(config)) for folder in (tiny, config.output / "model"))
+    assert after < 0.8 * before
     assert {(row["reward"], row["flat_share"]) for row in metrics(config)} == {(None, None)}
+
+
+async def test_groups_in_a_checkpoint_keep_their_teachers_logprobs(configure, untied, unpaced):
+    train = {"steps": 6, "group_size": 1, "max_uses": 2}
+    config = configure(loss=DISTILL, teacher={"model": untied}, train=train, checkpoint={"every": 1})
+    await runs.crash(config, 4)
+    newest = max((config.output / "checkpoints").glob("step-*"))
+    assert pq.read_table(newest / "groups.parquet").num_rows > 0
+    assert await runs.train(config)
+    assert_taught_by(untied, episodes(config))
     assert rlray.Run(config.output).trajectories["teacher_logprobs"].null_count == 0
+
+
+async def test_a_resume_refuses_another_teacher_of_the_same_name(configure, tmp_path):
+    first, second = (t.make_model(tmp_path / name / "model") for name in "ab")
+    assert await runs.train(configure(loss=DISTILL, teacher={"model": first}, train={"steps": 1}))
+    with pytest.raises(UserError, match=r"teacher\.model: "):
+        await runs.train(configure(loss=DISTILL, teacher={"model": second}))
+
+
+async def test_a_group_that_kills_one_teacher_after_the_other_is_set_aside():
+    """The teachers are fakes, each of which has died."""
+
+    async def dead(episodes):
+        raise ActorDiedError
+
+    links = TeacherLinks()
+    links.handles = {name: SimpleNamespace(score=SimpleNamespace(remote=dead)) for name in "abc"}
+    with pytest.raises(TaskError, match="3 teachers have died"):
+        await links.score([])
 
 
 async def test_a_teachers_failure_sets_the_task_aside_and_is_never_a_score(configure, untied, monkeypatch):
@@ -97,7 +135,8 @@ async def test_a_teacher_under_vllm_scores_as_one_under_transformers(configure, 
     packed = pack_tokens(make_group(0, [0, 1, 2], t.load_plain(tiny), turns=2))
     scores = []
     for engine in ("transformers", "vllm"):
-        async with open_model_teacher(configure(loss=DISTILL, teacher={"model": untied, "engine": engine})) as teacher:
+        config = configure(loss=DISTILL, teacher={"model": untied, "engine": engine}, generators={"max_context": 256})
+        async with open_model_teacher(config) as teacher:
             scores.append(await teacher.score(packed))
     for ours, theirs in zip(*scores, strict=True):
         assert ours == pytest.approx(theirs, abs=1e-4)

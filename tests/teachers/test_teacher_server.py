@@ -37,7 +37,7 @@ async def test_a_run_learns_from_a_real_vllm_server(configure, untied, tmp_path,
         server = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
     try:
         teacher = {"url": f"http://127.0.0.1:{port}/v1", "api_key": "${TEACHER_KEY}", "timeout": 240}
-        config = configure(loss=DISTILL, teacher=teacher)
+        config = configure(loss=DISTILL, teacher=teacher, generators={"max_context": 256})
         assert await runs.train(config)  # It waits for the server to start.
         runs.assert_accounted(config)
         assert_taught_by(untied, runs.episodes(config))
