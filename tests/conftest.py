@@ -5,10 +5,13 @@ import uuid
 from pathlib import Path
 
 import pytest
+from websockets.asyncio.client import connect
 
 from rlray import Config
 from rlray.buffer.pacer import Pacer
+from rlray.envs.openenv import web
 from rlray.envs.openenv.server import Server
+from tests.patience import LONG_TIMEOUT
 from tests.runs import GAMES, REWARDS
 from tests.store.s3_server import serving_s3
 from tests.tiny import make_model
@@ -25,6 +28,22 @@ def pytest_collection_modifyitems(items):
 def unpaced(monkeypatch):
     """Generators run as far ahead as `max_staleness` allows, as they do where episodes are much longer than a step."""
     monkeypatch.setattr(Pacer, "horizon", lambda self, version: math.inf)
+
+
+@pytest.fixture
+def patient_connections(monkeypatch):
+    """A short `env.connect_timeout` bounds the wait for a session, but no single handshake or HTTP request."""
+    plain_init = connect.__init__
+    plain_fetch = web.fetch
+
+    def init(self, uri, **options):
+        plain_init(self, uri, **options | {"open_timeout": LONG_TIMEOUT})
+
+    def fetch(*arguments, **options):
+        return plain_fetch(*arguments, **options | {"timeout": LONG_TIMEOUT})
+
+    monkeypatch.setattr(connect, "__init__", init)
+    monkeypatch.setattr(web, "fetch", fetch)
 
 
 @pytest.fixture(scope="session")

@@ -45,7 +45,7 @@ def test_anything_else_is_refused(text):
         read_calls(text)
 
 
-@settings(max_examples=40, deadline=None)
+@settings(derandomize=True, database=None, max_examples=40, deadline=None)
 @given(VALUES)
 def test_any_value_is_read_back_from_json_and_from_python(value):
     expected = [{"name": "f", "arguments": {"a": value}}]

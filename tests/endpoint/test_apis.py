@@ -11,6 +11,7 @@ import requests
 from rlray.endpoint import server
 from rlray.errors import WeightsError
 from tests.endpoint.serving import Says, call_text, run_agent
+from tests.patience import SHORT_TIMEOUT
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "string"}}, "required": ["a"]}
 FUNCTION = {"name": "look", "description": "Looks.", "parameters": PARAMETERS}
@@ -258,7 +259,7 @@ async def test_a_bad_request_is_told_its_fault_and_samples_nothing(options, caus
 
 async def test_a_request_that_times_out_and_is_retried_is_trained_once():
     async def agent(llm):
-        client = openai_client(llm, timeout=3, max_retries=5)
+        client = openai_client(llm, timeout=SHORT_TIMEOUT, max_retries=5)
         return await client.chat.completions.create(model="m", messages=QUESTION)
 
     sampler = Says(None, "second")

@@ -16,6 +16,7 @@ from rlray.data.task import Task
 from tests import runs
 from tests.endpoint.serving import Says, run_episode
 from tests.generator.scripted import run_lease
+from tests.patience import LONG_TIMEOUT
 
 PRELUDE = """
 import json, os, subprocess, sys, time, urllib.request
@@ -77,7 +78,8 @@ async def test_a_commands_children_are_ended_however_it_ends(program, tmp_path, 
         chat(HI)
         {ending}
     """
-    (result,) = await asyncio.gather(run_episode(program(code, episode_timeout=5), Says("a")), return_exceptions=True)
+    env = program(code, episode_timeout=5 if "sleep" in ending else LONG_TIMEOUT)
+    (result,) = await asyncio.gather(run_episode(env, Says("a")), return_exceptions=True)
     assert ("env.episode_timeout" in str(result)) == ("sleep" in ending)
     pid = int((tmp_path / "pid").read_text())
     runs.wait_for(lambda: not psutil.pid_exists(pid) or not runs.running(psutil.Process(pid)), 30)

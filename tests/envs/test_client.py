@@ -14,6 +14,7 @@ from rlray.envs.openenv.client import SessionPool
 from rlray.envs.preflight import check_env, check_reachable_servers
 from rlray.errors import TaskError
 from tests import runs
+from tests.patience import LONG_TIMEOUT, SHORT_TIMEOUT
 
 HEADERS = {"Authorization": "Bearer ${GAME_TOKEN}"}
 
@@ -23,10 +24,12 @@ async def open_one_session(pool):
         pass
 
 
-@pytest.mark.parametrize(("step_timeout", "cancel_after"), [(1, 60), (60, 1)], ids=["timeout", "cancel"])
+@pytest.mark.parametrize(
+    ("step_timeout", "cancel_after"), [(SHORT_TIMEOUT, LONG_TIMEOUT), (LONG_TIMEOUT, 1)], ids=["timeout", "cancel"]
+)
 async def test_no_later_call_reads_the_late_reply_of_an_abandoned_step(games, step_timeout, cancel_after):
     pool = SessionPool(OpenEnvConfig(url=games, step_timeout=step_timeout))
-    async with pool.session({"delay": 2}) as (session, _):
+    async with pool.session({"delay": min(step_timeout, cancel_after) + 1}) as (session, _):
         with pytest.raises((TaskError, TimeoutError)):
             await asyncio.wait_for(session.call("step", {"text": "a"}), cancel_after)
         await asyncio.sleep(1.5)
@@ -42,11 +45,12 @@ async def test_a_server_that_stays_down_for_connect_timeout_stops_the_run(progre
 
 
 @pytest.mark.parametrize("check", [check_env, check_reachable_servers])
-async def test_the_preflight_refuses_a_server_that_somebody_else_keeps_full(games, check):
+async def test_the_preflight_refuses_a_server_that_somebody_else_keeps_full(games, check, patient_connections):
     config = OpenEnvConfig(url=f"{games}/single", connect_timeout=2)
     async with SessionPool(config).session({}):
         with pytest.raises(RunError, match=r"env\.connect_timeout.*max_concurrent_envs"):
             await asyncio.to_thread(check, config)
+    config = OpenEnvConfig(url=config.url, connect_timeout=LONG_TIMEOUT)
     await asyncio.to_thread(check, config)
     await open_one_session(SessionPool(config))  # The preflight has given its session back.
 
@@ -112,7 +116,7 @@ def test_a_missing_or_wrong_token_is_explained_without_showing_it(games, monkeyp
         assert "hush" not in str(raised.value)
 
 
-async def test_a_connection_with_a_token_follows_no_redirect(games, monkeypatch):
+async def test_a_connection_with_a_token_follows_no_redirect(games, monkeypatch, patient_connections):
     monkeypatch.setenv("GAME_TOKEN", "hush")
     pool = SessionPool(OpenEnvConfig(url=f"{games}/guarded/moved", headers=HEADERS, connect_timeout=0.3))
     with pytest.raises(RunError, match="HTTP 307"):

@@ -24,6 +24,7 @@ from rlray.generator.episode import run_env_episode
 from rlray.generator.recorder import EpisodeRecorder
 from tests import runs, tiny
 from tests.generator.scripted import TOKENIZER, completion_of, reply_ids
+from tests.patience import SHORT_TIMEOUT
 
 WORDING = runs.GAMES.parent / "wording.py"
 TASK = Task("7", 7)
@@ -309,9 +310,10 @@ async def test_the_users_functions_render_observations_and_parse_replies(game):
 
 
 async def test_a_parse_function_that_hangs_or_raises_fails_only_its_episode(game):
-    config = game("counter", parse=f"{WORDING}:parse", step_timeout=2, max_turns=1)
+    config = game("counter", parse=f"{WORDING}:parse", step_timeout=SHORT_TIMEOUT, max_turns=1)
+    too_long = f"env.parse failed: it took more than {SHORT_TIMEOUT} s"
     async with open_env_runner(config, total_steps=1) as runner:
-        for reply, error in [("hang", "env.parse failed: it took more than 2 s"), ("crash", "KeyError: 'a bug'")]:
+        for reply, error in [("hang", too_long), ("crash", "KeyError: 'a bug'")]:
             with pytest.raises(TaskError, match=error):
                 await runner.run_episode(TASK, recorder_for([reply]))
         episode = await runner.run_episode(TASK, recorder_for(["|||"]))

@@ -9,6 +9,7 @@ import pytest
 from rlray import UserError
 from rlray.envs import threads
 from tests.generator.scripted import OWN_CODE, own, run_episode, run_group, texts
+from tests.patience import LONG_TIMEOUT, SHORT_TIMEOUT
 
 async_and_plain = pytest.mark.parametrize("name", ["Count", "PlainCount"])
 
@@ -70,7 +71,8 @@ async def test_the_plain_methods_of_several_episodes_may_block_at_the_same_time(
 )
 async def test_a_faulty_environment_fails_the_task_with_the_users_own_lines(configure, tmp_path, name, fault, expected):
     close_log = tmp_path / "closed"
-    env = own("python", name, options={"fault": fault, "close_log": str(close_log)}, attempts=2, block_timeout=0.5)
+    timeout = SHORT_TIMEOUT if fault == "spin" else LONG_TIMEOUT
+    env = own("python", name, options={"fault": fault, "close_log": str(close_log)}, attempts=2, block_timeout=timeout)
     group = await run_group(configure(env=env))
     for text in expected:
         assert text in group.error
@@ -86,7 +88,8 @@ async def test_an_endless_await_ends_at_the_episodes_timeout(configure):
 
 
 async def test_a_plain_call_that_cannot_be_interrupted_is_abandoned(configure):
-    group = await run_group(configure(env=own("python", "PlainCount", options={"fault": "block"}, block_timeout=0.3)))
+    env = own("python", "PlainCount", options={"fault": "block"}, block_timeout=SHORT_TIMEOUT)
+    group = await run_group(configure(env=env))
     assert "threading.Event().wait(30)" in group.error
 
 
@@ -94,7 +97,7 @@ async def test_async_code_that_cannot_be_interrupted_is_named_and_ends_the_gener
     threads._shared_loop.cache_clear()  # A loop warns only once, so this test needs a new one.
     monkeypatch.setattr(threads, "WARN_SECONDS", 0.1)
     monkeypatch.setattr(threads, "GRACE_SECONDS", 0.1)
-    config = configure(env=own("python", "Count", options={"fault": "block"}, block_timeout=1))
+    config = configure(env=own("python", "Count", options={"fault": "block"}, block_timeout=SHORT_TIMEOUT))
     running = asyncio.create_task(run_group(config))
     while "asyncio.to_thread" not in caplog.text and not running.done():
         await asyncio.sleep(0.01)

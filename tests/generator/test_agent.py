@@ -8,6 +8,7 @@ from rlray import Task
 from rlray.errors import TaskError
 from rlray.rewards.arguments import arguments
 from tests.generator.scripted import OWN_CODE, own, run_episode, run_group
+from tests.patience import LONG_TIMEOUT, SHORT_TIMEOUT
 from tests.runs import assert_accounted, assert_exact, episodes, metrics, train
 
 LENGTH_REWARD = f"{OWN_CODE}:answer_length"
@@ -66,7 +67,8 @@ async def test_reward_functions_add_to_the_reward_that_an_agent_returns(configur
     ],
 )
 async def test_a_faulty_agent_fails_its_task_and_earns_no_reward(configure, options, message):
-    group = await run_group(configure(env=own("agent", "asking", options=options, block_timeout=0.5)))
+    timeout = SHORT_TIMEOUT if options.get("fault") == "spin" else LONG_TIMEOUT
+    group = await run_group(configure(env=own("agent", "asking", options=options, block_timeout=timeout)))
     assert message in group.error
     assert "agent.py" not in group.error
     assert not group.trajectories

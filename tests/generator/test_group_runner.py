@@ -15,6 +15,7 @@ from rlray.generator import group_runner
 from rlray.generator.recorder import EpisodeRecorder
 from tests import runs
 from tests.generator.scripted import TOKENIZER, completion_of, reply_ids, run_lease, texts
+from tests.patience import SHORT_TIMEOUT
 
 TASK = Task("7", 7)
 
@@ -139,7 +140,7 @@ async def test_an_observation_larger_than_the_context_ends_only_its_episode(run)
 
 async def test_an_episode_that_never_returns_is_counted_and_run_again_alone(run):
     script = TurnScript(before=lambda request: asyncio.sleep(999 if request == 1 else 0))
-    group = await run(script, episode_timeout=3)
+    group = await run(script, episode_timeout=SHORT_TIMEOUT)
     assert group.rewards == [2, 2]
     assert group.retries == {"timeout": 1}
     assert len(script.samplings) == 5
@@ -152,16 +153,21 @@ async def test_a_step_that_keeps_failing_sets_the_task_aside_without_a_reward(ru
     assert "the game broke" in group.error
 
 
-async def test_two_generators_share_a_server_that_allows_one_session_and_leave_none_open(run, games):
+async def test_two_generators_share_a_server_that_allows_one_session_and_leave_none_open(
+    run, games, patient_connections
+):
     # Together the episodes take longer than either timeout. The wait for a session counts towards neither.
-    settings = {"route": "/single", "episodes": 8, "reset": {"delay": 0.15}, "episode_timeout": 3, "connect_timeout": 4}
+    settings = {"route": "/single", "episodes": 8, "reset": {"delay": 0.15}}
+    settings |= {"episode_timeout": SHORT_TIMEOUT, "connect_timeout": SHORT_TIMEOUT}
     for group in await asyncio.gather(run(**settings), run(**settings)):
         assert group.rewards == [2] * 8
         assert group.retries == {}
     runs.wait_for(lambda: open_sessions(games) == 0, 30)
 
 
-async def test_two_environments_of_one_generator_share_a_server_that_allows_one_session(configure, games):
+async def test_two_environments_of_one_generator_share_a_server_that_allows_one_session(
+    configure, games, patient_connections
+):
     env = {"url": f"{games}/single", "reset": {"turns": 1, "delay": 2.5}, "connect_timeout": 2}
     config = configure(env={"mix": {"a": env, "b": env}}, train={"steps": 1, "group_size": 2})
     assert await runs.train(config)
@@ -180,7 +186,8 @@ async def test_a_server_that_is_full_for_longer_than_connect_timeout_is_warned_o
     run, games, caplog, dead_replicas
 ):
     async with hold_the_only_session(games):
-        running = asyncio.create_task(run(url=[*dead_replicas, f"{games}/single"], connect_timeout=2, attempts=1))
+        urls = [*dead_replicas, f"{games}/single"]
+        running = asyncio.create_task(run(url=urls, connect_timeout=SHORT_TIMEOUT, attempts=1))
         while "still is full" not in caplog.text and not running.done():
             await asyncio.sleep(0.05)
         await asyncio.sleep(1)  # The dead replica is tried again meanwhile.
@@ -208,15 +215,15 @@ async def test_replicas_share_the_load_and_a_dead_one_is_passed_over(run, games)
 
 async def test_after_a_server_restart_the_episode_is_run_again_from_its_reset(run, tmp_path, monkeypatch):
     monkeypatch.setenv("UVICORN_WS_PING_INTERVAL", "0.2")
-    monkeypatch.setenv("UVICORN_WS_PING_TIMEOUT", "1")
+    monkeypatch.setenv("UVICORN_WS_PING_TIMEOUT", str(SHORT_TIMEOUT))
     server = Server(str(runs.GAMES), tmp_path / "server.log")
 
     async def before(request):
         if request == 2:
             server.close()
             server.start()
-        if request == 4:  # Generation outlasts the keepalive many times, and the connection must survive that.
-            await asyncio.sleep(3)
+        if request == 4:  # Generation outlasts the keepalive's timeout, and the connection must survive that.
+            await asyncio.sleep(SHORT_TIMEOUT + 2)
 
     try:
         server.wait_until_up()

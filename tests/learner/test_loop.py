@@ -1,5 +1,6 @@
 """Complete runs in one process: real engines, buffer, learner and files. A `Crash` stands in for a kill."""
 
+import asyncio
 import json
 import shutil
 import statistics
@@ -8,10 +9,12 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from rlray import Config, RunError, UserError
+from rlray.buffer.service import BufferService
 from rlray.errors import WeightsError
 from rlray.learner.learner import Learner
 from rlray.store.run_folder import RunFolder
 from tests import runs
+from tests.patience import LONG_TIMEOUT
 from tests.runs import Crash, crash, episodes, metrics, versions
 
 BUCKETS = 20  # The tiny model's tensors, when each travels alone.
@@ -54,7 +57,7 @@ async def test_multi_turn_episodes_are_on_policy_without_staleness(configure, ga
         assert row["reward"] == pytest.approx(sum(reward for turn in row["turns"] for reward in turn["rewards"]))
 
 
-async def test_a_server_kept_full_by_another_generator_is_waited_for(configure, games):
+async def test_a_server_kept_full_by_another_generator_is_waited_for(configure, games, patient_connections):
     env = {"url": games + "/single", "reset": {"delay": 4, "turns": 1}, "connect_timeout": 3}
     config = configure(env=env, train={"steps": 1, "group_size": 2}, generators={"count": 2})
     await runs.train(config)
@@ -186,9 +189,21 @@ async def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(configure,
     assert elapsed == sorted(elapsed)
 
 
-async def test_tasks_in_flight_at_a_checkpoint_are_trained_once_and_finished_ones_not_run_again(configure, unpaced):
+async def test_tasks_in_flight_at_a_checkpoint_are_trained_once_and_finished_ones_not_run_again(
+    configure, unpaced, monkeypatch
+):
     config = configure(checkpoint={"every": 1, "keep": 9, "snapshot_every": 1})
-    await crash(config, 2)
+    plain = BufferService.stage_state
+
+    async def stage_once_a_later_group_is_finished(self):
+        async with asyncio.timeout(LONG_TIMEOUT):
+            while not self.buffer.depth:
+                await asyncio.sleep(0.01)
+        await plain(self)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BufferService, "stage_state", stage_once_a_later_group_is_finished)
+        await crash(config, 2)
     ledger = json.loads((config.output / "checkpoints/step-000001/ledger.json").read_text())
     assert dict(ledger["open"]).items() >= {2: 2, 3: 2, 4: 3, 5: 3}.items()
     saved = runs.pq.read_table(config.output / "checkpoints/step-000001/groups.parquet").to_pylist()

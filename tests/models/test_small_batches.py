@@ -10,6 +10,7 @@ from rlray.models.small_batches import MAX_ROWS, speed_up_small_batches
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("shape", [(), (0,), (1, 1), (2,), (2, 3), (1, MAX_ROWS), (MAX_ROWS + 1,)])
 def test_a_layer_gives_the_plain_product_before_and_after_its_weights_change(shape, bias):
+    torch.manual_seed(0)
     layer = nn.Linear(12, 20, bias).requires_grad_(False)
     speed_up_small_batches(layer)
     inputs = torch.randn(*shape, 24)[..., ::2]

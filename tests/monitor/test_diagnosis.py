@@ -42,12 +42,15 @@ def slow_down(monkeypatch, kind, method, seconds):
         ("reward", 0, "env.reward_workers"),
         ("weight transfer", 0, "lora.rank"),
         ("sending", 0, "lora.rank"),
-        ("checkpoints", 1, "faster storage"),
+        ("checkpoints", 2, "faster storage"),
     ],
 )
 async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
-    configure, dataset, games, monkeypatch, capsys, slow, staleness, setting
+    configure, dataset, games, monkeypatch, capsys, request, slow, staleness, setting
 ):
+    if slow in ("learner", "checkpoints"):
+        # These verdicts need a learner that hardly waits for groups, and the pacer starts with none ahead.
+        request.getfixturevalue("unpaced")
     env = {"url": games, "reset": {"turns": 1}}
     if slow == "environment":
         env["reset"]["delay"] = 3 * SLOW
@@ -60,11 +63,11 @@ async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
     elif slow == "weight transfer":
         slow_down(monkeypatch, TransformersEngine, "_load", 2 * SLOW)
     elif slow == "sending":
-        slow_down(monkeypatch, StoreSender, "send", SLOW)
+        slow_down(monkeypatch, StoreSender, "send", 2 * SLOW)
         slow = "weight transfer"
     elif slow == "checkpoints":  # A slow disk, which holds up the records.
-        slow_down(monkeypatch, RunWriter, "record_step", SLOW)
-    config = configure(env=env, train={"steps": 7 if slow == "checkpoints" else 5, "max_staleness": staleness})
+        slow_down(monkeypatch, RunWriter, "record_step", 3 * SLOW)
+    config = configure(env=env, train={"steps": 6 if slow == "checkpoints" else 5, "max_staleness": staleness})
     await runs.train(config)
 
     capsys.readouterr()
@@ -74,10 +77,10 @@ async def test_a_run_that_is_slow_on_purpose_gets_the_right_verdict(
     assert setting in lines[2]
     first, *later = runs.metrics(config)
     mean_step_seconds = (later[-1]["finished"] - first["finished"]) / len(later)
-    # A step's wait to publish comes after it has `finished`.
-    last_wait = (later[-1]["publish_seconds"] + later[-1]["save_seconds"]) / len(later)
+    # A step's wait to publish comes after it has `finished`. The verdict has the last step's, and not the first's.
+    first_wait, last_wait = (row["publish_seconds"] + row["save_seconds"] for row in (first, later[-1]))
     seconds = sum(json.loads(data)["bottleneck"]["seconds"].values())
-    assert seconds == pytest.approx(mean_step_seconds + last_wait, rel=0.05)
+    assert seconds == pytest.approx(mean_step_seconds + (last_wait - first_wait) / len(later), rel=0.05)
 
 
 def steps(train=0.0, publish=0.0, other=0.0, count=5, device="cuda", staleness=0, **waits):

@@ -12,6 +12,7 @@ from aiohttp.test_utils import TestServer as Server
 from rlray import UserError
 from rlray.rewards.builtin.judge import Judge
 from tests import runs
+from tests.patience import LONG_TIMEOUT
 
 
 class StandIn:
@@ -21,6 +22,8 @@ class StandIn:
         self.verdict = None
         self.open = 0
         self.most_open = 0
+        self.quorum = 1
+        """Nothing is answered until this many requests have been open at once."""
 
     async def handle(self, request):
         self.requests.append((request.headers["Authorization"], await request.json()))
@@ -28,6 +31,9 @@ class StandIn:
             return web.Response(status=self.refusals.pop(), headers={"retry-after-ms": "1"})
         self.open += 1
         self.most_open = max(self.most_open, self.open)
+        async with asyncio.timeout(LONG_TIMEOUT):
+            while self.most_open < self.quorum:
+                await asyncio.sleep(0.01)
         await asyncio.sleep(0.02)
         self.open -= 1
         instructions, data = (message["content"] for message in (await request.json())["messages"])
@@ -62,6 +68,7 @@ async def judge(server, replies, metrics=None, **options):
 
 
 async def test_each_distinct_reply_is_scored_without_its_reasoning_within_the_limit_on_requests(server):
+    server.quorum = 2
     metrics = defaultdict(list)
     replies = ["a", "<think>long long</think>bb", "a", "cccc", "ddddd"]
     assert await judge(server, replies, metrics, concurrency=2, arguments={"temperature": 0}) == [

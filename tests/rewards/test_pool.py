@@ -10,11 +10,26 @@ from rlray import UserError
 from rlray.config import RewardSettings
 from rlray.errors import TaskError
 from rlray.rewards.pool import RewardPool
+from rlray.workers import Worker
+from tests.patience import LONG_TIMEOUT
 from tests.runs import REWARDS
 
 # The indexes of the pool's plain function and of its async one.
 SCRIPTED = 0
 AWAITED = 1
+
+
+@pytest.fixture(autouse=True)
+def only_endless_calls_are_late(monkeypatch):
+    """Once a worker has a call that ends by itself, that call gets all the time that a busy machine may need."""
+    plain = Worker.ask
+
+    async def ask(self, request, timeout):
+        if "arguments" in request and request["arguments"]["completions"] not in (["loop"], ["wait"]):
+            return await plain(self, request | {"timeout": LONG_TIMEOUT}, LONG_TIMEOUT)
+        return await plain(self, request, timeout)
+
+    monkeypatch.setattr(Worker, "ask", ask)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +80,8 @@ async def test_a_failure_is_an_error_and_the_next_call_works(score, script, mess
     assert await score("[null]", function) == [None]
 
 
-async def test_an_async_call_that_waits_too_long_is_cancelled_and_its_worker_kept(score):
+async def test_an_async_call_that_waits_too_long_is_cancelled_and_its_worker_kept(score, monkeypatch):
+    monkeypatch.setattr("rlray.rewards.pool.CANCEL_GRACE", LONG_TIMEOUT)
     before = await score("pid", AWAITED)
     with pytest.raises(TaskError, match=r"env\.reward_timeout"):
         await score("wait", AWAITED)

@@ -8,6 +8,7 @@ import pytest
 from rlray import UserError
 from rlray.commands import score as scoring
 from tests.marks import DATA, needs_data
+from tests.patience import SHORT_TIMEOUT
 from tests.runs import REWARDS
 
 
@@ -45,8 +46,9 @@ def test_a_bad_row_raises_with_its_location_after_the_earlier_rows_are_scored(ro
 
 
 def test_a_checker_that_times_itself_with_signals_works_and_its_timeout_leaves_the_row_unscored():
+    """The timeout also has to cover the new worker's first parse, which is slow."""
     rows = [{"completion": reply, "answer": "1/3"} for reply in ("1/3", r"\boxed{9^{9^{9^9}}}")]
-    results = score_rows({"function": "math", "options": {"timeout": 3}}, rows)
+    results = score_rows({"function": "math", "options": {"timeout": 2 * SHORT_TIMEOUT}}, rows)
     assert list(results) == [{"reward": 1, "correct": 1}, {"reward": None}]
 
 

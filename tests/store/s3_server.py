@@ -1,4 +1,7 @@
-"""moto's S3 server on loopback, with faults to inject: an outage, and a limit on each connection's speed."""
+"""moto's S3 server on loopback, with faults to inject: an outage, and a limit on each connection's speed.
+
+An outage lasts for `outage_seconds`, or for a number of `refusals`.
+"""
 
 import contextlib
 import json
@@ -35,7 +38,9 @@ class WithFaults:
             self._faults = Request(environ).json
             self._set_at = time.monotonic()
             return Response(json.dumps(self._refused))(environ, start_response)
-        if time.monotonic() < self._set_at + self._faults.get("outage_seconds", 0):
+        refusals_left = self._faults.get("refusals", 0)
+        if refusals_left or time.monotonic() < self._set_at + self._faults.get("outage_seconds", 0):
+            self._faults["refusals"] = max(0, refusals_left - 1)
             Request(environ).get_data()
             self._refused += 1
             return Response(SLOW_DOWN, 503, content_type="application/xml")(environ, start_response)

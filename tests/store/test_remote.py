@@ -69,13 +69,15 @@ async def test_a_branch_starts_from_a_run_in_a_bucket(configure, bucket, tmp_pat
 
 def test_reads_and_writes_wait_out_an_outage_and_a_poll_does_not(s3, bucket):
     file = RunFolder(bucket).root / "file"
-    refused = set_faults(s3, outage_seconds=3)
+    refusals = 7  # The pauses between that many tries add up to 3 s.
+    refused = set_faults(s3, refusals=refusals)
     with pytest.raises(OSError):
         file.impatient.write(b"lost")
+    refused_to_the_poll = set_faults(s3, refusals=refusals) - refused
     file.write(b"kept")
-    set_faults(s3, outage_seconds=3)
+    set_faults(s3, refusals=refusals)
     assert file.read() == b"kept"
-    assert set_faults(s3) > refused + 10
+    assert set_faults(s3) == refused + refused_to_the_poll + 2 * refusals
 
 
 def test_files_arrive_whole_from_parallel_parts(bucket, monkeypatch):

@@ -1,6 +1,7 @@
 """The `rlray` command in a process of its own, with the Ray that it starts."""
 
 import asyncio
+import contextlib
 import functools
 import ipaddress
 import json
@@ -72,7 +73,10 @@ def assert_ray_is_private(run):
     headers = {"Authorization": f"Bearer {Path(token_file).read_text()}"}
     jobs = json.load(urllib.request.urlopen(urllib.request.Request(f"{url}/api/jobs/", headers=headers)))
     assert jobs[0]["status"] == "RUNNING"
-    connections = [connection for process in run.survivors() for connection in process.net_connections()]
+    connections = []
+    for process in run.survivors():
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends idle workers at any time.
+            connections += process.net_connections()
     listening = [connection.laddr.ip for connection in connections if connection.status == psutil.CONN_LISTEN]
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
 

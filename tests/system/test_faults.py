@@ -28,8 +28,9 @@ def gated(dataset, tmp_path):
 
 def test_a_run_on_two_ranks_survives_a_killed_generator_and_a_killed_learner(start, configure, gated):
     env, speed_up = gated
+    # The gate holds the steps after 21 for long, so the run outlasts this thread's stalls too.
     config = configure(
-        env=env, train={"steps": 16}, learner={"workers": 2}, checkpoint={"every": 2, "snapshot_every": 1}
+        env=env, train={"steps": 24}, learner={"workers": 2}, checkpoint={"every": 2, "snapshot_every": 1}
     )
     run = start(config)
     run.advance(2)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlray import UserError
@@ -49,6 +49,7 @@ def test_the_order_of_a_mix_is_the_one_that_checkpoints_were_saved_with():
     assert "".join(mixed(b=1, a=3, c=0).task_at(index).env for index in range(8)) == "aabaaaba"
 
 
+@settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.sampled_from([0.1, 0.35, 1, 2, 7]), min_size=1, max_size=4), st.sampled_from([0, 3, 10**7]))
 def test_any_stretch_of_a_mix_has_the_shares_and_skips_no_task(weights, start):
     weights = dict(zip("abcd", weights, strict=False))

@@ -16,7 +16,9 @@ from rlray.envs.with_tools import ToolEnv
 from rlray.errors import UserError
 from rlray.generator.episode import run_env_episode
 from rlray.rewards.arguments import arguments
+from rlray.tools import interpreter
 from tests.generator.scripted import assert_sampled_contexts, scripted_recorder
+from tests.patience import LONG_TIMEOUT, SHORT_TIMEOUT
 from tests.runs import episodes, metrics, train
 from tests.tiny import END, SIZES, bigram, make_model, make_tokenizer
 from tests.tools.kit import ALLOCATE_TOO_MUCH, FUNCTIONS, LOOP, PRINT_TOO_MUCH, SERVER, needs_sandbox, started
@@ -131,13 +133,21 @@ def make_picking_model(folder, replies):
 
 
 @needs_sandbox
-async def test_a_run_trains_through_an_mcp_server_and_an_interpreter_that_stops_bad_code(configure, dataset, tmp_path):
+async def test_a_run_trains_through_an_mcp_server_and_an_interpreter_that_stops_bad_code(
+    configure, dataset, tmp_path, monkeypatch
+):
+    plain_run = interpreter._Session._run
+
+    async def run(self, process, code, timeout, output):  # The endless loops take the cores from the other calls.
+        await plain_run(self, process, code, timeout if code == LOOP else LONG_TIMEOUT, output)
+
+    monkeypatch.setattr(interpreter._Session, "_run", run)
     secret = tmp_path / "secret"
     secret.write_text("hidden")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         result_by_code = {
             "6 * 7": "42",
-            LOOP: "Error: the call took more than 2 s",
+            LOOP: f"Error: the call took more than {SHORT_TIMEOUT} s",
             PRINT_TOO_MUCH: "Error: the code printed more",
             ALLOCATE_TOO_MUCH: "Error: the code needed more",
             f"open({str(secret)!r}).read()": "FileNotFoundError",
@@ -148,8 +158,8 @@ async def test_a_run_trains_through_an_mcp_server_and_an_interpreter_that_stops_
         tokenizer = make_picking_model(tmp_path / "model", [*result_by_call, "Done."])
 
         server = {"command": ["python", SERVER], "shared": True, "only": ["count"]}
-        env = dataset(tools=[server, {"type": "python", "memory_mb": 128}], max_tool_turns=2, tool_timeout=2)
-        env |= {"reward": f"{FUNCTIONS}:message_count", "tool_max_chars": 400}
+        env = dataset(tools=[server, {"type": "python", "memory_mb": 128}], max_tool_turns=2)
+        env |= {"reward": f"{FUNCTIONS}:message_count", "tool_max_chars": 400, "tool_timeout": SHORT_TIMEOUT}
         config = configure(model=str(tmp_path / "model"), env=env, train={"steps": 2, "lr": 1e-6})
         await train(config)
 

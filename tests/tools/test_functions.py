@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from rlray.config import ToolSettings
 from rlray.data.history import Message, ToolCall
 from rlray.errors import TaskError, UserError
+from tests.patience import SHORT_TIMEOUT
 from tests.tools.kit import FUNCTIONS, call, started
 
 ALL = [f"{FUNCTIONS}:{name}" for name in ("add", "visit", "fault")]
@@ -65,11 +66,11 @@ async def test_a_broken_tool_fails_the_episode(toolbox, kind, cause):
 
 
 async def test_a_hanging_call_is_killed_and_the_next_call_gets_its_slot():
-    async with started(*ALL, tool_timeout=1, tool_workers=1) as tools, tools.open() as toolbox:
+    async with started(*ALL, tool_timeout=SHORT_TIMEOUT, tool_workers=1) as tools, tools.open() as toolbox:
         hanging = asyncio.create_task(call(toolbox, "fault", kind="hang"))
         queued = asyncio.create_task(call(toolbox, "add", a=1))
         results = [await finished for finished in asyncio.as_completed([hanging, queued])]
-    assert results == ["Error: the call took more than 1 s and was stopped", "2"]
+    assert results == [f"Error: the call took more than {SHORT_TIMEOUT} s and was stopped", "2"]
 
 
 @pytest.mark.parametrize(

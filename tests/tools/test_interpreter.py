@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from rlray.errors import UserError
+from tests.patience import SHORT_TIMEOUT
 from tests.runs import running, wait_for
 from tests.tools.kit import ALLOCATE_TOO_MUCH, LOOP, PRINT_TOO_MUCH, call, needs_sandbox, started
 
@@ -61,9 +62,10 @@ async def test_code_beyond_a_limit_is_stopped_and_the_next_call_starts_afresh(ru
 
 @needs_sandbox
 async def test_an_endless_loop_is_stopped_with_what_it_printed():
-    async with started(SMALL, tool_timeout=1) as tools, tools.open() as toolbox:
+    async with started(SMALL, tool_timeout=SHORT_TIMEOUT) as tools, tools.open() as toolbox:
         result = await call(toolbox, "python", code=f"print('so far')\n{LOOP}")
-    assert result == "Error: the call took more than 1 s and was stopped. Variables and files are lost.\nso far"
+    stopped = f"Error: the call took more than {SHORT_TIMEOUT} s and was stopped"
+    assert result == f"{stopped}. Variables and files are lost.\nso far"
 
 
 @needs_sandbox

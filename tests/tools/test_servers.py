@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from rlray.errors import EnvLostError, UserError
+from tests.patience import SHORT_TIMEOUT
 from tests.runs import running, wait_for
 from tests.tools.kit import SERVER, call, started
 
@@ -52,13 +53,14 @@ async def test_each_episode_has_its_own_server_and_waits_for_a_free_session():
 
 async def test_a_shared_server_keeps_its_state_and_is_replaced_when_it_dies():
     config = STDIO | {"shared": True, "variables": {"KEY": "is ${TOKEN}"}}
-    async with started(config, tool_timeout=2) as tools:
+    async with started(config, tool_timeout=SHORT_TIMEOUT) as tools:
         async with tools.open() as first, tools.open() as second:
             assert [await call(first, "count"), await call(second, "count")] == ["1", "2"]
             assert await call(first, "variable", name="KEY") == "is ${TOKEN}\n[image not shown]"
             assert (await call(first, "variable", name="TOKEN")).startswith("unset")
             assert (await call(first, "count", by="two")).startswith("Error: ")
-            assert await call(first, "fault", kind="hang") == "Error: the call took more than 2 s and was stopped"
+            stopped = await call(first, "fault", kind="hang")
+            assert stopped == f"Error: the call took more than {SHORT_TIMEOUT} s and was stopped"
             with pytest.raises(EnvLostError, match=r"server\.py"):
                 await call(first, "fault", kind="exit")
             with pytest.raises(EnvLostError):

@@ -12,6 +12,7 @@ from rlray.generator.build import gpu_staging_limit
 from rlray.weights.buckets import Weights
 from rlray.weights.object_store import Delta, StoreReceiver, StoreSender, difference
 from rlray.weights.update import PolicyVersion, Probe, WeightUpdate
+from tests.patience import LONG_TIMEOUT, SHORT_TIMEOUT
 from tests.weights.links import FakeObjectStore, LocalReceivers
 
 PROBE = Probe(token_ids=list(range(16)), logprobs=[-10.0] * 15, tolerance=1e-3)
@@ -170,7 +171,7 @@ async def test_when_a_receiver_fails_that_version_goes_through_the_store_and_the
     caplog, group_exists
 ):
     model = Model()
-    receivers = LocalReceivers(timeout=3)
+    receivers = LocalReceivers(timeout=SHORT_TIMEOUT)
     survivor = receivers.add("a")
     receivers.add("b")
     if group_exists:
@@ -181,6 +182,7 @@ async def test_when_a_receiver_fails_that_version_goes_through_the_store_and_the
     assert "goes through the object store" in caplog.text
 
     del receivers.by_name["b"]
+    receivers.sender._timeout = LONG_TIMEOUT
     await survivor.ready()
     assert await model.arrives(survivor, await model.step_and_send(receivers.sender))
     assert model.sent.transport == "broadcast"
