@@ -88,7 +88,7 @@ def measure(path: Path) -> dict[str, float]:
     return {
         "seconds": round(time.perf_counter() - start, 1),
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
-        "page_mb": round((path / "report.html").stat().st_size / 1e6, 1),
+        "page_mib": round((path / "report.html").stat().st_size / 2**20, 1),
     }
 
 

@@ -87,7 +87,7 @@ class Transfer(NamedTuple):
     """The measurements of one weight update."""
 
     went_as: str
-    mb: float
+    mib: float
     stage_seconds: float
     send_seconds: float
     receive_seconds: float
@@ -113,7 +113,7 @@ def transfer(route: Route, version: PolicyVersion, receiver: Any) -> Transfer:
     received = ray.get(receiver.receive.remote(route.transport, WeightUpdate(version, sent.refs)))
     received_at = time.perf_counter()
     assert received == checksum(route.weights.buckets()), f"{route.name} changed the weights"
-    return Transfer(sent.transport, sent.size / 1e6, began - staging_began, sent_at - began, received_at - sent_at)
+    return Transfer(sent.transport, sent.size / 2**20, began - staging_began, sent_at - began, received_at - sent_at)
 
 
 def measure(learner: Learner, routes: list[Route], receiver: Any, steps: int) -> list[dict[str, Any]]:
@@ -130,7 +130,7 @@ def summary(name: str, transfers: list[Transfer]) -> dict[str, Any]:
     return {
         "transport": name,
         "went_as": ", ".join(sorted({each.went_as for each in transfers})),
-        "mb": round(statistics.median(each.mb for each in transfers), 3),
+        "mib": round(statistics.median(each.mib for each in transfers), 3),
         "stage_seconds": round(statistics.median(each.stage_seconds for each in transfers), 3),
         "send_seconds": round(statistics.median(each.send_seconds for each in transfers), 3),
         "receive_seconds": round(statistics.median(each.receive_seconds for each in transfers), 3),

@@ -24,6 +24,7 @@ REQUIRED = {"model": "org/model", "output": "runs/a", "env": "{url: 'http://a'}"
 KEYS = {key for key, _, _ in settings()}
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 TARGETS = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
+GUIDES_CONFIGS = dict(re.findall(r"```yaml\n# (\S+)\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.S))
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -95,7 +96,7 @@ def check_programs(line):
     for target in re.findall(r"(?:^|\s)make ([\w-]+)", line):
         assert target in TARGETS, f"the Makefile has no target {target}"
     for module in re.findall(r"python -m ([\w.]+)", line):
-        assert source_of(module), f"there is no module {module}"
+        assert source_of(module) or module.startswith("vllm."), f"there is no module {module}"
 
 
 def check_yaml(text, folder):
@@ -129,14 +130,18 @@ def check_shell(text, folder):
             assert (ROOT / file).is_file(), f"there is no {file}"
         # The command may follow variables or `sbatch`. After `secret`, the word is the name of a Kubernetes object.
         if "rlray" in words and "kubectl" not in line:
-            check_command(words[words.index("rlray") + 1 :])
+            check_command(words[words.index("rlray") + 1 :], folder)
 
 
-def check_command(words):
+def check_command(words, folder):
     """As in `rlray.cli.main`, overrides may follow an option. An unknown option is refused as a bad override."""
     arguments, rest = make_parser().parse_known_args(words)
     if "overrides" in arguments:
-        check_trainable(load_config(arguments.config, [*arguments.overrides, *rest]))
+        source = arguments.config
+        if source in GUIDES_CONFIGS:
+            source = folder / source
+            source.write_text(GUIDES_CONFIGS[arguments.config])
+        check_trainable(load_config(source, [*arguments.overrides, *rest]))
     else:
         assert not rest, f"the command does not take {rest}"
 
@@ -215,13 +220,13 @@ def test_the_settings_and_python_names_in_the_text_exist(page):
 
 @pytest.mark.parametrize("heading", ["From TRL and verl", "From TorchRL"])
 def test_other_libraries_are_mapped_to_settings_and_names_that_exist(heading):
-    ours = first_column("algorithms.md", heading)
+    ours = first_column("porting.md", heading)
     assert ours
     assert not [name for name in ours if name not in KEYS and not exists(name)]
 
 
 def test_the_table_of_the_python_interface_has_exactly_the_public_names():
-    documented = [span.partition("(")[0] for span in first_column("architecture.md", "The Python interface")]
+    documented = [span.partition("(")[0] for span in first_column("python.md", "The Python interface")]
     assert sorted(documented) == sorted(rlray.__all__)
 
 
@@ -256,6 +261,10 @@ def test_relative_links_lead_to_a_file_and_a_heading(page):
         target = page.parent / path if path else page
         assert target.exists(), f"{link} leads to no file"
         assert not anchor or anchor in anchors(target), f"{link} leads to no heading"
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES if page.name != "configuration.md") <= 18_000
 
 
 def test_the_readme_links_to_every_page():

@@ -1,6 +1,17 @@
 """Checks rlray's CUDA paths against plain Transformers, and then measures the learner's speed and memory.
 
-It needs one GPU, and no Ray, vLLM, network or model files. The exit status is 1 unless every part is ok.
+It needs one GPU, and no Ray, vLLM, network or model files. The exit status is 1 unless every part is ok. The
+models are random, and take 4 GiB of temporary files. vLLM, NCCL, several ranks, compilation and NF4 are not covered.
+
+The checks compare gradients, log-probs, weight updates, resuming and learning with bare Transformers in fp32. In bf16
+they may be 3 times as far off as plain Transformers in bf16 is. A part also fails if rlray falls back from trees or
+from flash attention.
+
+The `speed-*` parts time whole steps in bf16, as the median of three, beside a padded baseline: Transformers under
+autocast, with the same batch, optimizer and budget, but with a bf16 head and no entropy. TFLOP/s count each prompt
+once, without padding or recomputation, on both sides. The gradients' norms should agree within a few percent.
+
+For a machine without a network, download the wheels of benchmarks/gpu/requirements.txt as that file says.
 """
 
 import argparse

@@ -96,16 +96,21 @@ class Cluster:
             "RAY_TMPDIR": str(self.home),
         }
 
-    def start_head(self):
+    def make_head(self):
+        """Makes the head's machine, without Ray."""
         self.head = Host(["unshare", "--map-root-user"] if os.geteuid() else ["unshare"], HEAD)
         self.head.shell(
             f"ip link set lo up; ip link add hub type bridge; ip addr add {HEAD}/24 dev hub; ip link set hub up"
         )
+        self.hosts.append(self.head)
+
+    def start_head(self):
+        self.make_head()
         options = ["--head", f"--port={PORT}", f"--dashboard-host={HEAD}", "--num-cpus=0"]
         self._start(self.head, [*options, f"--system-config={json.dumps(FAST_HEALTH_CHECKS)}"])
 
-    def add(self, *options, hide=None):
-        """Starts a worker node with these options of `ray start`. It does not see the folder `hide`."""
+    def make_worker(self):
+        """Makes a machine on the head's network, without Ray."""
         index = len(self.hosts) + 1
         host = Host([*self.head.network, "unshare"], f"10.77.0.{index}")
         host.link = f"link{index}"
@@ -113,11 +118,16 @@ class Cluster:
             f"ip link add {host.link} type veth peer eth0 netns {host.init.pid}; ip link set {host.link} master hub up"
         )
         host.shell(f"ip link set lo up; ip addr add {host.address}/24 dev eth0; ip link set eth0 up")
+        self.hosts.append(host)
+        return host
+
+    def add(self, *options, hide=None):
+        """Starts a worker node with these options of `ray start`. It does not see the folder `hide`."""
+        host = self.make_worker()
         self._start(host, [f"--address={HEAD}:{PORT}", "--num-cpus=1", *options], hide)
         return host
 
     def _start(self, host, options, hide=None):
-        self.hosts.append(host)
         host.hide(self._hidden)
         if hide:
             host.hide(hide)
