@@ -40,6 +40,8 @@ from rlray.errors import RunError
 CORE = "learner or the buffer"
 # Seconds for which the learner waits for its resources before the supervisor looks for others.
 PLACEMENT_PATIENCE = 10
+# How many of the generators' latest distinct warnings are remembered, so that only one generator shows each.
+KEPT_WARNINGS = 1000
 
 
 class Supervisor:
@@ -79,7 +81,7 @@ class Supervisor:
         self._teacher_numbers = itertools.count()
 
         self._startup_lines: set[str] = set()
-        self._first_to_say: dict[str, str] = {}  # For each warning of a generator, its name.
+        self._first_to_say: dict[str, str] = {}  # For each recent warning of a generator, its name.
         self._furthest_step = 0
         self._progress_at = 0.0  # When the core last made progress, or a step or an evaluation ended.
         self._capacity_at = 0.0  # When the learner and one generator last had their resources.
@@ -212,11 +214,18 @@ class Supervisor:
             if member.ready:
                 # Generators all find the same faults in the user's code, and one of them saying so is enough.
                 is_shared = member.role == "generator" and level >= logging.WARNING
-                if not is_shared or self._first_to_say.setdefault(text, member.name) == member.name:
+                if not is_shared or self._is_first_to_say(member, text):
                     self._decisions.append(Log(level, text))
             elif text not in self._startup_lines:  # Actors that are starting all have the same things to say.
                 self._startup_lines.add(text)
                 self._decisions.append(Log(level, text))
+
+    def _is_first_to_say(self, generator: Member, warning: str) -> bool:
+        first = self._first_to_say.setdefault(warning, generator.name)
+        if len(self._first_to_say) > KEPT_WARNINGS:
+            oldest = next(iter(self._first_to_say))
+            del self._first_to_say[oldest]
+        return first == generator.name
 
     def _record_metrics(self, row: dict[str, Any], now: float) -> None:
         """Reports a row. A step that the run has never reached before gives the working parts their restarts back."""

@@ -8,6 +8,7 @@ import pytest
 
 from rlray import RunError, UserError
 from rlray.cluster.messages import DismissGenerator, Exit, ReserveForLearner, RestartServer, StartEngine, StopActor
+from rlray.cluster.supervisor import KEPT_WARNINGS
 from tests.cluster.fake_cluster import (
     HEARTBEAT_TIMEOUT,
     PROGRESS_TIMEOUT,
@@ -92,6 +93,16 @@ def test_a_line_that_starting_actors_share_is_logged_once_and_later_lines_every_
     for generator in cluster.with_role("generator"):
         generator.events += [(logging.INFO, "late"), (logging.WARNING, "a notice")]
     assert cluster.run().log == ["early", "late", "a notice", "late"]
+
+
+def test_only_the_latest_warnings_of_generators_are_remembered():
+    cluster = running(generators={"count": 2})
+    first, second = cluster.with_role("generator")
+    warnings = [f"task {number} failed" for number in range(KEPT_WARNINGS + 1)]
+    first.events += [(logging.WARNING, text) for text in warnings]
+    cluster.run()
+    second.events += [(logging.WARNING, warnings[-1]), (logging.WARNING, warnings[0])]
+    assert cluster.run().log == [*warnings, warnings[0]]
 
 
 def test_engines_on_a_shared_gpu_start_after_the_learner_and_one_at_a_time():
