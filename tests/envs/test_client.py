@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import ssl
 import subprocess
+import time
 from urllib.parse import urlsplit
 
 import pytest
 
 from rlray import RunError, UserError
 from rlray.config import OpenEnvConfig, load_config
+from rlray.envs.openenv import client
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.preflight import check_env, check_reachable_servers
 from rlray.errors import TaskError
@@ -42,6 +44,19 @@ async def test_a_server_that_stays_down_for_connect_timeout_stops_the_run(progre
     pool = SessionPool(OpenEnvConfig(url="http://127.0.0.1:1", connect_timeout=0.2), progress_timeout)
     with pytest.raises(RunError, match=r"env\.connect_timeout.*cannot be reached"):
         await open_one_session(pool)
+
+
+async def test_a_pause_of_the_clients_own_process_does_not_count_against_the_server(
+    games, monkeypatch, patient_connections
+):
+    def time_out_in_a_pause(*arguments, **options):
+        monkeypatch.setattr(client, "connect", connect)
+        time.sleep(2)
+        raise TimeoutError
+
+    connect = client.connect
+    monkeypatch.setattr(client, "connect", time_out_in_a_pause)
+    await open_one_session(SessionPool(OpenEnvConfig(url=games, connect_timeout=0.2)))
 
 
 @pytest.mark.parametrize("check", [check_env, check_reachable_servers])

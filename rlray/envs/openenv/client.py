@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 MAX_MESSAGE_BYTES = 64 * 2**20
 # Seconds before a replica that could not be reached is tried again.
 RETRY_SECONDS = 0.5
+# An attempt to connect that outlasts its own deadlines by this many seconds shows that this process was paused.
+OVERRUN_SECONDS = 1
 _ADD_CAPACITY = "Raise its max_concurrent_envs, or add replicas (env.url, env.replicas)"
 
 
@@ -152,6 +154,7 @@ class SessionPool:
     def __init__(self, config: OpenEnvConfig, progress_timeout: float | None = None) -> None:
         self._config = config
         self._progress_timeout = progress_timeout
+        self._handshake_timeout = min(config.connect_timeout, 30)
         self._headers = secret_headers(config)
         self._replicas = [_Replica(url) for url in config.url]
         self._queue = asyncio.Lock()  # It is fair, so the episodes of earlier steps get their sessions first.
@@ -159,6 +162,8 @@ class SessionPool:
         self._open_sessions = 0
         self._last_answer = -math.inf
         """When a replica last showed that it is up: it refused a session, or a session on it ended."""
+        self._last_pause = -math.inf
+        """When this process last found that it had been paused, and so could not have heard a replica."""
         self._full_seconds = 0.0
         """How long callers have been refused since this pool last had a session."""
         self._warned = False
@@ -181,6 +186,7 @@ class SessionPool:
         began = time.monotonic()
         while True:
             async with self._reserve_slot() as replica, contextlib.AsyncExitStack() as stack:
+                attempted = time.monotonic()
                 try:
                     session = await self._connect(replica)
                     stack.callback(session.abort)
@@ -191,7 +197,7 @@ class SessionPool:
                     self._on_full(replica, error, began)
                     continue
                 except (OSError, WebSocketException) as error:
-                    self._on_unreachable(replica, error, began)
+                    self._on_unreachable(replica, error, began, attempted)
                     continue
                 self._open_sessions += 1
                 self._full_seconds = 0.0
@@ -224,9 +230,15 @@ class SessionPool:
                 self._warned = True
                 logger.warning("%s, %s. Episodes wait for up to recovery.progress_timeout.", waited, problem)
 
-    def _on_unreachable(self, replica: _Replica, error: Exception, began: float) -> None:
-        """Notes a failed connection. Raises a RunError if no replica has answered for `env.connect_timeout`."""
-        replica.down_until = time.monotonic() + RETRY_SECONDS
+    def _on_unreachable(self, replica: _Replica, error: Exception, began: float, attempted: float) -> None:
+        """Notes a failed connection. Raises a RunError if no replica has answered for `env.connect_timeout`.
+
+        The caller `began` to wait at one time, and `attempted` this connection at another.
+        """
+        now = time.monotonic()
+        replica.down_until = now + RETRY_SECONDS
+        if now - attempted > RETRY_SECONDS + self._handshake_timeout + OVERRUN_SECONDS:
+            self._last_pause = now
         waited = self._seconds_unanswered(began)
         if self._open_sessions == 0 and waited > self._config.connect_timeout:
             # The repr of an HTTP refusal has the response's headers, which may repeat ours.
@@ -237,8 +249,8 @@ class SessionPool:
             ) from None
 
     def _seconds_unanswered(self, began: float) -> float:
-        """Returns the time since a replica last answered, or since the caller `began` to wait if that is later."""
-        return time.monotonic() - max(began, self._last_answer)
+        """Returns the time since the latest of a replica's answer, a pause, and when the caller `began` to wait."""
+        return time.monotonic() - max(began, self._last_answer, self._last_pause)
 
     @contextlib.asynccontextmanager
     async def _reserve_slot(self) -> AsyncIterator[_Replica]:
@@ -252,9 +264,6 @@ class SessionPool:
             replica = min(candidates, key=lambda each: (max(each.down_until, now), each.slots_used))
             replica.slots_used += 1
         try:
-            # Other generators compete for a limited server. A random pause gives each its turn.
-            pause = random.uniform(0, 0.05) if replica.capacity < math.inf else 0
-            await asyncio.sleep(max(replica.down_until - now, pause))
             yield replica
         finally:
             replica.slots_used -= 1
@@ -264,11 +273,14 @@ class SessionPool:
         return [replica for replica in self._replicas if replica.slots_used < replica.capacity]
 
     async def _connect(self, replica: _Replica) -> Session:
+        # Other generators compete for a limited server. A random delay gives each its turn.
+        delay = random.uniform(0, 0.05) if replica.capacity < math.inf else 0
+        await asyncio.sleep(max(replica.down_until - time.monotonic(), delay))
         open_socket = _ConnectWithoutRedirects if self._headers else connect
         socket = await open_socket(
             socket_url(replica.url),
             additional_headers=self._headers,
-            open_timeout=min(self._config.connect_timeout, 30),
+            open_timeout=self._handshake_timeout,
             ping_interval=None,  # A server that is busy with a step may not answer pings. We do answer its own.
             max_size=MAX_MESSAGE_BYTES,
             proxy=None if is_loopback(replica.url) else True,
