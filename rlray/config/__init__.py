@@ -2,29 +2,24 @@
 
 from rlray.config.env import (
     PLACEHOLDER,
-    UNMIXED,
     AgentConfig,
     AgentSection,
     CodeSection,
     CommandConfig,
     DatasetConfig,
     DemonstrationsConfig,
-    EnvConfig,
     EnvSection,
     GymConfig,
-    MixConfig,
     ObservationReward,
-    OneEnv,
     OpenEnvConfig,
     PythonConfig,
     RowSettings,
     SteppedSection,
     is_hub,
-    members,
-    with_members,
 )
 from rlray.config.evaluation import DEFAULT_SET, EvalConfig, EvalSet, EvalSetConfig
 from rlray.config.load import load_config
+from rlray.config.mix import UNMIXED, EnvConfig, MixConfig, OneEnv, members, with_members
 from rlray.config.rewards import ENV_PART, OVERLONG_PART, RewardFunction, RewardSettings
 from rlray.config.runtime import (
     PLANNED_KEYS,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
-from rlray.config.env import ENV_SECTIONS
 from rlray.config.evaluation import EvalSetConfig
+from rlray.config.mix import ENV_SECTIONS
 from rlray.config.schema import Config
 from rlray.config.section import Section
 from rlray.config.suggestions import suggestion

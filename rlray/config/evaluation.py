@@ -5,18 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from rlray.config.env import (
-    DatasetConfig,
-    DemonstrationsConfig,
-    EnvConfig,
-    EnvSection,
-    MixConfig,
-    OneEnv,
-    is_demonstrations,
-    lacks_reward,
-    members,
-    with_members,
-)
+from rlray.config.env import DatasetConfig, DemonstrationsConfig, EnvSection
+from rlray.config.mix import EnvConfig, MixConfig, OneEnv, is_demonstrations, lacks_reward, members, with_members
 from rlray.config.rewards import RewardFunction, RewardSettings
 from rlray.config.section import Count, Name, PathKind, Section
 from rlray.config.training import SamplingConfig

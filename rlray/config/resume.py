@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from rlray.config.env import UNMIXED, members, with_members
+from rlray.config.mix import UNMIXED, members, with_members
 from rlray.config.paths import map_paths, submitted_path
 from rlray.config.rewards import RewardFunction
 from rlray.config.schema import Config

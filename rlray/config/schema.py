@@ -11,8 +11,9 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
-from rlray.config.env import AgentSection, EnvConfig, is_demonstrations, lacks_reward, members
+from rlray.config.env import AgentSection
 from rlray.config.evaluation import EvalConfig, EvalSet, eval_sets
+from rlray.config.mix import EnvConfig, is_demonstrations, lacks_reward, members
 from rlray.config.python_values import with_plain_values
 from rlray.config.runtime import (
     PLANNED_KEYS,
