@@ -53,17 +53,19 @@ def write_report(folder: RunFolder) -> Location:
         "notes": sample.notes(),
     }
     target = folder.root / "report.html"
-    target.write(_render_page("page.html", SCRIPTS, data))
+    target.write(_render_page("rlray", "page.html", SCRIPTS, data))
     return target
 
 
 def comparison_page(metrics: Mapping[str, list[dict[str, Any]]], table: list[list[str]], notes: list[str]) -> bytes:
     """Returns the page that compares runs. `metrics` has each run's rows, by its name in the table's first row."""
     data = {"table": table, "notes": notes, "curves": compared_curves(list(metrics.items()))}
-    return _render_page("compare.html", COMPARISON_SCRIPTS, data)
+    return _render_page("Comparison · rlray", "compare.html", COMPARISON_SCRIPTS, data)
 
 
-def _render_page(page: str, scripts: Sequence[str], data: dict[str, Any]) -> bytes:
+def _render_page(title: str, page: str, scripts: Sequence[str], data: dict[str, Any]) -> bytes:
+    """`page` names the asset with the body. It gets the markup that curves.js fills, and goes into frame.html."""
+    body = Template(_read_asset(page)).substitute(charts=_read_asset("charts.html"))
     style = _read_asset("page.css")
     script = "\n".join(_read_asset(name) for name in scripts)
     # The page may use its own script and style, and may make no request.
@@ -71,8 +73,11 @@ def _render_page(page: str, scripts: Sequence[str], data: dict[str, Any]) -> byt
         f"default-src 'none'; script-src {_policy_hash(script)}; style-src {_policy_hash(style)}; img-src data:; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
-    template = Template(_read_asset(page))
-    return template.substitute(policy=policy, style=style, script=script, data=encode(data).decode()).encode()
+    frame = Template(_read_asset("frame.html"))
+    html = frame.substitute(
+        title=title, body=body, policy=policy, style=style, script=script, data=encode(data).decode()
+    )
+    return html.encode()
 
 
 def _read_asset(name: str) -> str:
