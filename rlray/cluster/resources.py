@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from rlray.config import Config, Resources
 from rlray.errors import UserError
+from rlray.planning.hardware import ROUNDING
 
 logger = logging.getLogger(__name__)
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
@@ -18,8 +19,6 @@ MIN_CPUS = 0.01
 LEARNER_GPU_SHARE = 0.65
 # A teacher on that GPU takes this much, and the others divide the rest.
 TEACHER_GPU_SHARE = 0.25
-# Fractions of a CPU or a GPU do not add up exactly in floating point.
-ROUNDING = 1e-6
 
 
 class NoCapacityError(UserError):

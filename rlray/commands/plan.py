@@ -10,7 +10,7 @@ from rlray.errors import UserError
 from rlray.models.footprint import model_sizes
 from rlray.planning import speed
 from rlray.planning.advice import advise, as_overrides, changed_settings
-from rlray.planning.hardware import GIB, Hardware
+from rlray.planning.hardware import GIB, ROUNDING, Hardware
 from rlray.planning.plan import Plan
 from rlray.planning.workload import Workload
 
@@ -177,7 +177,7 @@ def _verdict(advice: Advice) -> Iterator[str]:
         return
     if advice.problems_as_written:
         yield " ".join(["It does not fit as written.", *advice.problems_as_written])
-    if plan.gpus_used < plan.hardware.gpus - 1e-6:
+    if plan.gpus_used < plan.hardware.gpus - ROUNDING:
         yield f"It uses {plan.gpus_used:g} of the GPUs."
     yield "It fits with:" if advice.overrides else "It fits."
     if advice.overrides:

@@ -21,6 +21,7 @@ from rlray.text import printable
 POLL_SECONDS = 0.5
 # How much of a log's end is read for each line that is asked for.
 BYTES_PER_LINE = 1000
+_NOT_RUNNING = (*ENDED, "interrupted")
 
 
 def show_status(run: str, as_json: bool, live_job: str | None = None) -> None:
@@ -97,7 +98,7 @@ def show_logs(run: str, name: str | None, lines: int, follow: bool) -> None:
         offsets: dict[str, int] = {}
         last_shown = None
         while True:
-            is_live = folder.status.read()["state"] not in (*ENDED, "interrupted")
+            is_live = folder.status.read()["state"] not in _NOT_RUNNING
             for file_name, file in log_files(folder.root / "logs").items():
                 if not file_name.startswith(prefix):
                     continue
@@ -149,7 +150,7 @@ def stop_run(run: str, wait: bool) -> None:
     """Asks the run to write a checkpoint and end. With `wait`, returns once it has."""
     with open_run(run, may_be_submitted=True) as folder:
         status = folder.status.read()
-        if status["state"] in (*ENDED, "interrupted"):
+        if status["state"] in _NOT_RUNNING:
             print(f"Nothing is running: the run is {status['state']} at step {status['step']}.")
             return
         folder.status.request_stop()

@@ -39,7 +39,7 @@ from rlray.config.schema import (
     value_of,
     with_settings,
 )
-from rlray.config.section import VARIABLE, Count, PathKind, Section
+from rlray.config.section import VARIABLE, Count, PathKind, Section, expand_variables
 from rlray.config.teacher import TeacherConfig
 from rlray.config.tools import FunctionTool, InterpreterTool, McpTool, ToolSettings
 from rlray.config.training import (
@@ -109,6 +109,7 @@ __all__ = [
     "check_chat_arguments",
     "check_extras",
     "check_trainable",
+    "expand_variables",
     "is_hub",
     "left_to_the_plan",
     "load_config",

@@ -123,3 +123,8 @@ def variables_in(texts: Iterable[str]) -> list[str]:
     for text in texts:
         names += VARIABLE.findall(text)
     return names
+
+
+def expand_variables(text: str) -> str:
+    """Replaces each `${NAME}` with that environment variable, which has to have passed `check_secret`."""
+    return VARIABLE.sub(lambda found: os.environ[found[1]].strip(), text)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 GIB = 2**30
-# Fractions of a GPU do not add up exactly in floating point.
+# Fractions of a CPU or a GPU do not add up exactly in floating point.
 ROUNDING = 1e-6
 
 

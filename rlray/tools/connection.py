@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import os
-import re
 import ssl
 import sys
 import tempfile
@@ -19,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp.types import CallToolResult, Tool
 
-from rlray.config import VARIABLE, McpTool
+from rlray.config import McpTool, expand_variables
 from rlray.host import Tether
 from rlray.tools.source import CallError, timeout_message
 
@@ -137,7 +136,7 @@ class Connection:
             program = sys.executable
         # The SDK hides the process's id, which the tether needs, so a shell first writes it to the log.
         shell_arguments = ["-c", 'echo $$ >&2; exec "$@"', "sh", program, *arguments]
-        variables = _expand_variables(self._config.variables)
+        variables = _expand_values(self._config.variables)
         server = StdioServerParameters(command="sh", args=shell_arguments, env=variables)
         with contextlib.ExitStack() as cleanup:
             async with stdio_client(server, log) as streams:
@@ -149,7 +148,7 @@ class Connection:
     async def _http_transport(self) -> AsyncIterator[Any]:
         url = str(self._config.url)
         http = httpx2.AsyncClient(
-            headers=_expand_variables(self._config.headers),
+            headers=_expand_values(self._config.headers),
             timeout=None,
             limits=httpx2.Limits(max_connections=None),
             verify=_ssl_context(),
@@ -189,10 +188,5 @@ def _ssl_context() -> ssl.SSLContext:
     return httpx2.create_ssl_context()
 
 
-def _expand_variables(templates: dict[str, str]) -> dict[str, str]:
-    """Replaces each `${NAME}` in the values with that environment variable."""
-
-    def look_up(reference: re.Match[str]) -> str:
-        return os.environ[reference[1]].strip()
-
-    return {key: VARIABLE.sub(look_up, template) for key, template in templates.items()}
+def _expand_values(templates: dict[str, str]) -> dict[str, str]:
+    return {key: expand_variables(template) for key, template in templates.items()}

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import re
 import time
 import urllib.error
@@ -11,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from rlray.config import VARIABLE, OpenEnvConfig
+from rlray.config import VARIABLE, OpenEnvConfig, expand_variables
 from rlray.errors import RunError
 from rlray.host import call_with_deadline
 from rlray.redaction import check_secret
@@ -42,7 +41,7 @@ def secret_headers(config: OpenEnvConfig) -> dict[str, str]:
     for key, template in config.headers.items():
         for name in VARIABLE.findall(template):
             check_secret("env.headers", name, in_header=True)
-        headers[key] = VARIABLE.sub(lambda found: os.environ[found[1]].strip(), template)
+        headers[key] = expand_variables(template)
     return headers
 
 
