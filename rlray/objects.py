@@ -112,7 +112,7 @@ def _is_own(module: ModuleType, folders: list[Path]) -> bool:
     if not isinstance(file, str) or not file.endswith(".py") or module.__name__.partition(".")[0] == "rlray":
         return False
     path = Path(file)
-    installed = {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(
-        sysconfig.get_path("stdlib")
-    )
-    return not installed and module.__name__ in sys.modules and any(map(path.is_relative_to, folders))
+    is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    if is_installed or path.is_relative_to(sysconfig.get_path("stdlib")):
+        return False
+    return module.__name__ in sys.modules and any(map(path.is_relative_to, folders))

@@ -41,10 +41,10 @@ def reply_ids(
         token_ids = renderer.encode(text, after=last_ids[0])
     else:
         token_ids = renderer.encode(BREAK + text)
-    _check_reads_back(
-        renderer, prompt, token_ids, replace(reply, content=(history.unfinished_reply or "") + reply.content)
-    )
-    return [*token_ids, stops[min(stops)] if stops else _stop_after(renderer, history, reply, stop_ids)]
+    with_prefill = replace(reply, content=(history.unfinished_reply or "") + reply.content)
+    _check_reads_back(renderer, prompt, token_ids, with_prefill)
+    stop_id = stops[min(stops)] if stops else _stop_after(renderer, history, reply, stop_ids)
+    return [*token_ids, stop_id]
 
 
 def _as_written(renderer: Renderer, history: History, prompt: Prompt, reply: Message, now: datetime) -> str | None:

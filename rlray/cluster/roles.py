@@ -110,9 +110,8 @@ class EvaluatingBufferActor(BufferActor):
         self._service = service
         own_files = WeightUpdate(PolicyVersion(self._spec.restart_id, 0), None)
         evaluation = await service.evaluate(own_files)
-        file = (
-            RunFolder(self._config.output).root / "evals" / f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}.parquet"
-        )
+        timestamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
+        file = RunFolder(self._config.output).root / "evals" / f"{timestamp}.parquet"
         await asyncio.to_thread(file.write, evaluation.conversations())
         logger.info("Conversations: %s", file)
         self._events.append(evaluation.metrics())

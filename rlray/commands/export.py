@@ -39,7 +39,8 @@ def _best_checkpoint(run: RunFolder) -> int:
     overall = best_step(scores, scores)
     if scores[overall] != scores[step]:
         reason = "is the model before training" if overall == 0 else "has no checkpoint"
-        best, chosen = scores[overall].value, scores[step].value
+        best = scores[overall].value
+        chosen = scores[step].value
         print(f"Step {overall} scored {best:.3f}, but {reason}. Step {step} scored {chosen:.3f}.")
     return step
 

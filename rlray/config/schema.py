@@ -152,8 +152,9 @@ class Config(Section):
             raise ValueError("train.group_size should be at least 2, since rewards are compared within a group")
         for name, env in members(self.env).items():
             if env.type == "dataset" and not env.reward and self.loss.advantage != "none":
+                key = f"env.mix.{name}" if name else "env"
                 raise ValueError(
-                    f"{f'env.mix.{name}' if name else 'env'}: a dataset needs a reward, since the model learns from "
+                    f"{key}: a dataset needs a reward, since the model learns from "
                     "its own replies, not the rows'. To learn the rows' replies, set its type to demonstrations"
                 )
         if self.curriculum.type == "difficulty" and not self.has_reward:

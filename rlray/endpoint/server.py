@@ -9,7 +9,7 @@ import socket
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -84,7 +84,10 @@ async def open_endpoint(host: str) -> AsyncIterator[Endpoint]:
     except OSError as error:
         raise UserError(f"env.endpoint_host: cannot listen on {host}: {error.strerror}") from None
     name = socket.gethostname() if host in ("0.0.0.0", "::") else host
-    endpoint = Endpoint(f"http://{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}")
+    if ":" in name:
+        name = f"[{name}]"
+    port = listener.getsockname()[1]
+    endpoint = Endpoint(f"http://{name}:{port}")
     application = web.Application(client_max_size=MAX_REQUEST_BYTES)
     application.router.add_route("*", "/{route:.*}", endpoint.handle)
     # With `handler_cancellation`, a request whose client has gone is cancelled, and so leaves no tokens to train.
@@ -170,8 +173,11 @@ def _error(api: Api, kind: ErrorKind, message: str) -> web.Response:
 
 def _models(name: str) -> Json:
     """The list of models, or the one of that name, with the fields of both APIs. Any name is the policy."""
-    model: dict[str, Any] = {"id": name or "policy", "object": "model", "created": 0, "owned_by": "rlray"}
-    model |= {
+    model = {
+        "id": name or "policy",
+        "object": "model",
+        "created": 0,
+        "owned_by": "rlray",
         "type": "model",
         "display_name": "The policy",
         "lifecycle": "active",

@@ -76,27 +76,29 @@ class ApiCalls:
                 continue
             # Results name their calls by the ids that the agent has, which need not be the ones that it was given.
             same_ids = [reply for _, reply in candidates if _ids(reply) == _ids(message)]
-            restored.append(
-                same_ids[-1] if same_ids else Message("assistant", candidates[-1][1].content, message.tool_calls)
-            )
+            if same_ids:
+                restored.append(same_ids[-1])
+            else:
+                _, latest = candidates[-1]
+                restored.append(Message("assistant", latest.content, message.tool_calls))
         return restored
 
     def _give_notices(self, call: Call) -> None:
         used = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}} | dict(self._sampling)
-        notices = {
-            "The agent asks for its own sampling settings, such as a temperature. The run's are used.": any(
-                value != used[name] for name, value in call.sampling.items()
-            ),
-            "The agent forces a tool call or a JSON format. Constrained sampling would bias the ratios, so the model "
-            "is only asked for that, in its system message, and may fail to comply.": (
-                call.forced_tool or call.json_schema is not None
-            ),
-            "The agent asks for one tool call at a time. It gets all that the model makes.": call.one_tool_call,
-        }
-        for notice, applies in notices.items():
-            if applies and notice not in self._notices:
-                self._notices.add(notice)
-                logger.warning("%s", notice)
+        if any(value != used[name] for name, value in call.sampling.items()):
+            self._warn_once("The agent asks for its own sampling settings, such as a temperature. The run's are used.")
+        if call.forced_tool or call.json_schema is not None:
+            self._warn_once(
+                "The agent forces a tool call or a JSON format. Constrained sampling would bias the ratios, so the "
+                "model is only asked for that, in its system message, and may fail to comply."
+            )
+        if call.one_tool_call:
+            self._warn_once("The agent asks for one tool call at a time. It gets all that the model makes.")
+
+    def _warn_once(self, notice: str) -> None:
+        if notice not in self._notices:
+            self._notices.add(notice)
+            logger.warning("%s", notice)
 
 
 def _outline(position: int, text: str, calls: Sequence[ToolCall]) -> _Outline:

@@ -120,7 +120,7 @@ def _fork(
         cause = "the agent goes back"
     else:
         cause = "the chat template rewrites earlier turns"
-    was, now = (
-        renderer.decode(ids[shared : shared + SHOWN_TOKENS].tolist()) for ids in (earlier_ids[index], token_ids)
-    )
+    shown = slice(shared, shared + SHOWN_TOKENS)
+    was = renderer.decode(earlier_ids[index][shown].tolist())
+    now = renderer.decode(token_ids[shown].tolist())
     return f"It forks from call {index + 1} after {shared} tokens, because {cause}: {was!r} became {now!r}"

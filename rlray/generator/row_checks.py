@@ -138,7 +138,9 @@ class RowChecks:
                 )
 
     def _check_demonstration(self, row: PreflightTask) -> None:
-        for message in History.from_dicts(() if self._env.special_tokens else row.task.demonstration):
+        if self._env.special_tokens:
+            return
+        for message in History.from_dicts(row.task.demonstration):
             token = self._renderer.special_tokens.spelled_in(message)
             if token and message.role == "assistant":
                 self._warn(

@@ -25,9 +25,8 @@ class Workload:
         """
         turns = max(map(_most_turns, members(config.env).values()))
         after_prompt = turns * config.sampling.max_tokens + (turns - 1) * OBSERVATION_TOKENS
-        longest = (
-            context if config.generators.max_context or config.imitates else min(context, prompt_tokens + after_prompt)
-        )
+        fills_context = config.generators.max_context or config.imitates
+        longest = context if fills_context else min(context, prompt_tokens + after_prompt)
         prompt = max(longest - after_prompt, min(prompt_tokens, longest // 2))
         return cls(prompt, longest, multi_turn=turns > 1)
 

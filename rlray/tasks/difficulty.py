@@ -1,6 +1,5 @@
 """The sampler of `curriculum.type: difficulty`, which prefers the tasks whose groups are not flat."""
 
-import math
 import random
 import statistics
 from collections import deque
@@ -70,10 +69,8 @@ class DifficultySampler:
     def observe(self, index: int, rewards: Sequence[float]) -> None:
         """Takes the rewards of a group. A group that failed has none."""
         if rewards:
-            self._reward_range = [
-                min(*self._reward_range, *rewards, math.inf),
-                max(*self._reward_range, *rewards, -math.inf),
-            ]
+            seen = [*self._reward_range, *rewards]
+            self._reward_range = [min(seen), max(seen)]
         before = self._running.pop(index, None)
         if before is None:  # It was run twice at once.
             return

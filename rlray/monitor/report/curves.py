@@ -168,7 +168,9 @@ def learning_trend(metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:
         evaluations = [row for row in metrics if row["kind"] == "eval" and plottable(row.get(name)) is not None]
         if len(evaluations) > 1:
             changes.append(_change("Evaluation", name, evaluations[:1], evaluations[-1:]))
-    return {"trend": trend if metric == "reward" or trend == "early" else f"loss {trend}", "changes": changes}
+    if metric == "loss" and trend != "early":
+        trend = f"loss {trend}"
+    return {"trend": trend, "changes": changes}
 
 
 def _direction(before: list[float], after: list[float]) -> str:
