@@ -2,29 +2,24 @@
 
 from rlray.config.env import (
     PLACEHOLDER,
-    UNMIXED,
     AgentConfig,
     AgentSection,
     CodeSection,
     CommandConfig,
     DatasetConfig,
     DemonstrationsConfig,
-    EnvConfig,
     EnvSection,
     GymConfig,
-    MixConfig,
     ObservationReward,
-    OneEnv,
     OpenEnvConfig,
     PythonConfig,
     RowSettings,
     SteppedSection,
     is_hub,
-    members,
-    with_members,
 )
 from rlray.config.evaluation import DEFAULT_SET, EvalConfig, EvalSet, EvalSetConfig
 from rlray.config.load import load_config
+from rlray.config.mix import UNMIXED, EnvConfig, MixConfig, OneEnv, members, with_members
 from rlray.config.rewards import ENV_PART, OVERLONG_PART, RewardFunction, RewardSettings
 from rlray.config.runtime import (
     PLANNED_KEYS,
@@ -44,7 +39,7 @@ from rlray.config.schema import (
     value_of,
     with_settings,
 )
-from rlray.config.section import VARIABLE, Count, PathKind, Section
+from rlray.config.section import VARIABLE, Count, PathKind, Section, expand_variables
 from rlray.config.teacher import TeacherConfig
 from rlray.config.tools import FunctionTool, InterpreterTool, McpTool, ToolSettings
 from rlray.config.training import (
@@ -114,6 +109,7 @@ __all__ = [
     "check_chat_arguments",
     "check_extras",
     "check_trainable",
+    "expand_variables",
     "is_hub",
     "left_to_the_plan",
     "load_config",
