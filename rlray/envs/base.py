@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from rlray.config import DatasetConfig
+from rlray.config import DatasetConfig, OneEnv
 from rlray.data.history import History, Message
 from rlray.data.observation import EnvStep
 from rlray.data.task import Task
@@ -63,6 +63,13 @@ class SingleTurnEnv:
 
     async def step(self, reply: Message) -> Outcome:
         return Outcome(done=True)
+
+
+def with_special_tokens_settled(env: OneEnv, template: str) -> OneEnv:
+    """Without a template, a row is the entire prompt. The first release read special tokens in any row."""
+    if not isinstance(env, DatasetConfig) or env.special_tokens is not None:
+        return env
+    return env.model_copy(update={"special_tokens": template == "plain" or env.row_rules == 1})
 
 
 def row_prompt(task: Task, config: DatasetConfig, run_tools: Sequence[dict[str, Any]]) -> History:

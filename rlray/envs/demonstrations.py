@@ -36,8 +36,7 @@ class DemonstrationReader:
     ) -> Trajectory:
         """The replies' tokens get `version`, and 0 for the log-prob that no sampler gave them. Raises a TaskError."""
         renderer = self.renderer.with_arguments(task.chat_arguments)
-        spells_tokens = renderer.is_plain if env.special_tokens is None else env.special_tokens
-        history = row_prompt(task, env.model_copy(update={"special_tokens": spells_tokens}), run_tools)
+        history = row_prompt(task, env, run_tools)
         history.tools += run_tools
         now = datetime.now()
         segments: list[Segment] = []
@@ -45,7 +44,7 @@ class DemonstrationReader:
         text = None  # Of the last segment.
         for data in task.demonstration:
             message = Message.from_dict(data)
-            message = replace(message, special_tokens=message.special_tokens or spells_tokens)
+            message = replace(message, special_tokens=message.special_tokens or bool(env.special_tokens))
             if is_trained(data):
                 prompt = renderer.prompt(history, now)
                 token_ids = reply_ids(renderer, history, prompt, message, self.stop_ids, now)

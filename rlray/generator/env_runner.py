@@ -9,7 +9,7 @@ from rlray.config import DEFAULT_SET, Config, DatasetConfig, OneEnv, members
 from rlray.data.history import History
 from rlray.data.task import Task
 from rlray.data.trajectory import Trajectory
-from rlray.envs.base import Env, EnvFactory, SingleTurnEnv
+from rlray.envs.base import Env, EnvFactory, SingleTurnEnv, with_special_tokens_settled
 from rlray.envs.openenv.env import connect_openenv
 from rlray.envs.python import PythonEnvFactory
 from rlray.envs.with_tools import ToolEnv
@@ -125,7 +125,7 @@ async def open_env_runners(config: Config) -> AsyncIterator[EnvRunners]:
             if set_name != DEFAULT_SET and not eval_set.tasks:
                 continue
             for env_name, env in members(eval_set.env).items():
-                env = _with_special_tokens_settled(env, config.chat.template)
+                env = with_special_tokens_settled(env, config.chat.template)
                 runner = runners.get((DEFAULT_SET, env_name))
                 if runner is None or runner.config != env:
                     with naming_the_set_and_env(set_name, env_name):
@@ -135,13 +135,6 @@ async def open_env_runners(config: Config) -> AsyncIterator[EnvRunners]:
                         runner = await stack.enter_async_context(opening)
                 runners[set_name, env_name] = runner
         yield runners
-
-
-def _with_special_tokens_settled(env: OneEnv, template: str) -> OneEnv:
-    """Without a template, a row is the entire prompt. The first release read special tokens in any row."""
-    if not isinstance(env, DatasetConfig) or env.special_tokens is not None:
-        return env
-    return env.model_copy(update={"special_tokens": template == "plain" or env.row_rules == 1})
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 from rlray.chat.renderer import Renderer
 from rlray.config import Config, DemonstrationsConfig, members
 from rlray.data.task import Task
+from rlray.envs.base import with_special_tokens_settled
 from rlray.envs.demonstrations import DemonstrationReader
 from rlray.errors import TaskError
 from rlray.learner.learner import Learner
@@ -48,7 +49,7 @@ class HeldOutLoss:
             envs = members(config.eval_sets[name].env)
             failed = 0
             for task in set_tasks[ranks.rank :: ranks.size]:
-                env = envs[task.env]
+                env = with_special_tokens_settled(envs[task.env], config.chat.template)
                 assert isinstance(env, DemonstrationsConfig)
                 try:
                     segments = reader.read(task, env, tools.get(task.env, [])).segments
