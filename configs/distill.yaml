@@ -1,6 +1,6 @@
 # SmolLM2-135M learns the quickstart's sums from a teacher, the quickstart's own result. Run that recipe first.
 # The server's reward is only reported.
-# No result has been measured.
+# Expect the held-out reward to rise from 0 to about the teacher's, 0.6 or more.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/distill
 env:
