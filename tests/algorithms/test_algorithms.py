@@ -7,13 +7,13 @@ from collections import Counter
 import pytest
 
 from rlray import RunError
-from rlray.config import PRESETS
 from tests import runs
 from tests import tiny as t
+from tests.presets import REWARD_PRESETS
 from tests.runs import crash, episodes, metrics, versions
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", REWARD_PRESETS)
 async def test_each_preset_teaches_a_tiny_model(configure, name):
     train = {"steps": 6, "lr": 3e-3, "group_size": 8, "max_staleness": 0}
     config = configure(loss={"type": name}, train=train, sampling={"max_tokens": 3})

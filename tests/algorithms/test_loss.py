@@ -11,13 +11,14 @@ from rlray import Config, UserError
 from rlray.algorithms.advantages import alternating, make_estimator
 from rlray.algorithms.loss import Loss, summarise
 from rlray.commands.smoke import smoke_config
-from rlray.config import PRESETS, LossConfig
+from rlray.config import LossConfig
 from rlray.data.trajectory import Group
 from rlray.learner import head
 from rlray.learner.learner import Learner
 from rlray.models.spec import ModelSpec
 from tests import tiny as t
 from tests.groups import advantages_of, chain, flat_gradient, make_group
+from tests.presets import REWARD_PRESETS
 
 OWN = Path(__file__).with_name("own.py")
 
@@ -46,10 +47,10 @@ def on_policy(tiny, *lengths, finish="stop"):
     return Group("t", 0, [chain(ids, t.plain_logprobs(model, [1, 7, *ids], 0.7)[2:], finish) for ids in rows])
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", REWARD_PRESETS)
 def test_a_preset_only_fills_in_defaults_and_its_saved_form_means_the_same(configure, name):
     config = configure(loss={"type": name, "clip_high": None, "mask_ratio": [0.5, 2]})
-    assert config.loss.model_dump().items() >= (PRESETS[name] | {"clip_high": None}).items()
+    assert config.loss.model_dump().items() >= (REWARD_PRESETS[name] | {"clip_high": None}).items()
     assert Config(**config.to_dict()).loss == config.loss
 
 
@@ -334,7 +335,7 @@ def test_a_users_faulty_function_is_named(configure, tiny, key, function, messag
         Learner(config, t.spec_of(tiny)).step(groups, advantages_of(groups, config), 1)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", REWARD_PRESETS)
 def test_a_smoke_run_trains_flat_and_truncated_groups_at_full_length(configure, tiny, name):
     config = smoke_config(configure(loss={"type": name, "mask_truncated": True}))
     group = on_policy(tiny, 6, 6, 6, finish="length")

@@ -8,7 +8,6 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from rlray.config import PRESETS
 from rlray.data.trajectory import Group
 from rlray.learner import attention as tree_attention
 from rlray.learner import head
@@ -19,6 +18,7 @@ from rlray.models.spec import ModelSpec
 from tests import tiny as t
 from tests.architectures import ALIBI, FALLBACKS
 from tests.groups import advantages_of, chain, flat_gradient, make_group, padded_gradient
+from tests.presets import REWARD_PRESETS
 
 pytestmark = pytest.mark.gpu
 REWARDS = [[1, 0, 0.5, 0.2, 1, 0], [0.3, 0.3, 0.3], [0, None, 1, 0.25, 0.5, 0.1], [2, 0]]
@@ -50,7 +50,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batch_size(request, configure
     assert learner.model.shares_prefixes
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", REWARD_PRESETS)
 def test_the_gradient_of_each_preset_does_not_depend_on_the_micro_batch_size(configure, tiny, name):
     plain = t.load_plain(tiny)
     found = []

@@ -16,7 +16,7 @@ from transformers import Qwen3MoeConfig
 from rlray import Config, UserError
 from rlray.algorithms.aggregation import Episode
 from rlray.buffer.messages import BatchPart
-from rlray.config import PRESETS, LoraConfig
+from rlray.config import LoraConfig
 from rlray.data.packed import TokenCounts
 from rlray.data.trajectory import Group
 from rlray.learner.learner import Learner
@@ -32,11 +32,12 @@ from tests.adapters import make_adapter
 from tests.architectures import ALIBI
 from tests.families import make_family
 from tests.groups import advantages_of, chain, flat_gradient, make_group, streamed_gradient
+from tests.presets import REWARD_PRESETS
 
 MODELS = ["tied", "recomputed", "experts", "sinks", "hybrid", "padded"]
 LORAS = {"lora": (torch.float32, None), "nf4": (torch.float32, "nf4"), "bf16 lora": (torch.bfloat16, None)}
 STARTS = {"full from an adapter": LoraConfig(), "lora from an adapter": LoraConfig(rank=6)}
-LOSSES = {name: {"type": name} for name in PRESETS} | {
+LOSSES = {name: {"type": name} for name in REWARD_PRESETS} | {
     "all terms": {"type": "gspo", "aggregation": "group", "discount": 0.5, "kl": 0.1, "entropy": 0.1, "sampler_kl": 0.1}
 }
 

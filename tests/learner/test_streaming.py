@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlray.config import PRESETS, LoraConfig
+from rlray.config import LoraConfig
 from rlray.learner.learner import Learner
 from tests import tiny as t
 from tests.groups import advantages_of, make_group, streamed_gradient
+from tests.presets import REWARD_PRESETS
 
 OWN = Path(__file__).parents[1] / "algorithms" / "own.py"
-LOSSES = {name: {"type": name} for name in PRESETS}
+LOSSES = {name: {"type": name} for name in REWARD_PRESETS}
 LOSSES |= {name: {"aggregation": name, "mask_truncated": True} for name in ("token", "sequence", "group", "constant")}
 LOSSES |= {
     "all terms": {"kl": 0.1, "entropy": 0.1, "sampler_kl": 0.1, "discount": 0.5},

@@ -9,7 +9,9 @@ import rlray
 from rlray import TaskError, UserError
 from rlray.rewards.builtin.code import Code
 from tests import runs
-from tests.marks import DATA, needs_data
+from tests.marks import DATA
+
+HUMANEVAL = DATA / "humaneval/HumanEval.jsonl"
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 ASSERTS = {"test_list": ["assert add(1, 2) == 3", "assert abs(add(0.5, 0.25) - 0.75) < 1e-9", "assert add(2, 2) == 4"]}
@@ -142,10 +144,10 @@ async def test_a_users_reward_can_use_the_sandbox_also_inside_an_event_loop(tmp_
     assert rlray.run_in_sandbox("while True: pass", timeout=0.2).status is None
 
 
-@needs_data
+@pytest.mark.skipif(not HUMANEVAL.is_file(), reason="RLRAY_TEST_DATA should have humaneval/HumanEval.jsonl")
 @pytest.mark.slow
 def test_every_reference_solution_of_humaneval_passes_and_no_empty_one_does():
-    rows = [json.loads(line) for line in (DATA / "humaneval/HumanEval.jsonl").read_text().splitlines()]
+    rows = [json.loads(line) for line in HUMANEVAL.read_text().splitlines()]
     assert len(rows) == 164
     for row in rows:
         prompt = row.pop("prompt")

@@ -55,6 +55,7 @@ def test_a_killed_teacher_and_a_killed_buffer_in_a_curriculum_run_lose_and_repea
         teacher={"model": untied},
         curriculum={"type": f"{tmp_path}/sampler.py:Counting"},
         train={"steps": 24},
+        learner={"workers": 2},
         checkpoint={"every": 3},
         recovery={"heartbeat_timeout": 15},
     )
