@@ -89,7 +89,7 @@ class Needs:
     @property
     def can_broadcast(self) -> bool:
         """Whether weights can be broadcast. NCCL takes one member for each GPU, and no member without a GPU."""
-        if self.rank.shares_gpu or self.generator.shares_gpu or not self.engine:
+        if self.rank.shares_gpu or self.generator.shares_gpu:
             return False
         return self.same_kind_of_device
 

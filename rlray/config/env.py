@@ -10,7 +10,17 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from rlray.config.rewards import RewardSettings
-from rlray.config.section import VARIABLE, Count, OnResume, PathKind, Seconds, Section, as_list, variables_in
+from rlray.config.section import (
+    VARIABLE,
+    Count,
+    OnResume,
+    PathKind,
+    Seconds,
+    Section,
+    as_list,
+    refuse_secret_in_url,
+    variables_in,
+)
 from rlray.config.tools import ToolSettings
 from rlray.config.variables import variables_of
 
@@ -245,8 +255,7 @@ class OpenEnvConfig(RowSettings, SteppedSection):
         """Refuses secrets in `url` and `headers` before the fields' own checks, whose errors would repeat them."""
         if not isinstance(data, dict):
             return data
-        if re.search(r"[@?]", str(data.get("url"))):
-            raise ValueError("url may hold no credentials or query, since it is logged. Use env.headers")
+        refuse_secret_in_url(data.get("url"), "env.headers")
         headers = data.get("headers", {})
         if not isinstance(headers, dict) or not all(VARIABLE.search(str(value)) for value in headers.values()):
             raise ValueError('each of headers should name a variable, as in {Authorization: "Bearer ${TOKEN}"}')

@@ -117,6 +117,11 @@ def as_list(value: object) -> list[object]:
     return [value]
 
 
+def refuse_secret_in_url(url: object, key_for_secrets: str) -> None:
+    if re.search(r"[@?]", str(url)):
+        raise ValueError(f"url may hold no credentials or query, since it is logged. Use {key_for_secrets}")
+
+
 def variables_in(texts: Iterable[str]) -> list[str]:
     """The names of the environment variables that the texts refer to as `${NAME}`."""
     names = []

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from rlray.config.runtime import Resources, check_engine
-from rlray.config.section import VARIABLE, Count, OnResume, PathKind, Seconds
+from rlray.config.section import VARIABLE, Count, OnResume, PathKind, Seconds, refuse_secret_in_url
 
 _KEYS_OF_A_SERVER = {"name", "api_key", "timeout"}
 
@@ -37,8 +37,7 @@ class TeacherConfig(Resources):
         """Refuses secrets before the fields' own checks, whose errors would repeat them."""
         if not isinstance(data, dict):
             return data
-        if re.search(r"[@?]", str(data.get("url"))):
-            raise ValueError("url may hold no credentials or query, since it is logged. Use teacher.api_key")
+        refuse_secret_in_url(data.get("url"), "teacher.api_key")
         if data.get("api_key") is not None and not VARIABLE.fullmatch(str(data["api_key"])):
             raise ValueError("api_key should name a variable, as in ${TEACHER_KEY}")
         return data
