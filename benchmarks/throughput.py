@@ -1,13 +1,14 @@
 """Trained completion tokens per second in steady state: TRL's GRPOTrainer, and then rlray on each engine.
 
-    python -m benchmarks.throughput --data GSM8K.jsonl [--work gsm8k|shared|long] [--engines ...] [--steps N]
+    python -m benchmarks.throughput --data GSM8K.jsonl [--work gsm8k|shared|long] [--engines ...] [--runs 3]
 
 gsm8k:   the questions as they are, and 64 new tokens
 shared:  prompts of 256 tokens, 192 of them a common system prompt, and 16 new tokens
 long:    prompts of 32 tokens that ask for a story, and 256 new tokens
 
 rlray's first two steps are not timed, since it reaches its pace in them, and nor is a short first step of TRL's. After
-those, both systems train on the same prompts in the same order.
+those, both systems train on the same prompts in the same order. Each run has the next seed, and so other prompts. A
+speedup compares two systems of one run.
 """
 
 import argparse
@@ -35,14 +36,14 @@ from benchmarks.systems import (
     write_lines,
 )
 from rlray import Config
+from rlray.config import TrainConfig
 from rlray.models.hub import model_folder
 
 PROMPTS = 1024
 EXAMPLES = 8
 SYSTEM_TOKENS = 192
 PEER_MICRO_BATCH = 8
-# The lowest staleness that lets generation and learning overlap. It also reaches a steady state soonest.
-MAX_STALENESS = 1
+MAX_STALENESS = TrainConfig().max_staleness
 FIRST_TIMED = 3
 
 
@@ -105,21 +106,10 @@ def measure(system: str, config: Config, arguments: argparse.Namespace, tokenize
     return rate(config, record, window) | prompts | {"learner_s": learner_seconds(record, window)}
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="JSON lines with `question` and `answer`")
-    parser.add_argument("--work", choices=WORKS, default="gsm8k")
-    parser.add_argument("--steps", type=int, help="timed steps of each system; by default 1 to 6, by the work")
-    add_arguments(parser)
-    arguments = parser.parse_args()
-    use_device(arguments.device)
-    tokenizer = AutoTokenizer.from_pretrained(model_folder(arguments.model))
+def measure_systems(settings: Row, arguments: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> list[Row]:
+    """Runs each system once, one after the other."""
     prompts = make_prompts(arguments.work, read_lines(arguments.data)[:PROMPTS], tokenizer)
-    settings = {
-        "model": arguments.model,
-        "sampling": {"temperature": 1.0, "max_tokens": WORKS[arguments.work].new_tokens},
-        "precision": {"dtype": arguments.dtype},
-    }
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
         env = {"path": write_lines(Path(scratch, "prompts.jsonl"), [{"prompt": prompt} for prompt in prompts])}
         configs = {}
@@ -127,15 +117,31 @@ def main() -> None:
             folder = Path(scratch, system)
             run_settings = settings | steady_settings(folder, env, MAX_STALENESS)
             configs[system] = make_config(folder, system, run_settings, arguments.rlray)
-        rows = [
-            measure_and_print({"system": system}, functools.partial(measure, system, config, arguments, tokenizer))
-            for system, config in configs.items()
-        ]
-    if not arguments.no_peer:
-        rows = with_speedups(rows)
-    first_config = next(iter(configs.values()))
-    train = first_config.train.model_dump(include={"groups_per_step", "group_size", "max_staleness"})
-    publish("throughput", rows, vars(arguments) | settings | train)
+        for system, config in configs.items():
+            labels = {"system": system, "seed": config.seed}
+            rows.append(measure_and_print(labels, functools.partial(measure, system, config, arguments, tokenizer)))
+    return rows if arguments.no_peer else with_speedups(rows)
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="JSON lines with `question` and `answer`")
+    parser.add_argument("--work", choices=WORKS, default="gsm8k")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="timed steps of each system; by default 1 to 6, by the work")
+    add_arguments(parser)
+    arguments = parser.parse_args()
+    use_device(arguments.device)
+    tokenizer = AutoTokenizer.from_pretrained(model_folder(arguments.model))
+    settings = {
+        "model": arguments.model,
+        "sampling": {"temperature": 1.0, "max_tokens": WORKS[arguments.work].new_tokens},
+        "precision": {"dtype": arguments.dtype},
+    }
+    rows = []
+    for seed in range(arguments.runs):
+        rows += measure_systems(settings | {"seed": seed}, arguments, tokenizer)
+    publish("throughput", rows, vars(arguments) | settings | {"max_staleness": MAX_STALENESS})
 
 
 if __name__ == "__main__":

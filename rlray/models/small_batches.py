@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 # The most rows at which that wins, measured with AVX2. MKL's copy costs more for a weight that is beyond the caches.
-MAX_ROWS = 24
+MAX_ROWS = 32
 MAX_ROWS_OF_LARGE_WEIGHT = 64
 LARGE_WEIGHT = 2**22
 
