@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rlray.data.chunks import split_by_size
 from rlray.data.history import History
-from rlray.data.packed import PackedGroup, chunks_of_tokens, set_teacher_logprobs, unpack_segments
+from rlray.data.packed import PackedGroup, set_teacher_logprobs, unpack_segments
 from rlray.data.segment import TOKEN_COLUMNS, Segment
 from rlray.data.trajectory import Advantage, Advantages, Group, Trajectory, Turn, by_turn
 
-# Rows are converted and compressed about this many tokens at a time, so that a batch is never in memory twice.
+# Rows are converted and compressed up to this many tokens at a time, so that a batch is never in memory twice.
 TABLE_TOKENS = 2**18
 FORMAT_VERSION = 1
 
@@ -133,12 +134,12 @@ def to_table(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> pa.T
 
 
 def to_tables(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> Iterator[pa.Table]:
-    """Yields the rows as tables of about TABLE_TOKENS tokens each."""
+    """Yields the rows as tables of up to TABLE_TOKENS tokens each, or of one longer row."""
 
     def tokens_of(row: dict[str, Any]) -> int:
         return sum(segment.length for segment in row["segments"])
 
-    return (to_table(chunk, schema) for chunk in chunks_of_tokens(rows, tokens_of, TABLE_TOKENS))
+    return (to_table(chunk, schema) for chunk in split_by_size(rows, tokens_of, TABLE_TOKENS))
 
 
 def to_parquet(tables: Iterable[pa.Table], schema: pa.Schema = SCHEMA) -> bytes:

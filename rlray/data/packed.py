@@ -5,9 +5,9 @@ share is packed once: the group's prompt, and what an episode's later segments r
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from rlray.data.history import History
 from rlray.data.segment import TOKEN_COLUMNS, Segment, common_prefix
 from rlray.data.trajectory import Group
 
-T = TypeVar("T")
 # Among the numbers of an episode's segments, this one stands for the group's prompt.
 _PROMPT = -1
 
@@ -160,18 +159,3 @@ def count_tokens(group: Group) -> TokenCounts:
         distinct.append(length - repeated)
         total.append(length)
     return TokenCounts(min(overlaps, default=0), distinct, total)
-
-
-def chunks_of_tokens(items: Iterable[T], tokens_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Yields the items in order, in lists that each end with the item that brings their tokens to `limit`."""
-    waiting = []
-    tokens = 0
-    for item in items:
-        waiting.append(item)
-        tokens += tokens_of(item)
-        if tokens >= limit:
-            yield waiting
-            waiting = []
-            tokens = 0
-    if waiting:
-        yield waiting

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlray.data.chunks import split_by_size
 from rlray.learner.packing import Tree, tree_of
 from rlray.models.attention import AttentionRules, masked_backward, masked_forward, with_sinks
 from rlray.models.device import on_device
@@ -193,18 +194,9 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 
 def _flash_calls(tree: Tree, window: int | None, device: torch.device) -> list[_Call]:
-    batches: list[list[tuple[slice, np.ndarray]]] = []
-    gathered = 0
-    for branch in tree.branches():
-        keys = tree.visible(branch, window)
-        gathered += len(keys)
-        if not batches or gathered > MAX_GATHERED_KEYS:
-            batches.append([])
-            gathered = len(keys)
-        batches[-1].append((branch, keys))
-
+    branches = [(branch, tree.visible(branch, window)) for branch in tree.branches()]
     calls: list[_Call] = []
-    for batch in batches:
+    for batch in split_by_size(branches, lambda pair: len(pair[1]), MAX_GATHERED_KEYS):
         query_counts = [branch.stop - branch.start for branch, _ in batch]
         key_counts = [len(keys) for _, keys in batch]
         query_offsets = on_device(np.cumsum([0, *query_counts], dtype=np.int32), device)

@@ -26,9 +26,10 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rlray.config import Config
+from rlray.data.chunks import split_by_size
 from rlray.errors import UserError
 from rlray.learner import sharding
-from rlray.learner.model_writer import Write, split_by_size, stage_adapter, stage_full_model, stage_merged
+from rlray.learner.model_writer import Write, stage_adapter, stage_full_model, stage_merged
 from rlray.learner.optimizer import AdamW
 from rlray.learner.ranks import Ranks
 from rlray.learner.tensor_files import TensorFiles
@@ -170,8 +171,8 @@ def _copy_moments(state: TrainingState, rank: int) -> dict[str, Tensor]:
 
 
 def _write_moments(folder: Path, tensors: dict[str, Tensor], rank: int) -> None:
-    sizes = {key: sharding.local(tensor).nbytes for key, tensor in tensors.items()}
-    for number, keys in enumerate(split_by_size(sizes, MOMENT_FILE_BYTES), start=1):
+    files = split_by_size(tensors, lambda key: sharding.local(tensors[key]).nbytes, MOMENT_FILE_BYTES)
+    for number, keys in enumerate(files, start=1):
         _write_shards(folder / f"rank-{rank:05d}-part-{number:05d}.safetensors", {key: tensors[key] for key in keys})
         note_progress()
 

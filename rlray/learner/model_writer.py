@@ -24,6 +24,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
+from rlray.data.chunks import split_by_size
 from rlray.errors import UserError
 from rlray.learner.model_files import INDEX_FILE, SINGLE_FILE, ModelFiles
 from rlray.learner.ranks import Ranks
@@ -209,7 +210,7 @@ def _write_weights(folder: Path, own: dict[str, Tensor], original: ModelFiles, r
     sizes_by_rank = ranks.all_gather({name: tensor.nbytes for name, tensor in stored.items()})
     files = []
     for rank, sizes in enumerate(sizes_by_rank):
-        files += [(rank, names) for names in split_by_size(sizes, MODEL_FILE_BYTES)]
+        files += [(rank, names) for names in split_by_size(sizes, sizes.__getitem__, MODEL_FILE_BYTES)]
 
     weight_map: dict[str, str] = {}
     for number, (rank, names) in enumerate(files, start=1):
@@ -222,19 +223,6 @@ def _write_weights(folder: Path, own: dict[str, Tensor], original: ModelFiles, r
         total_size = sum(sum(sizes.values()) for sizes in sizes_by_rank)
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / INDEX_FILE).write_text(json.dumps(index))
-
-
-def split_by_size(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
-    """Divides names, in order, into lists whose sizes add up to at most `limit`. A larger one is alone in its list."""
-    lists: list[list[str]] = []
-    total = 0
-    for name, size in sizes.items():
-        if not lists or total + size > limit:
-            lists.append([])
-            total = 0
-        lists[-1].append(name)
-        total += size
-    return lists
 
 
 def _write_config(folder: Path, module: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -11,8 +11,10 @@ from typing import Any, Protocol
 from rlray.algorithms.aggregation import Episode
 from rlray.buffer.messages import BatchPart
 from rlray.buffer.service import BufferService
-from rlray.data.packed import PackedGroup, TokenCounts, chunks_of_tokens, count_tokens, unpack_group, unpack_segments
-from rlray.data.trajectory import Group, Segment
+from rlray.data.chunks import split_by_size
+from rlray.data.packed import PackedGroup, TokenCounts, count_tokens, unpack_group, unpack_segments
+from rlray.data.segment import Segment
+from rlray.data.trajectory import Group
 from rlray.learner.ranks import Ranks
 
 # A call's answer is copied on its way, and holds up the buffer meanwhile. This many tokens are 3 MiB.
@@ -64,13 +66,13 @@ class BufferTokens:
 
 
 def split_into_calls(part: BatchPart, keys: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
-    """Yields the episodes, each given as its group id and its index, in lists of about TOKENS_PER_CALL tokens."""
+    """Yields the episodes, each given as its group id and its index, in lists of up to TOKENS_PER_CALL tokens."""
 
     def tokens_of(key: tuple[int, int]) -> int:
         group_id, index = key
         return part.counts[group_id].distinct[index]
 
-    return chunks_of_tokens(keys, tokens_of, TOKENS_PER_CALL)
+    return split_by_size(keys, tokens_of, TOKENS_PER_CALL)
 
 
 def load_share(

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from rlray.data.chunks import split_by_size
+
 _ALIGNMENT = 64
 # torch rounds pinned memory up to a power of two, which could nearly double a bucket. So they share slabs of this size.
 SLAB_BYTES = 2**32
@@ -134,17 +136,20 @@ def _plan_layouts(
     tensors: Mapping[str, torch.Tensor], float_dtype: torch.dtype, max_bytes: int, unrounded: Collection[str]
 ) -> list[Layout]:
     """Assigns the tensors to buckets, in order. A tensor of more than `max_bytes` gets a bucket of its own."""
+
+    def dtype_of(name: str) -> torch.dtype:
+        is_cast = tensors[name].is_floating_point() and name not in unrounded
+        return float_dtype if is_cast else tensors[name].dtype
+
+    def padded_bytes(name: str) -> int:
+        return math.ceil(tensors[name].numel() * dtype_of(name).itemsize / _ALIGNMENT) * _ALIGNMENT
+
     layouts = []
-    entries: list[Entry] = []
-    size = 0
-    for name, tensor in tensors.items():
-        dtype = float_dtype if tensor.is_floating_point() and name not in unrounded else tensor.dtype
-        padded_bytes = math.ceil(tensor.numel() * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
-        if entries and size + padded_bytes > max_bytes:
-            layouts.append(Layout(entries, size))
-            entries = []
-            size = 0
-        entries.append(Entry(name, str(dtype), tuple(tensor.shape), size))
-        size += padded_bytes
-    layouts.append(Layout(entries, size))
+    for names in split_by_size(tensors, padded_bytes, max_bytes):
+        entries = []
+        offset = 0
+        for name in names:
+            entries.append(Entry(name, str(dtype_of(name)), tuple(tensors[name].shape), offset))
+            offset += padded_bytes(name)
+        layouts.append(Layout(entries, offset))
     return layouts

@@ -93,7 +93,7 @@ def test_raw_observations_stay_on_the_generator():
     assert b"secret" not in pickle.dumps(pack_group(group))
 
 
-@pytest.mark.parametrize(("table_tokens", "row_groups"), [(2**20, 1), (1, 5)])
+@pytest.mark.parametrize(("table_tokens", "row_groups"), [(2**20, 1), (1, 6)])
 def test_groups_survive_parquet_in_one_row_group_or_several(tmp_path, monkeypatch, table_tokens, row_groups):
     monkeypatch.setattr(arrow, "TABLE_TOKENS", table_tokens)
     data = to_parquet(to_tables(row for group in GROUPS for row in group_rows(pack_group(group))))
