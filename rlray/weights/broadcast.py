@@ -126,6 +126,11 @@ class BroadcastSender:
     It may run in a background thread: it reads only host memory, and uses no stream or process group of the training.
     """
 
+    # `_broadcast` sets these whenever it forms a process group. The store has to outlive the group.
+    _group_id: str
+    _rendezvous: Rendezvous
+    _store: dist.Store
+
     def __init__(self, receivers: Receivers, fallback: Sender, host: str, device: str, timeout: float) -> None:
         self._receivers = receivers
         self._fallback = fallback
@@ -269,9 +274,9 @@ class BroadcastReceiver:
 
     def _receive_buckets(self, info: BroadcastInfo) -> None:
         deadline = time.monotonic() + info.timeout
-        # On a GPU they are never reused, because torch keeps a record of each IPC handle until its memory is freed.
-        on_host = [bucket for bucket in self._staged_buckets if not bucket.flat.is_cuda]
-        if info.layouts != [Layout(bucket.entries, bucket.data.nbytes) for bucket in on_host]:
+        # Buckets on a GPU are never reused, because torch keeps a record of each IPC handle until its memory is freed.
+        reusable = [bucket.layout for bucket in self._staged_buckets if not bucket.flat.is_cuda]
+        if reusable != info.layouts:
             self._staged_buckets = []  # Frees them before the new ones are allocated.
             self._staged_buckets = self._allocate(info.layouts)
         # Joining comes second: the learner's wait for it has a deadline, which NCCL's handshake after it has not.

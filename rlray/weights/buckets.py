@@ -42,6 +42,10 @@ class Bucket:
     """The bytes: an array in host memory, or a tensor on a GPU."""
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.entries, self.data.nbytes)
+
+    @property
     def flat(self) -> torch.Tensor:
         """`data` as a tensor, without a copy. It may be read-only shared memory."""
         with warnings.catch_warnings():
@@ -56,13 +60,8 @@ class Bucket:
             yield name, data[offset : offset + size].view(_DTYPES[dtype]).view(shape)
 
 
-def empty_bucket(layout: Layout, device: str) -> Bucket:
-    data = torch.zeros(layout.size, dtype=torch.uint8, device=device)
-    return Bucket(layout.entries, data.numpy() if device == "cpu" else data)
-
-
 class Weights:
-    """A model's weights as a transport takes them: one bucket at a time, with floats cast to `dtype`."""
+    """A model's live weights, to be copied into buckets with their floats cast to `dtype`."""
 
     def __init__(
         self,
@@ -84,27 +83,21 @@ class Weights:
     def buckets(self, device: str = "cpu") -> Iterator[Bucket]:
         """Yields the buckets. They are copies, so later training steps do not change them."""
         for layout in self.layouts:
-            bucket = empty_bucket(layout, device)
-            for name, view in bucket.tensors():
-                view.copy_(self._gather(name).detach())
-            yield bucket
+            yield self._fill(layout, torch.empty(layout.size, dtype=torch.uint8, device=device))
 
     def stage(self) -> "StagedWeights":
         """Copies all weights to host memory, from where they can be sent while training goes on."""
-        buckets = []
-        for layout, data in zip(self.layouts, _host_memory([layout.size for layout in self.layouts]), strict=True):
-            ends = [*(entry.offset for entry in layout.entries[1:]), layout.size]
-            bucket = Bucket(layout.entries, data.numpy())
-            for (name, view), entry, end in zip(bucket.tensors(), layout.entries, ends, strict=True):
-                view.copy_(self._gather(name).detach())
-                data[entry.offset + view.nbytes : end] = 0
-            buckets.append(bucket)
-        return StagedWeights(buckets)
+        memory = _host_memory([layout.size for layout in self.layouts])
+        return StagedWeights([self._fill(layout, data) for layout, data in zip(self.layouts, memory, strict=True)])
 
-
-def buffer_names(model: torch.nn.Module) -> set[str]:
-    """The tensors that a model uses unrounded in any precision. A router's bias in bf16 would choose other experts."""
-    return {name for name, _ in model.named_buffers()}
+    def _fill(self, layout: Layout, data: torch.Tensor) -> Bucket:
+        """Copies a layout's tensors into uninitialised bytes. The padding is zeroed, since deltas compare it too."""
+        bucket = Bucket(layout.entries, data.numpy() if data.is_cpu else data)
+        ends = [*(entry.offset for entry in layout.entries[1:]), layout.size]
+        for (name, view), entry, end in zip(bucket.tensors(), layout.entries, ends, strict=True):
+            view.copy_(self._gather(name).detach())
+            data[entry.offset + view.nbytes : end] = 0
+        return bucket
 
 
 class StagedWeights:
@@ -112,12 +105,17 @@ class StagedWeights:
 
     def __init__(self, buckets: list[Bucket]) -> None:
         self._buckets = buckets
-        self.layouts = [Layout(bucket.entries, bucket.data.nbytes) for bucket in buckets]
+        self.layouts = [bucket.layout for bucket in buckets]
         self.size = sum(layout.size for layout in self.layouts)
         """The bytes in all buckets."""
 
     def buckets(self) -> Iterator[Bucket]:
         return iter(self._buckets)
+
+
+def buffer_names(model: torch.nn.Module) -> set[str]:
+    """The tensors that a model uses unrounded in any precision. A router's bias in bf16 would choose other experts."""
+    return {name for name, _ in model.named_buffers()}
 
 
 def _host_memory(sizes: list[int]) -> Iterator[torch.Tensor]:
