@@ -23,5 +23,7 @@ def field_at(observation: Any, path: str) -> Any:
         return observation[path]
     for name, value in observation.items():  # A name may hold dots of its own, so the path is not split at them.
         if path.startswith(f"{name}."):
-            return field_at(value, path.removeprefix(f"{name}."))
+            found = field_at(value, path.removeprefix(f"{name}."))
+            if found is not None:
+                return found
     return None
