@@ -46,7 +46,10 @@ class Weighed(NamedTuple):
 def weigh_episodes(
     groups: Sequence[Group], advantages: Sequence[Advantages], config: Config, include_flat: bool
 ) -> Weighed:
-    """A flat group, with only zero advantages, counts in the denominator but needs a pass only with `include_flat`."""
+    """Gives each episode its weight under `loss.aggregation`.
+
+    A flat group, with only zero advantages, counts in the denominator but needs a pass only with `include_flat`.
+    """
     aggregation = config.loss.aggregation
     episodes = []
     denominator = 0
@@ -67,8 +70,13 @@ def weigh_episodes(
         if not include_flat and not any(episode.has_advantage for episode in counted):
             continue
         for episode in counted:
-            averaged_over = {"sequence": episode.trajectory.sampled_tokens, "group": group_tokens}.get(aggregation, 1)
-            episodes.append(Episode(group, episode.index, episode.advantage, 1 / averaged_over))
+            if aggregation == "sequence":
+                weight = 1 / episode.trajectory.sampled_tokens
+            elif aggregation == "group":
+                weight = 1 / group_tokens
+            else:
+                weight = 1.0
+            episodes.append(Episode(group, episode.index, episode.advantage, weight))
     return Weighed(episodes, denominator, token_count)
 
 

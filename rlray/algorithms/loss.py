@@ -43,12 +43,12 @@ class Loss:
         log_ratios = tokens["logprobs"] - tokens["sampler_logprobs"]
         ratios = _exp(log_ratios)
         tokens["ratios"] = ratios if config.ratio == "token" else _sequence_ratios(log_ratios, tokens)
-        of_teacher = {}
+        metrics = {}
         if config.teacher_kl:
             # The policy gradient of this advantage is that of the reverse KL at each token, so the objective's
             # correction for stale weights holds for it too.
-            of_teacher["teacher_kl"] = tokens["logprobs"].detach() - tokens["teacher_logprobs"]
-            tokens["advantages"] = tokens["advantages"] - config.teacher_kl * of_teacher["teacher_kl"]
+            metrics["teacher_kl"] = tokens["logprobs"].detach() - tokens["teacher_logprobs"]
+            tokens["advantages"] = tokens["advantages"] - config.teacher_kl * metrics["teacher_kl"]
         losses, clipped = self._objective(tokens)
         moved_too_far = self._moved_too_far(tokens)
         losses = losses.masked_fill(moved_too_far, 0)
@@ -64,17 +64,14 @@ class Loss:
 
         low, high = config.mask_ratio or (0, torch.inf)
         masked = (ratios < low) | (ratios > high)
-        metrics = (
-            terms
-            | of_teacher
-            | {
-                "logprob_gap": log_ratios.abs(),
-                "clip_share": clipped,
-                "masked_share": masked | moved_too_far,
-                "ratio": ratios,
-                "ratio_squared": ratios.square(),
-            }
-        )
+        metrics |= terms
+        metrics |= {
+            "logprob_gap": log_ratios.abs(),
+            "clip_share": clipped,
+            "masked_share": masked | moved_too_far,
+            "ratio": ratios,
+            "ratio_squared": ratios.square(),
+        }
         return losses.masked_fill(masked, 0), {name: values.detach() for name, values in metrics.items()}
 
     def _objective(self, tokens: TensorDict) -> tuple[Tensor, Tensor]:

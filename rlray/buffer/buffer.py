@@ -67,6 +67,7 @@ class Buffer:
         self._curriculum = Curriculum(config, tasks)
         self._restart_id = restart_id
         self.held_out = [(name, task) for name, members in held_out.items() for task in members]
+        """The evaluation set and the task of each of an evaluation's group ids."""
         self._eval_group_sizes = {name: eval_set.samples for name, eval_set in config.eval_sets.items()}
         self._ledger: Ledger | None = None
         self._smallest_part = _smallest_part(config)

@@ -16,6 +16,7 @@ CURRICULUM_FILE = "curriculum.json"
 
 
 def save_state(state: BufferState, folder: Path, schema: pa.Schema = SCHEMA) -> None:
+    """In the ledger, "open" pairs each open group id with its step, and "used" each replayable one with its steps."""
     ledger = {
         "step": state.step,
         "cursor": state.cursor,
@@ -38,7 +39,8 @@ def load_state(checkpoint: Location) -> BufferState:
     for group in read_groups(from_parquet(_read(checkpoint / GROUPS_FILE))):
         steps = tuple(used.get(group.id, ()))
         results.append(dataclasses.replace(training_result(group), steps=steps))
-    curriculum = ((checkpoint / CURRICULUM_FILE).read() or b"").decode() or None
+    curriculum_bytes = (checkpoint / CURRICULUM_FILE).read()
+    curriculum = curriculum_bytes.decode() if curriculum_bytes else None
     return BufferState(
         ledger["step"], ledger["cursor"], ledger["fingerprint"], dict(ledger["open"]), results, curriculum
     )

@@ -77,9 +77,12 @@ class Evaluation:
         for result in sorted(self._results, key=lambda result: result.group_id):
             by_set.setdefault(self._set_names[result.group_id], []).append(result)
         row: dict[str, Any] = {"kind": "eval", "step": self.version}
-        names = sorted(dict.fromkeys([*by_set, *self._losses]), key=lambda name: name != DEFAULT_SET)
+        names = list(by_set | self._losses)
+        names.sort(key=lambda name: name != DEFAULT_SET)  # The run's own held-out tasks come first.
         for index, name in enumerate(names):
-            metrics = self._losses.get(name, {}) | (set_metrics(by_set[name]) if name in by_set else {})
+            metrics = dict(self._losses.get(name, {}))
+            if name in by_set:
+                metrics |= set_metrics(by_set[name])
             if index == 0:
                 row |= metrics
             if name != DEFAULT_SET:

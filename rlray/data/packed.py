@@ -87,12 +87,13 @@ def _common_prompt(group: Group) -> Segment:
     contexts = [segment.first_ids(segment.context_length) for segment in firsts]
     prompt = Segment()
     if contexts:
-        prompt.add_context(contexts[0][: min(common_prefix(contexts[0], context) for context in contexts)])
+        length = min(common_prefix(contexts[0], context) for context in contexts)
+        prompt.add_context(contexts[0][:length])
     return prompt
 
 
 def _pack_segments(segments: Sequence[Segment], prompt: Segment) -> bytes:
-    """A segment whose parent is not among the earlier ones shares what it can with the segment before it."""
+    """Makes `PackedSegments.data`. A segment without an earlier one as its parent shares with the one before it."""
     numbers: dict[int, int] = {}  # By a segment's identity.
     header = [len(segments)]
     own_columns = []

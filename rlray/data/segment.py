@@ -91,7 +91,9 @@ class Segment:
     def context_length(self) -> int:
         """The number of tokens before the first sampled one."""
         is_sampled = np.any([self.own[name] != value for name, value in _OF_CONTEXT.items()], axis=0)
-        return self.shared + int(is_sampled.argmax()) if is_sampled.any() else self.length
+        if not is_sampled.any():
+            return self.length
+        return self.shared + int(is_sampled.argmax())
 
     def columns(self) -> dict[str, NDArray[Any]]:
         """The four arrays by name, for all tokens."""

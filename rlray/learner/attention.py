@@ -119,8 +119,9 @@ class _MaskedBlock:
     queries: slice
     keys: Tensor
     ends: Tensor
-    """The tree's, on the device, as are `positions`."""
+    """`Tree.ends`, on the device."""
     positions: Tensor
+    """`Tree.positions`, on the device."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, rules: AttentionRules) -> tuple[Tensor, Tensor]:
         return masked_forward(query, key, value, self._mask(rules.window), rules)

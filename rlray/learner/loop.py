@@ -36,6 +36,8 @@ T = TypeVar("T")
 
 
 class LearnerLoop:
+    """One rank's run: it feeds the `Learner` from the buffer, and decides when to publish, evaluate and save."""
+
     # `run` and `_restore` set these.
     _event_loop: asyncio.AbstractEventLoop
     _learner: Learner
@@ -223,13 +225,14 @@ class LearnerLoop:
         if not self._config.imitates or (evaluate and self._config.needs_engine):
             self._publisher.stage(learner, version, probed)
         else:
-            self._publisher.stage_number(learner, version)
+            self._publisher.stage_without_weights(learner, version)
         if not evaluate or self._held_out is None:
             return {}
         self.activity = f"measuring the held-out loss of version {number}"
         return self._held_out.measure(learner)
 
     def _will_evaluate(self, number: int, due: bool) -> bool:
+        """Whether a version is to be evaluated. If so it is noted, since that step then needs a checkpoint."""
         if due and self._has_eval_tasks:
             self._evaluated.add(number)
         return number in self._evaluated
@@ -296,7 +299,8 @@ class LearnerLoop:
             self._repeat_unfinished_evaluations(spec, restored)
 
         self._learner = self._load(spec, source)
-        due = source is None or not is_own or step == config.train.steps or source.evaluated
+        is_first_version = not is_own  # Of a new run or of a branch.
+        due = is_first_version or step == config.train.steps or (source is not None and source.evaluated)
         evaluate = self._will_evaluate(step, due and step not in restored.evaluated)
         self._publisher.send(evaluate, self._stage(self._learner, step, evaluate))
         self._save(step, checkpoint=True)  # A branch gets its own, and from then on does not need its source.

@@ -1,7 +1,7 @@
 """Reads parts of a Hugging Face model's tensors, without loading the model.
 
 Transformers renames some tensors as it loads them, and fuses or splits others. `ModelFiles` applies the same rules,
-to one tensor at a time.
+to one tensor at a time. Since each rank reads its own node's copy, `check_same_model` first compares the copies.
 """
 
 import copy

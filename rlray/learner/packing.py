@@ -56,11 +56,12 @@ class Tree:
     ends: Tensor
     trained: TensorDict
     """A row for each trained token: the `nodes` entry that predicts it, its `token_ids` and `sampler_logprobs`, and
-    its sample's `advantages`, `weights`, `owners`, `episode_log_ratios` and `fresh`."""
+    its sample's `advantages`, `weights`, `owners`, `episode_log_ratios` and `fresh`. With a teacher, also its
+    `teacher_logprobs`."""
     nodes: Tensor
-    """That column of `trained`. It stays in host memory with the other fields when `trained` moves to a device."""
+    """`trained["nodes"]`, which stays in host memory with the other fields when `trained` moves to a device."""
     rows: int = 1
-    """With more than one, the forest is so many chains of equal length, which end in padding."""
+    """With more than one, the forest is that many chains of equal length, which end in padding."""
 
     def branches(self) -> list[slice]:
         """Divides the row where a node's parent is not the node before it. Each part ends in a leaf."""
@@ -115,11 +116,12 @@ def per_token(
 
 
 def pack(samples: Iterable[Sample], budget: int, headroom: float = 0) -> Iterator[Tree]:
+    """Yields the tree of each of the samples' `micro_batches`."""
     return map(build_tree, micro_batches(samples, budget, headroom))
 
 
 def tree_of(sequences: Sequence[list[int]]) -> Tree:
-    """The one tree of some sequences, whose tokens are all trained."""
+    """Packs sequences into a single tree, in which all their tokens are trained."""
     (tree,) = pack(map(fully_trained, sequences), sum(map(len, sequences)))
     return tree
 
@@ -216,6 +218,7 @@ def _table(parts: Sequence[dict[str, np.ndarray]]) -> TensorDict:
 
 
 def _trained_columns(sample: Sample, path: np.ndarray) -> dict[str, np.ndarray]:
+    """A sample's rows of `Tree.trained`. `path` has the node of each of its input tokens."""
     own = sample.segment.own
     own_trained = np.flatnonzero(own["loss_mask"])
     trained = sample.segment.shared + own_trained
@@ -225,8 +228,7 @@ def _trained_columns(sample: Sample, path: np.ndarray) -> dict[str, np.ndarray]:
             return values[trained].astype(dtype, copy=False)
         return np.full(len(trained), values, dtype)
 
-    taught = sample.segment.teacher_logprobs
-    return ({} if taught is None else {"teacher_logprobs": taught}) | {
+    columns = {
         "nodes": path[trained - 1],
         "token_ids": own["token_ids"][own_trained].astype(np.int64),
         "sampler_logprobs": own["logprobs"][own_trained],
@@ -236,6 +238,9 @@ def _trained_columns(sample: Sample, path: np.ndarray) -> dict[str, np.ndarray]:
         "episode_log_ratios": column(sample.episode_log_ratio, np.float32),
         "fresh": column(sample.fresh, np.bool_),
     }
+    if sample.segment.teacher_logprobs is not None:
+        columns["teacher_logprobs"] = sample.segment.teacher_logprobs
+    return columns
 
 
 def _concatenate(arrays: list[np.ndarray]) -> Tensor:

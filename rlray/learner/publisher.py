@@ -56,7 +56,7 @@ class Publisher:
         if weights is not None:
             self._staged = _StagedVersion(version, weights, probe)
 
-    def stage_number(self, learner: Learner, version: PolicyVersion) -> None:
+    def stage_without_weights(self, learner: Learner, version: PolicyVersion) -> None:
         """As `stage`, for a version that nothing will sample from."""
         self._background.wait()
         self._staged = _StagedVersion(version, None, None) if learner.ranks.rank == 0 else None
