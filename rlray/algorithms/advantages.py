@@ -19,7 +19,12 @@ EPSILON = 1e-6
 
 
 def make_estimator(config: LossConfig) -> Estimator:
-    """The function that `loss.advantage` names."""
+    """The function that `loss.advantage` names.
+
+    The user's own runs on rank 0, and gets each group with its messages and its tokens as lists, which costs time on a
+    large batch. Groups come in the order in which they finish, unless `learner.stream` is false. `loss.discount` does
+    not apply to it.
+    """
     if not needs_tokens(config):
         return functools.partial(_built_in, config)
     function = users_function("loss.advantage", config.advantage)
@@ -67,7 +72,10 @@ def _built_in(config: LossConfig, group: Group) -> Advantages:
 
 
 def _compare_within_group(config: LossConfig, returns: Sequence[list[float]]) -> list[list[float]]:
-    """Turns returns into advantages. Each scored episode has a row: its reward, or each turn's reward-to-go."""
+    """Turns returns into advantages. Each scored episode has a row: its reward, or each turn's reward-to-go.
+
+    Means and standard deviations are over all values of the rows, so with a discount they are over turns.
+    """
     if not config.compares_rewards:
         return [[float(config.advantage == "constant")] for _ in returns]
     if config.advantage == "best":
@@ -82,6 +90,7 @@ def _compare_within_group(config: LossConfig, returns: Sequence[list[float]]) ->
 
 
 def _best(returns: Sequence[list[float]], count: int) -> list[list[float]]:
+    """Picks the top `count` episodes by their first return. The earlier episode wins a tie."""
     ranked = sorted(range(len(returns)), key=lambda index: -returns[index][0])
     worst = returns[ranked[-1]][0]
     # An episode that is no better than the worst is not worth imitating.

@@ -81,6 +81,7 @@ def weigh_episodes(
 
 
 def _counted_episodes(group: Group, advantages: Advantages, config: Config) -> list[Episode]:
+    """The episodes in the loss's denominator. One that `mask_truncated` drops has still entered the advantages."""
     counted = []
     for index, (trajectory, advantage) in enumerate(zip(group.trajectories, advantages, strict=True)):
         if advantage is None:

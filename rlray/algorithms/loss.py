@@ -31,13 +31,14 @@ class Loss:
         self.needs_flat_groups = has_other_terms or self._users_objective is not None
         """Whether a token can have a gradient without an advantage."""
         self.needs_proximal = config.objective == "decoupled"
-        """Whether a step's later updates need the log-probs under the weights that the step began with."""
+        """Whether a step's later updates need the log-probs under the weights that the step began with, which costs
+        each of them one more forward pass."""
 
     def __call__(self, tokens: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns each token's loss, and each token's metrics, which carry no gradient.
 
         `tokens` is a tree's `trained`, with `logprobs`, `entropies` and, if they are needed, `reference_logprobs`,
-        `proximal_logprobs` and `teacher_logprobs`.
+        `proximal_logprobs` and `teacher_logprobs`. A masked token has a loss of 0, and stays in the denominator.
         """
         config = self._config
         log_ratios = tokens["logprobs"] - tokens["sampler_logprobs"]
@@ -104,7 +105,10 @@ class Loss:
         return weights.clamp(max=cap) * losses, clipped | (weights > cap)
 
     def _moved_too_far(self, tokens: TensorDict) -> Tensor:
-        """DPPO's mask: whether a token's probability has moved too far in the direction that its advantage pushes."""
+        """DPPO's mask: whether a token's probability has moved too far in the direction that its advantage pushes.
+
+        Unlike a bound on the ratio, it leaves rare tokens free to move.
+        """
         movement = tokens["logprobs"].detach().exp() - tokens["sampler_logprobs"].exp()
         return movement * tokens["advantages"].sign() > (self._config.mask_probability or torch.inf)
 
@@ -117,7 +121,10 @@ def _clipped_loss(ratios: Tensor, advantages: Tensor, low: float, high: float) -
 
 
 def summarise(sums: Mapping[str, float]) -> dict[str, float | None]:
-    """Turns the sums of the tokens' metrics into means over `trained_tokens`. A metric without a sum is None."""
+    """Turns the sums of the tokens' metrics into means over `trained_tokens`. A metric without a sum is None.
+
+    Of n tokens with the ratios r, `ess` is sum(r)² / (n sum(r²)). `fresh_logprob_gap` is None if all were stale.
+    """
     count = sums.get("trained_tokens", 0)
     means = {name: sums[name] / count if name in sums else None for name in MEANS}
     if "teacher_kl" in sums:

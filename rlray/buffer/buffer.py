@@ -105,7 +105,7 @@ class Buffer:
         """Starts training from a checkpoint's state.
 
         In a branch, or if settings have changed since the checkpoint, the open groups are run again: their reward,
-        their size and their step may now differ.
+        their size and their step may now differ. The groups that were kept for replay are dropped.
         """
         if state.step > self._config.train.steps:
             raise UserError(f"train.steps is {self._config.train.steps}, but the checkpoint is at step {state.step}")

@@ -63,7 +63,10 @@ class Evaluation:
             logger.warning("Left out of the evaluation: %s", result.problem)
 
     def conversations(self) -> bytes:
-        """The episodes as a Parquet file. It is like a step's, but has no tokens, and has the column `eval_set`."""
+        """The episodes as a Parquet file. It is like a step's, but has no tokens, and has the column `eval_set`.
+
+        That column is empty for the run's own held-out tasks. The status is `evaluated` or `set_aside`.
+        """
         rows = []
         for result in sorted(self._results, key=lambda result: result.group_id):
             for row in group_rows(result.packed):

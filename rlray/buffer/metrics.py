@@ -10,7 +10,7 @@ from rlray.data.trajectory import WAITS, Group, Trajectory, mean_by_name
 
 
 def batch_metrics(batch: Batch) -> dict[str, Any]:
-    """The start of a step's row in metrics.jsonl."""
+    """The start of a step's row in metrics.jsonl. `unscored_share/NAME` appears only when it is above 0."""
     trained = [result.packed.summary for result in batch.results]
     rejected = [result.packed.summary for result in batch.rejected]
     # Flat groups that were replaced count too, or the reward would leave out every task that the model has mastered.

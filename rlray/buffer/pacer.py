@@ -6,7 +6,11 @@ time: sending and loading the weights, then the episodes. A wave reaches far eno
 - earlier waves keep the learner busy until its typical group arrives, and
 - its slowest group arrives before the end of the step that it belongs to.
 
-That distance, in the learner's steps, is also the mean staleness. The ledger applies `max_staleness` on top.
+That distance, in the learner's steps, is also the mean staleness. The ledger applies `max_staleness` on top, and
+a run whose generators cannot keep up at any staleness goes to that bound.
+
+If the lead time is 3 s and a step takes 12, version v samples the last three quarters of step v+1 and the first quarter
+of step v+2, for a mean staleness of 0.25.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Finds a task that kills its generator, as one does that crashes the process or takes all of its memory.
 
 A generator runs many tasks at once, so its death says little about each. A task that was running at two deaths is run
-alone. If that generator dies too, the task is set aside from then on.
+alone. If that generator dies too, the task is set aside until the next rollback or resume, which forgets all this.
 """
 
 from collections import Counter

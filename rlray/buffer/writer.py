@@ -36,7 +36,7 @@ class RunWriter:
         self._first_step = 1
         """The first step after the restore."""
         self._started = time.monotonic()
-        """The time at which the `elapsed` metric would have been 0."""
+        """The time at which the `elapsed` metric would have been 0. That counts running time across resumes."""
         self._send_seconds = 0.0
         """How long the last recorded version took to send."""
         self._eval_scores: dict[int, Score] = {}

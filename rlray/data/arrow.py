@@ -73,7 +73,8 @@ def group_rows(
 ) -> list[dict[str, Any]]:
     """The rows of a group. `step` and `advantages` are those of its first training step, if it has had one.
 
-    A row has Segments, whose shared tokens are spelled out only in `to_table`.
+    A group that was set aside has a single row. Where each turn has its own advantage, the row's is the first turn's.
+    A row has Segments, whose shared tokens are spelled out only in `to_table`. A file has every segment in full.
     """
     group = packed.summary
     of_group = {

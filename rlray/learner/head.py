@@ -2,6 +2,9 @@
 
 The backward pass is written by hand. Autograd would make several copies of each chunk's logits, and a full-size
 gradient of the head's weight for every chunk.
+
+A head that is more than a linear layer, a scale and a soft cap has no `layer`. The states are then the model's own
+logits, so all of a pass's trained logits are held, and `precision.fp32_head` does not apply.
 """
 
 from dataclasses import dataclass

@@ -112,7 +112,12 @@ class Learner:
     def step(
         self, groups: Sequence[Group], advantages: Sequence[Advantages], step: int, tokens: TokenSource = LOCAL_TOKENS
     ) -> Metrics:
-        """Ends a step: trains its remaining groups as `train.updates_per_step` mini-batches, each with an update."""
+        """Ends a step: trains its remaining groups as `train.updates_per_step` mini-batches, each with an update.
+
+        An update without a trained token is left out, weight decay included. Among the metrics, `loss` and `grad_norm`
+        are means over the updates, `updates` counts from the run's start, and `busiest_rank_tokens` adds up the
+        busiest rank of each part.
+        """
         count = self._config.train.updates_per_step
         mini_batches = []
         for index in range(count):
@@ -161,7 +166,12 @@ class Learner:
         return gradients
 
     def with_kl_in_rewards(self, groups: Sequence[Group], tokens: TokenSource = LOCAL_TOKENS) -> Sequence[Group]:
-        """With `loss.kl_in: reward`, returns the groups with the KL penalty in their rewards."""
+        """With `loss.kl_in: reward`, returns the groups with the KL penalty in their rewards.
+
+        The penalty is the plain log-ratio of the sampler and the reference, since k3 in a reward does not give the
+        KL's gradient. Recorded rewards do not include it. In a group of equal rewards, a standardized advantage
+        scales it up to unit size.
+        """
         if self._reference is None or self._loss.needs_reference:
             return groups
         episodes = []

@@ -208,6 +208,7 @@ class LearnerLoop:
         evaluate = self._will_evaluate(step, due=step % config.eval.every == 0 or step == config.train.steps)
         losses = self._stage(self._learner, step, evaluate, probed=step % config.weights.probe_every == 0)
         report.metrics["publish_seconds"] = time.monotonic() - began - disk_seconds
+        # This step is not saved yet, so the time is that of the checkpoint and the records of the step before.
         report.metrics["save_seconds"] = self._save_seconds + disk_seconds
 
         def record(transport_metrics: dict[str, Any]) -> None:

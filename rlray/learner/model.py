@@ -89,6 +89,7 @@ class PolicyModel:
             self._root = _Root(self.module)
             sharding.shard(self._root, self.module, spec, lambda: _trainable(spec), saved_model)
         else:
+            # Unlike several ranks, a single one downloads a bucket's folder before it reads it.
             trained = saved_model.fetch(owner=saved_model) if saved_model else None
             self.module = _trainable(spec, trained=trained).to(spec.device)
             self._root = _Root(self.module)

@@ -72,7 +72,10 @@ def stage_full_model(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> 
 
 
 def stage_adapter(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> Write:
-    """Stages the adapter. PEFT reads it from a single file, so rank 0 writes all of it."""
+    """Stages the adapter. PEFT reads it from a single file, so rank 0 writes all of it.
+
+    A multimodal model's adapter belongs to the wrapper's class, which `AutoModelForImageTextToText` loads.
+    """
     factors = adapter.factors(module)
     tensors = _gather_to_writers(factors, dict.fromkeys(factors, 0), ranks)
 
@@ -86,7 +89,10 @@ def stage_adapter(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> Wri
 
 
 def stage_merged(module: PreTrainedModel, spec: ModelSpec, ranks: Ranks) -> Write:
-    """Stages the base with the adapter merged in, in fp32, and the adapter itself for `adapter/`."""
+    """Stages the base with the adapter merged in, in fp32, and the adapter itself for `adapter/`.
+
+    In bf16, most of a young adapter's changes would be below the spacing of the weights.
+    """
     write_adapter = stage_adapter(module, spec, ranks)
     skeleton = spec.skeleton(torch.float32)
     writers = _assign_writers(_sizes(named_weights(skeleton)), ranks.size)

@@ -32,7 +32,10 @@ class _StagedVersion:
 
 
 class Publisher:
-    """All ranks call the same methods. Only rank 0 gets the staged copy, and so only it sends anything."""
+    """All ranks call the same methods. Only rank 0 gets the staged copy, and so only it sends anything.
+
+    Its host memory holds one version in the compute precision, or two with deltas.
+    """
 
     def __init__(self, config: WeightsConfig, sender: Sender, buffer: BufferService, wait: Wait) -> None:
         self._config = config

@@ -35,6 +35,7 @@ def load_reference(config: Config, original: ModelSpec, policy: PolicyModel, sha
     if original.lora.rank:
         return without_adapter
 
+    # A second fp32 copy, sharded like the policy, computes as the policy does. So the KL starts at 0.
     frozen = PolicyModel(original, sharded)
     if policy.shares_prefixes and not frozen.shares_prefixes:
         raise RunError("The policy passed the self-check for shared prefixes, and its KL reference did not")

@@ -15,7 +15,11 @@ from rlray.store.run_folder import RunFolder
 
 
 class Saver:
-    """All ranks call the same methods, and each writes its own files. A save first waits for the one before."""
+    """All ranks call the same methods, and each writes its own files. A save first waits for the one before.
+
+    While it is written, a checkpoint takes 12 bytes of host memory for each trained weight and a snapshot 4, divided
+    among the ranks.
+    """
 
     def __init__(self, folder: RunFolder, buffer: BufferService, wait: Wait, ranks: Ranks) -> None:
         self._folder = folder

@@ -1,4 +1,8 @@
-"""Checksums of a weight version's tensors, by which a generator knows that it has the learner's very bits."""
+"""Checksums of a weight version's tensors, by which a generator knows that it has the learner's very bits.
+
+A probe alone would not do in bf16. With SmolLM2 at a rate of 1e-6, an engine that is 40 versions behind has a gap of
+0.02 to 0.08, well inside the tolerance of 0.2 that rounding needs.
+"""
 
 import zlib
 from collections.abc import Iterable, Mapping

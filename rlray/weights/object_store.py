@@ -123,7 +123,10 @@ class StoreSender:
 
 
 class StoreReceiver:
-    """Fetches a version from the store. With `deltas`, it keeps a version from another node, to patch it next time."""
+    """Fetches a version from the store. With `deltas`, it keeps a version from another node, to patch it next time.
+
+    A new generator, and one that has skipped a version, fetches the full buckets.
+    """
 
     def __init__(self, store: ObjectStore, deltas: bool) -> None:
         self._store = store

@@ -327,7 +327,9 @@ def test_one_group_is_spread_over_more_ranks_than_there_are_groups(size, expecte
     assert [len(share) for share in divide(episodes, LocalTokens(), 4, shares_prefixes)] == expected
 
 
-@pytest.mark.parametrize(("length", "expected"), [(2000, [80]), (2**18 - 1, [1] * 80), (2**13, [32, 32, 16]), (2**21, [1] * 80)])
+@pytest.mark.parametrize(
+    ("length", "expected"), [(2000, [80]), (2**18 - 1, [1] * 80), (2**13, [32, 32, 16]), (2**21, [1] * 80)]
+)
 def test_a_call_for_tokens_is_bounded_by_its_tokens_and_not_by_its_episodes(length, expected):
     batch = BatchPart(1, [], {7: TokenCounts(0, [length] * 80, [length] * 80)}, is_last=True)
     keys = [(7, index) for index in range(80)]
