@@ -67,6 +67,7 @@ class Buffer:
         self._curriculum = Curriculum(config, tasks)
         self._restart_id = restart_id
         self.held_out = [(name, task) for name, members in held_out.items() for task in members]
+        """The evaluation set and the task of each of an evaluation's group ids."""
         self._eval_group_sizes = {name: eval_set.samples for name, eval_set in config.eval_sets.items()}
         self._ledger: Ledger | None = None
         self._smallest_part = _smallest_part(config)
@@ -104,7 +105,7 @@ class Buffer:
         """Starts training from a checkpoint's state.
 
         In a branch, or if settings have changed since the checkpoint, the open groups are run again: their reward,
-        their size and their step may now differ.
+        their size and their step may now differ. The groups that were kept for replay are dropped.
         """
         if state.step > self._config.train.steps:
             raise UserError(f"train.steps is {self._config.train.steps}, but the checkpoint is at step {state.step}")

@@ -5,9 +5,9 @@ share is packed once: the group's prompt, and what an episode's later segments r
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from rlray.data.history import History
 from rlray.data.segment import TOKEN_COLUMNS, Segment, common_prefix
 from rlray.data.trajectory import Group
 
-T = TypeVar("T")
 # Among the numbers of an episode's segments, this one stands for the group's prompt.
 _PROMPT = -1
 
@@ -88,12 +87,13 @@ def _common_prompt(group: Group) -> Segment:
     contexts = [segment.first_ids(segment.context_length) for segment in firsts]
     prompt = Segment()
     if contexts:
-        prompt.add_context(contexts[0][: min(common_prefix(contexts[0], context) for context in contexts)])
+        length = min(common_prefix(contexts[0], context) for context in contexts)
+        prompt.add_context(contexts[0][:length])
     return prompt
 
 
 def _pack_segments(segments: Sequence[Segment], prompt: Segment) -> bytes:
-    """A segment whose parent is not among the earlier ones shares what it can with the segment before it."""
+    """Makes `PackedSegments.data`. A segment without an earlier one as its parent shares with the one before it."""
     numbers: dict[int, int] = {}  # By a segment's identity.
     header = [len(segments)]
     own_columns = []
@@ -160,18 +160,3 @@ def count_tokens(group: Group) -> TokenCounts:
         distinct.append(length - repeated)
         total.append(length)
     return TokenCounts(min(overlaps, default=0), distinct, total)
-
-
-def chunks_of_tokens(items: Iterable[T], tokens_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Yields the items in order, in lists that each end with the item that brings their tokens to `limit`."""
-    waiting = []
-    tokens = 0
-    for item in items:
-        waiting.append(item)
-        tokens += tokens_of(item)
-        if tokens >= limit:
-            yield waiting
-            waiting = []
-            tokens = 0
-    if waiting:
-        yield waiting

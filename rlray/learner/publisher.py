@@ -32,7 +32,10 @@ class _StagedVersion:
 
 
 class Publisher:
-    """All ranks call the same methods. Only rank 0 gets the staged copy, and so only it sends anything."""
+    """All ranks call the same methods. Only rank 0 gets the staged copy, and so only it sends anything.
+
+    Its host memory holds one version in the compute precision, or two with deltas.
+    """
 
     def __init__(self, config: WeightsConfig, sender: Sender, buffer: BufferService, wait: Wait) -> None:
         self._config = config
@@ -56,7 +59,7 @@ class Publisher:
         if weights is not None:
             self._staged = _StagedVersion(version, weights, probe)
 
-    def stage_number(self, learner: Learner, version: PolicyVersion) -> None:
+    def stage_without_weights(self, learner: Learner, version: PolicyVersion) -> None:
         """As `stage`, for a version that nothing will sample from."""
         self._background.wait()
         self._staged = _StagedVersion(version, None, None) if learner.ranks.rank == 0 else None
