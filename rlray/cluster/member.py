@@ -1,5 +1,6 @@
-"""The supervisor's records: what it knows of each actor, and how many restarts are left. There is no Ray here."""
+"""The supervisor's records: what it knows of each actor, how many restarts are left, and what the user has seen."""
 
+import logging
 from collections import defaultdict
 from typing import Any
 
@@ -9,6 +10,8 @@ from rlray.errors import RunError
 
 # While an actor starts, an import or a load may keep it from answering for this many heartbeat timeouts.
 STARTING_HEARTBEATS = 3
+# How many of the generators' latest distinct warnings are remembered, so that only one generator shows each.
+KEPT_WARNINGS = 1000
 
 
 class Member:
@@ -126,3 +129,37 @@ class RestartBudget:
     def reset(self, part: str) -> None:
         """Forgets a part's failures, because it has helped the run to a new step."""
         self._causes.pop(part, None)
+
+
+class ShownLines:
+    """Keeps actors from repeating each other in the driver's log.
+
+    Actors that are starting all have the same things to say, and generators all find the same faults in the user's
+    code. One of them saying so is enough.
+    """
+
+    def __init__(self) -> None:
+        self._startup_lines: set[str] = set()
+        self._first_to_warn: dict[str, str] = {}
+        """For each recent warning of a generator, the generator's name."""
+
+    def admit(self, member: Member, level: int, text: str) -> bool:
+        """Notes an actor's log line, and returns whether the user should see it."""
+        if not member.ready:
+            is_new = text not in self._startup_lines
+            self._startup_lines.add(text)
+            return is_new
+        if member.role != "generator" or level < logging.WARNING:
+            return True
+        first = self._first_to_warn.setdefault(text, member.name)
+        if len(self._first_to_warn) > KEPT_WARNINGS:
+            oldest = next(iter(self._first_to_warn))
+            del self._first_to_warn[oldest]
+        return first == member.name
+
+    def forget_startup(self) -> None:
+        self._startup_lines.clear()
+
+    def forget_warnings_of(self, generator: Member) -> None:
+        """Lets another generator give the warnings of one that is gone."""
+        self._first_to_warn = {text: name for text, name in self._first_to_warn.items() if name != generator.name}

@@ -8,7 +8,7 @@ import itertools
 import logging
 from typing import Any
 
-from rlray.cluster.member import Member, RestartBudget
+from rlray.cluster.member import Member, RestartBudget, ShownLines
 from rlray.cluster.messages import (
     ActorSpec,
     AttachToBuffer,
@@ -40,8 +40,6 @@ from rlray.errors import RunError
 CORE = "learner or the buffer"
 # Seconds for which the learner waits for its resources before the supervisor looks for others.
 PLACEMENT_PATIENCE = 10
-# How many of the generators' latest distinct warnings are remembered, so that only one generator shows each.
-KEPT_WARNINGS = 1000
 
 
 class Supervisor:
@@ -80,8 +78,8 @@ class Supervisor:
         self._teachers: dict[int, Member] = {}  # By slot.
         self._teacher_numbers = itertools.count()
 
-        self._startup_lines: set[str] = set()
-        self._first_to_say: dict[str, str] = {}  # For each recent warning of a generator, its name.
+        self._shown_lines = ShownLines()
+
         self._furthest_step = 0
         self._progress_at = 0.0  # When the core last made progress, or a step or an evaluation ended.
         self._capacity_at = 0.0  # When the learner and one generator last had their resources.
@@ -211,21 +209,8 @@ class Supervisor:
                 self._record_metrics(event, now)
                 continue
             level, text = event
-            if member.ready:
-                # Generators all find the same faults in the user's code, and one of them saying so is enough.
-                is_shared = member.role == "generator" and level >= logging.WARNING
-                if not is_shared or self._is_first_to_say(member, text):
-                    self._decisions.append(Log(level, text))
-            elif text not in self._startup_lines:  # Actors that are starting all have the same things to say.
-                self._startup_lines.add(text)
+            if self._shown_lines.admit(member, level, text):
                 self._decisions.append(Log(level, text))
-
-    def _is_first_to_say(self, generator: Member, warning: str) -> bool:
-        first = self._first_to_say.setdefault(warning, generator.name)
-        if len(self._first_to_say) > KEPT_WARNINGS:
-            oldest = next(iter(self._first_to_say))
-            del self._first_to_say[oldest]
-        return first == generator.name
 
     def _record_metrics(self, row: dict[str, Any], now: float) -> None:
         """Reports a row. A step that the run has never reached before gives the working parts their restarts back."""
@@ -363,7 +348,7 @@ class Supervisor:
 
     def _start_core(self, now: float) -> None:
         self._restart_id += 1
-        self._startup_lines.clear()
+        self._shown_lines.forget_startup()
         self._progress_at = now
         self._receivers = []
         self._core = [self._start_actor("buffer", "buffer", now)]
@@ -411,6 +396,7 @@ class Supervisor:
 
     def _retire(self, generator: Member, cause_of_death: str | None = None) -> None:
         self._decisions.append(KillActor(generator.name))
+        self._shown_lines.forget_warnings_of(generator)
         if self._buffer.ready:  # The generator's leases would expire anyway. This frees them at once.
             self._decisions.append(DismissGenerator(generator.name, cause_of_death))
 

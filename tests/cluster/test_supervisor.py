@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from rlray import RunError, UserError
+from rlray.cluster.member import KEPT_WARNINGS
 from rlray.cluster.messages import DismissGenerator, Exit, ReserveForLearner, RestartServer, StartEngine, StopActor
-from rlray.cluster.supervisor import KEPT_WARNINGS
 from tests.cluster.fake_cluster import (
     HEARTBEAT_TIMEOUT,
     PROGRESS_TIMEOUT,
@@ -93,6 +93,17 @@ def test_a_line_that_starting_actors_share_is_logged_once_and_later_lines_every_
     for generator in cluster.with_role("generator"):
         generator.events += [(logging.INFO, "late"), (logging.WARNING, "a notice")]
     assert cluster.run().log == ["early", "late", "a notice", "late"]
+
+
+def test_a_warning_is_shown_again_once_the_generator_that_gave_it_is_gone():
+    cluster = running(generators={"count": 2})
+    cluster.actors["generator-0"].events.append((logging.WARNING, "the server is full"))
+    cluster.run()
+    kill_and_recover(cluster, "generator")
+    for name in ("generator-2", "generator-1"):
+        cluster.actors[name].events.append((logging.WARNING, "the server is full"))
+        cluster.run()
+        assert cluster.log.count("the server is full") == 2
 
 
 def test_only_the_latest_warnings_of_generators_are_remembered():
