@@ -59,6 +59,26 @@ async def test_a_pause_of_the_clients_own_process_does_not_count_against_the_ser
     await open_one_session(SessionPool(OpenEnvConfig(url=games, connect_timeout=0.2)))
 
 
+async def test_a_pause_of_the_clients_own_process_does_not_count_as_time_that_the_server_was_full(
+    games, monkeypatch, patient_connections
+):
+    async def connect_after_a_pause(*arguments, **options):
+        monkeypatch.setattr(client, "connect", connect_to_the_freed_server)
+        await asyncio.sleep(2.5)
+        return await connect(*arguments, **options)
+
+    async def connect_to_the_freed_server(*arguments, **options):
+        await other_client.aclose()
+        return await connect(*arguments, **options)
+
+    connect = client.connect
+    config = OpenEnvConfig(url=f"{games}/single", connect_timeout=2)
+    async with contextlib.AsyncExitStack() as other_client:
+        await other_client.enter_async_context(SessionPool(config).session({}))
+        monkeypatch.setattr(client, "connect", connect_after_a_pause)
+        await open_one_session(SessionPool(config))
+
+
 @pytest.mark.parametrize("check", [check_env, check_reachable_servers])
 async def test_the_preflight_refuses_a_server_that_somebody_else_keeps_full(games, check, patient_connections):
     config = OpenEnvConfig(url=f"{games}/single", connect_timeout=2)

@@ -26,6 +26,8 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 RETRY_SECONDS = 0.5
 # An attempt to connect that outlasts its own deadlines by this many seconds shows that this process was paused.
 OVERRUN_SECONDS = 1
+# A full server is given up on only after more than this many refusals, however long each one took.
+MIN_REFUSALS = 4
 _ADD_CAPACITY = "Raise its max_concurrent_envs, or add replicas (env.url, env.replicas)"
 
 
@@ -216,7 +218,9 @@ class SessionPool:
         replica.capacity = max(1, refusal.data.get("max_sessions") or replica.slots_used - 1)
         # Summed piece by piece, so that it outlasts a cancelled episode and leaves out the time when nobody waits.
         if self._open_sessions == 0:
-            self._full_seconds += self._seconds_unanswered(began)
+            # Each piece is capped, so that a pause of this process cannot use up a timeout by itself.
+            shortest_timeout = min(self._config.connect_timeout, self._progress_timeout or math.inf)
+            self._full_seconds += min(self._seconds_unanswered(began), shortest_timeout / MIN_REFUSALS)
         self._last_answer = time.monotonic()
 
         waited = f"After {self._full_seconds:.0f} s"
