@@ -12,6 +12,7 @@ import pytest
 from rlray import UserError
 from rlray.config import OpenEnvConfig
 from rlray.config.paths import SAMPLES
+from rlray.envs.openenv import install
 from rlray.envs.openenv.client import SessionPool
 from rlray.envs.openenv.install import server_python
 from rlray.envs.openenv.server import Server, launch_servers, server_folder
@@ -139,6 +140,25 @@ def test_a_servers_requirements_may_name_a_file_beside_them(tmp_path, monkeypatc
     (tmp_path / "more.txt").write_text("named-in-the-other-file")
     with pytest.raises(UserError, match="No matching distribution found for named-in-the-other-file"):
         server_python(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["openenv.yaml", "pyproject.toml"])
+def test_a_servers_file_in_a_legacy_encoding_is_named(tmp_path, file):
+    (tmp_path / "openenv.yaml").write_text("app: server:app")
+    (tmp_path / file).write_text("# café", encoding="cp1252")
+    with pytest.raises(UserError, match=re.escape(file)):
+        Server(str(tmp_path), tmp_path / "server.log")
+
+
+def test_requirements_in_utf_16_share_the_virtual_environment_of_the_same_ones_in_utf_8(tmp_path, monkeypatch):
+    """PowerShell writes the output of `pip freeze` in UTF-16, and pip reads that."""
+    monkeypatch.setenv("RLRAY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(install, "_create_venv", lambda venv, *_: venv.mkdir())
+    interpreters = set()
+    for encoding in ("utf-8", "utf-16"):
+        (tmp_path / "requirements.txt").write_text("openenv\r\nnumpy\r\n", encoding=encoding)
+        interpreters.add(server_python(tmp_path))
+    assert len(interpreters) == 1
 
 
 def test_replicas_are_launched_with_their_variables_and_a_frozen_one_counts_as_failed(tmp_path):

@@ -1,6 +1,7 @@
 """Makes a virtual environment for each OpenEnv server, since `openenv` cannot be installed beside vLLM."""
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -57,12 +58,13 @@ def _requirements(folder: Path) -> str:
     project = folder / "pyproject.toml"
     if project.is_file():
         try:
-            return "\n".join(tomllib.loads(project.read_text())["project"]["dependencies"])
-        except (tomllib.TOMLDecodeError, KeyError):
+            return "\n".join(tomllib.loads(project.read_text("utf-8"))["project"]["dependencies"])
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError, KeyError):
             raise UserError(f"env.server: cannot read project.dependencies in {project}") from None
     requirements_file = folder / "requirements.txt"
     if requirements_file.is_file():
-        return requirements_file.read_text().strip()
+        encoding = json.detect_encoding(requirements_file.read_bytes())  # pip also takes UTF-16, as PowerShell writes.
+        return requirements_file.read_text(encoding, errors="replace").strip()
     raise UserError(f"env.server: {folder} has neither a pyproject.toml nor a requirements.txt")
 
 

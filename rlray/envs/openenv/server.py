@@ -98,7 +98,7 @@ class Server:
         self._start_timeout = start_timeout
         self._answer_timeout = answer_timeout
         try:
-            app = yaml.safe_load((self._folder / "openenv.yaml").read_text())["app"]
+            app = yaml.safe_load((self._folder / "openenv.yaml").read_bytes())["app"]
         except (yaml.YAMLError, KeyError, TypeError):
             raise UserError(f"env.server: {self._folder}/openenv.yaml should say `app: module:name`") from None
         self._command = [str(server_python(self._folder)), "-m", "uvicorn", str(app), "--log-level", "warning"]
