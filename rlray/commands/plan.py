@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rlray.cluster.resources import Node, needs_of, without_teachers
 from rlray.config import PLANNED_KEYS, Config, left_to_the_plan, with_settings
 from rlray.errors import UserError
 from rlray.models.footprint import model_sizes
 from rlray.planning import speed
 from rlray.planning.advice import advise, as_overrides, changed_settings
-from rlray.planning.hardware import GIB, ROUNDING, Hardware
+from rlray.planning.hardware import GIB, ROUNDING, GpuNode, Hardware
 from rlray.planning.plan import Plan
 from rlray.planning.workload import Workload
 
@@ -36,16 +37,28 @@ def plan_run(config: Config, hardware: Hardware, prompt_tokens: int) -> Advice:
     if 0 in (config.learner.gpus, config.generators.gpus):
         raise UserError("rlray plan sizes runs on GPUs, and this config gives the learner or the generators none")
     if config.teacher.model:
-        of_teachers = config.teacher.count * (1 if config.teacher.gpus is None else config.teacher.gpus)
-        if hardware.gpus - of_teachers < 1:
-            raise UserError(f"The teachers take {of_teachers:g} of the {hardware.gpus:g} GPUs, which leaves too few")
-        hardware = Hardware.uniform(int(hardware.gpus - of_teachers), hardware.rank_memory, int(hardware.per_node))
+        hardware = _beside_teachers(config, hardware)
     model = model_sizes(config)
     workload = Workload.of(config, model.context, prompt_tokens)
     as_written = advise(config, model, hardware, workload, left_to_the_plan(config))
     plan = as_written if as_written.fits else advise(config, model, hardware, workload, PLANNED_KEYS)
     remedies = [] if plan.fits else list(_remedies(plan, prompt_tokens))
     return Advice(plan, as_overrides(changed_settings(config, plan, PLANNED_KEYS)), as_written.problems(), remedies)
+
+
+def _beside_teachers(config: Config, hardware: Hardware) -> Hardware:
+    """The GPUs that are left once the teachers are placed as a run places them."""
+    nodes = [Node(str(index), cpus=0, gpus=node.gpus) for index, node in enumerate(hardware.nodes)]
+    needs = needs_of(config, nodes, training=True).anywhere()
+    wanted = needs.teachers * needs.teacher.gpus
+    nodes_left = without_teachers(needs, nodes)
+    usable = tuple(GpuNode(node.gpus, hardware.rank_memory) for node in nodes_left if node.gpus >= 1)
+    if not usable or hardware.gpus - wanted < 1:
+        raise UserError(f"The teachers take {wanted:g} of the {hardware.gpus:g} GPUs, which leaves too few to plan for")
+    placed = hardware.gpus - sum(node.gpus for node in nodes_left)
+    if placed < wanted - ROUNDING:
+        raise UserError(f"The teachers do not fit: each needs its {needs.teacher.gpus:g} GPUs on one node")
+    return Hardware(usable)
 
 
 def _remedies(plan: Plan, prompt_tokens: int) -> Iterator[str]:
