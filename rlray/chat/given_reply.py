@@ -64,6 +64,7 @@ def _as_written(renderer: Renderer, history: History, prompt: Prompt, reply: Mes
 
 
 def _split_thinking(content: str) -> tuple[str, str]:
+    """Returns the thinking and the answer. A dataset's reply may lack the opening tag, so the closing one decides."""
     thinking, closing, answer = content.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
     return (thinking, answer) if closing else ("", content)
 

@@ -128,19 +128,31 @@ def needs_thinking_key(template: str, thinking_format: ThinkingFormat) -> bool:
     return reads_key and not splits_at_tag
 
 
+def split_think_block(content: str) -> tuple[str, str] | None:
+    """Returns the thinking and the answer of a reply that opens with a think block, and None for any other reply.
+
+    A block that is never closed leaves no answer.
+    """
+    content = content.lstrip()
+    if not content.startswith(THINK_OPEN):
+        return None
+    thinking, _, answer = content.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+    return thinking, answer
+
+
 def with_native_thinking(message: dict[str, Any], thinking_format: ThinkingFormat) -> dict[str, Any]:
     """Returns the message with its `<think>` block in the model's own format, for a template that only prints it."""
-    if message["role"] != "assistant" or not message["content"].lstrip().startswith(THINK_OPEN):
+    if message["role"] != "assistant" or split_think_block(message["content"]) is None:
         return message
     return message | {"content": thinking_format.from_tags(message["content"])}
 
 
 def move_thinking_to_key(message: dict[str, Any], thinking_format: ThinkingFormat) -> dict[str, Any]:
     """Returns the message with its `<think>` block moved from its content to the keys that templates read."""
-    content = message["content"].lstrip()
-    if message["role"] != "assistant" or not content.startswith(THINK_OPEN):
+    parts = split_think_block(message["content"])
+    if message["role"] != "assistant" or parts is None:
         return message
-    thinking, _, answer = content.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+    thinking, answer = parts
     if thinking_format is HARMONY and "tool_calls" in message and answer:
         # The template of gpt-oss refuses a call that comes with both thinking and an answer.
         thinking = f"{thinking}\n{answer}"

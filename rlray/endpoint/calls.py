@@ -1,12 +1,11 @@
 """A call of the model and its answer, in the form that all APIs are translated to and from."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from rlray.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from rlray.chat.reasoning import THINK_CLOSE, THINK_OPEN, split_think_block
 from rlray.data.history import History, Message, ToolCall, system
 
 Json = dict[str, Any]
@@ -22,7 +21,6 @@ STATUSES: dict[ErrorKind, int] = {
     "failure": 500,
 }
 MAX_CHOICES = 128
-_THINKING = re.compile(rf"\s*{THINK_OPEN}(.*?)(?:{THINK_CLOSE}\s*|\Z)", re.DOTALL)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -95,8 +93,11 @@ class Api(Protocol):
 
 def split_reasoning(content: str) -> tuple[str, str]:
     """Returns a reply's reasoning and its text."""
-    block = _THINKING.match(content)
-    return (block[1].strip(), content[block.end() :]) if block else ("", content)
+    parts = split_think_block(content)
+    if parts is None:
+        return "", content
+    reasoning, text = parts
+    return reasoning.strip(), text.lstrip()
 
 
 def reply_message(text: str, reasoning: str | None, tool_calls: Sequence[ToolCall] = ()) -> Message:

@@ -11,14 +11,14 @@ from rlray.data.observation import EnvStep
 from rlray.data.task import Task
 from rlray.envs.base import Env, Outcome
 from rlray.errors import UserError
+from rlray.rewards.builtin.reading import after_thinking
 
 Action = TypeVar("Action")
 
 
 def without_thinking(reply: str) -> str:
-    """Removes a reply's think block, whether the template or the model opened it, and whether it is closed or not."""
-    after_closed_block = reply.rpartition("</think>")[2]
-    return after_closed_block.partition("<think>")[0].strip()
+    """Returns the part of a reply that an environment acts on, which is the part that the built-in rewards read."""
+    return after_thinking(reply).strip()
 
 
 def nonblank_lines(text: str) -> list[str]:
