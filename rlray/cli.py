@@ -200,7 +200,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
     config = _config_with_secrets(arguments)
     if arguments.tasks:
-        from rlray.commands.check import parsed_rows
+        from rlray.envs.tasks import parsed_rows
 
         for row in parsed_rows(config):
             print(json.dumps(row))

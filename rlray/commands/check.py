@@ -6,9 +6,8 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -23,32 +22,23 @@ from rlray.cluster.placement import Placement
 from rlray.cluster.resources import Needs, Node, describe_needs, make_layout, needs_of
 from rlray.cluster.session import on_a_cluster, ray_session
 from rlray.cluster.sizing import find_hardware, sized, sized_on_ray
+from rlray.commands.preview import preview_env
 from rlray.config import (
     DEFAULT_SET,
-    UNMIXED,
-    AgentSection,
     Config,
-    DatasetConfig,
-    DemonstrationsConfig,
     check_extras,
     check_trainable,
     members,
 )
-from rlray.config.paths import resolve
-from rlray.data.history import History
-from rlray.data.task import Task, TaskSource
 from rlray.engines.vllm_check import check_vllm
 from rlray.envs.demonstrations import DemonstrationReader
-from rlray.envs.openenv.resets import NO_BASELINE, REPEATS, TASKS, compare_resets
 from rlray.envs.openenv.server import run_servers
 from rlray.envs.preflight import check_env
 from rlray.envs.tasks import RunTasks
-from rlray.errors import TaskError, UserError
 from rlray.extras import require
 from rlray.generator.build import uses_vllm
-from rlray.generator.env_runner import EnvRunner, open_env_runners
+from rlray.generator.env_runner import open_env_runners
 from rlray.generator.preflight import check_tasks
-from rlray.generator.rehearsal import rehearse
 from rlray.models.footprint import model_sizes
 from rlray.models.forward import sharing_obstacle
 from rlray.models.spec import ModelSpec
@@ -57,15 +47,11 @@ from rlray.monitor.progress import Progress
 from rlray.monitor.trackers.feeds import check_trackers
 from rlray.store.run_folder import RunFolder
 from rlray.tasks.curriculum import Curriculum
-from rlray.tasks.dataset import Dataset
 from rlray.tasks.mix import continued_tasks, naming_the_env
 from rlray.teachers.model import teacher_spec
 from rlray.teachers.server import open_server_teacher
 
 logger = logging.getLogger(__name__)
-
-# An environment's first prompt gets a warning from this share of the context.
-NEARLY_FULL = 0.75
 
 
 def check(config: Config, say: Callable[[str], None]) -> None:
@@ -103,29 +89,6 @@ def check(config: Config, say: Callable[[str], None]) -> None:
                 raise other_tasks(config, step)
         asyncio.run(_check_model_and_tasks(config, tasks, needs.generator.gpus, say))
     say("Nothing would stop the run, but read the warnings." if progress.warned else "No problems found.")
-
-
-def parsed_rows(config: Config) -> Iterator[dict[str, Any]]:
-    """Yields each row of `env.path` for `--tasks`: its prompt, and the columns that a reward gets.
-
-    A prompt that a template has built is under the key `prompt`.
-    """
-    envs = members(resolve(config).env)
-    if not any(env.path for env in envs.values()):
-        raise UserError("--tasks prints a dataset's rows, and this config's env is no dataset")
-    for name, env in envs.items():
-        if not env.path:
-            continue
-        column = "prompt" if env.prompt_template else env.prompt_column
-        with naming_the_env(name):
-            dataset = Dataset(env, env.path, config.seed)
-        for _, task in dataset:
-            if task.prompt is None:
-                yield task.payload
-            elif task.demonstration:
-                yield {column: task.prompt} | task.payload | {"completion": task.demonstration}
-            else:
-                yield {column: task.prompt} | task.payload
 
 
 def _fit_to_cluster(config: Config, scratch: Path) -> tuple[Config, Needs, int]:
@@ -170,24 +133,11 @@ async def _check_model_and_tasks(config: Config, tasks: RunTasks, gpus: float, s
         for warning in tasks.warnings():
             logger.warning("%s", warning)
 
-        sources = tasks.sources
         reader = DemonstrationReader(renderer, spec.stop_ids, spec.context) if config.imitates else None
         for name in members(config.env):
-            runner = env_runners[DEFAULT_SET, name]
             with naming_the_env(name):
-                say(await _describe_first_prompt(name, runner, sources[name], renderer, spec.context))
-                if reader:
-                    say(_describe_demonstration(reader, runner, sources[name]))
-                await _warn_about_resets(name, runner, sources[name])
-                if isinstance(runner.config, AgentSection):
-                    task = sources[name].task_at(0)
-                    own_renderer = renderer.with_arguments(task.chat_arguments)
-                    lines, failure = await rehearse(
-                        runner, task, own_renderer, spec.context, config.sampling, spec.stop_ids
-                    )
-                    say("\n".join(lines))
-                    if failure:
-                        logger.warning("With scripted replies, %s", failure)
+                runner = env_runners[DEFAULT_SET, name]
+                await preview_env(name, runner, tasks.sources[name], spec, renderer, reader, config.sampling, say)
         await check_tasks(tasks.preflight_tasks(None), env_runners, renderer, spec.context, config.loss.type, reader)
     if config.teacher.is_set:
         await _check_teacher(config, spec)
@@ -213,21 +163,6 @@ async def _check_teacher(config: Config, student: ModelSpec) -> None:
         pass
 
 
-def _describe_demonstration(reader: DemonstrationReader, runner: EnvRunner, tasks: TaskSource) -> str:
-    """The trained tokens of an environment's first row. `check_tasks` reports a row that cannot be read."""
-    assert isinstance(runner.config, DemonstrationsConfig)
-    where, task = next(tasks.preflight_tasks(0))
-    try:
-        trajectory = reader.read(task, runner.config, runner.tool_schemas)
-    except TaskError:
-        return f"Nothing is trained of {where}"
-    lines = [f"What is trained of it, {trajectory.sampled_tokens} tokens:"]
-    for turn in trajectory.turns:
-        token_ids = trajectory.segments[turn.segment].token_ids[turn.start : turn.end]
-        lines.append(f"  {reader.renderer.decode(token_ids.tolist())!r}")
-    return "\n".join(lines)
-
-
 def _describe_sharing(spec: ModelSpec) -> str:
     obstacle = sharing_obstacle(spec.skeleton(spec.dtype))
     if obstacle:
@@ -243,67 +178,3 @@ def _describe_evaluation(tasks: RunTasks) -> str:
     if len({task.env for task in tasks.evaluation.get(DEFAULT_SET, ())}) > 1:
         parts.append("in whose reward each task counts alike, whatever env.weights says")
     return ", ".join(parts) or "none"
-
-
-async def _describe_first_prompt(
-    name: str, runner: EnvRunner, tasks: TaskSource, renderer: Renderer, context: int
-) -> str:
-    """The prompt of an environment's first task, as the model will see it."""
-    where, task = next(tasks.preflight_tasks(0))
-    renderer = renderer.with_arguments(task.chat_arguments)
-    try:
-        history = await _first_prompt(runner, task)
-        token_count = len(renderer.token_ids(history))
-        text = renderer.show(history)
-    except TaskError as error:
-        raise UserError(f"{where}: {error}") from None
-    if not isinstance(runner.config, DatasetConfig) and token_count > NEARLY_FULL * context:
-        logger.warning(
-            "%s: the first prompt takes %d of the context's %d tokens, so episodes will end early or never start. "
-            "Show less, as with env.observation_fields, or raise generators.max_context.",
-            where,
-            token_count,
-            context,
-        )
-    of_env = "" if name == UNMIXED else f" of {name}"
-    rule = "-" * 40
-    return f"The first prompt{of_env}, of {token_count} tokens ({where}):\n{rule}\n{text}\n{rule}"
-
-
-async def _warn_about_resets(name: str, runner: EnvRunner, tasks: TaskSource) -> None:
-    """Warns if one task starts differently each time, or if all tasks start alike."""
-    if isinstance(runner.config, DatasetConfig):
-        return
-    try:
-        if runner.config.type == "openenv":  # A server is also probed with actions.
-            warnings = await compare_resets(runner.config, tasks)
-        else:
-            warnings = await _compare_first_prompts(runner, tasks)
-    except TaskError as error:
-        raise UserError(f"comparing resets: {error}") from None
-    prefix = "" if name == UNMIXED else f"env.mix.{name}: "
-    for warning in warnings:
-        logger.warning("%s%s", prefix, warning)
-
-
-async def _compare_first_prompts(runner: EnvRunner, tasks: TaskSource) -> list[str]:
-    """Returns the warnings for the user's own code, of which only the first prompts can be compared."""
-    first, *repeats = [await _first_prompt(runner, tasks.task_at(0)) for _ in range(REPEATS)]
-    if any(prompt != first for prompt in repeats):
-        return [f"The same task gave different first prompts. {NO_BASELINE}"]
-    others = [await _first_prompt(runner, tasks.task_at(index)) for index in range(1, TASKS)]
-    if all(prompt == first for prompt in others):
-        return [
-            f"{TASKS} different tasks gave the same first prompt. That is right if their hidden parts come from the "
-            "task's seed or row. Otherwise they are one task repeated, which GRPO would learn by heart."
-        ]
-    return []
-
-
-async def _first_prompt(runner: EnvRunner, task: Task) -> History:
-    timeout = runner.config.episode_timeout
-    try:
-        async with asyncio.timeout(timeout):
-            return await runner.first_prompt(task)
-    except TimeoutError:
-        raise TaskError(f"there was no prompt after {timeout:g} s (env.episode_timeout)") from None

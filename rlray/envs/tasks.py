@@ -1,12 +1,15 @@
-"""Builds a run's tasks from its config: the training stream and the evaluation sets."""
+"""Builds a run's tasks from its config: the training stream, the evaluation sets, and the rows as they were read."""
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from rlray.config import DEFAULT_SET, UNMIXED, Config, EnvConfig, MixConfig
+from rlray.config import DEFAULT_SET, UNMIXED, Config, EnvConfig, MixConfig, members
+from rlray.config.paths import resolve
 from rlray.data.task import PreflightTask, Task, TaskSource, derive_seed
 from rlray.envs.openenv.tasks import openenv_tasks
+from rlray.errors import UserError
 from rlray.tasks.dataset import Dataset, DatasetTasks
 from rlray.tasks.mix import MixedTasks, naming_the_env
 from rlray.tasks.overlap import overlap_warning
@@ -99,3 +102,26 @@ class RunTasks:
                 for _, tasks_of_env in itertools.groupby(tasks, lambda task: task.env):
                     first = next(tasks_of_env)
                     yield PreflightTask(name, f"task {first.id}", first)
+
+
+def parsed_rows(config: Config) -> Iterator[dict[str, Any]]:
+    """Yields each row of `env.path` for `rlray check --tasks`: its prompt, and the columns that a reward gets.
+
+    A prompt that a template has built is under the key `prompt`.
+    """
+    envs = members(resolve(config).env)
+    if not any(env.path for env in envs.values()):
+        raise UserError("--tasks prints a dataset's rows, and this config's env is no dataset")
+    for name, env in envs.items():
+        if not env.path:
+            continue
+        column = "prompt" if env.prompt_template else env.prompt_column
+        with naming_the_env(name):
+            dataset = Dataset(env, env.path, config.seed)
+        for _, task in dataset:
+            if task.prompt is None:
+                yield task.payload
+            elif task.demonstration:
+                yield {column: task.prompt} | task.payload | {"completion": task.demonstration}
+            else:
+                yield {column: task.prompt} | task.payload
