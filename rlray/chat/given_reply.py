@@ -25,7 +25,8 @@ def reply_ids(
 
     `prompt` is that of `history` at the time `now`. Raises a TaskError unless the tokens read back as the reply.
     """
-    content = text = renderer.special_tokens.as_text(reply).content
+    content = renderer.special_tokens.as_text(reply).content
+    text = content
     if not renderer.is_plain and history.unfinished_reply is None:
         written = _as_written(renderer, history, prompt, reply, now)
         if written is None:  # Adding the reply made the template drop earlier thinking, as gpt-oss does after a call.
@@ -33,9 +34,7 @@ def reply_ids(
             written = _as_written(renderer, history, renderer.prompt(history, now), reply, now)
         text = _with_thinking(renderer, prompt, content if written is None else written, content)
 
-    stops = {text.find(renderer.added_tokens[id]): id for id in stop_ids if id in renderer.added_tokens}
-    stops.pop(-1, None)
-    text = text[: min(stops, default=None)]
+    text, stop_id = _cut_at_stop(renderer, text, stop_ids)
     last_ids = renderer.encode(prompt.text[-HEADER_CHARACTERS:])[-1:]
     if last_ids and last_ids[0] in renderer.added_tokens:
         token_ids = renderer.encode(text, after=last_ids[0])
@@ -43,7 +42,8 @@ def reply_ids(
         token_ids = renderer.encode(BREAK + text)
     with_prefill = replace(reply, content=(history.unfinished_reply or "") + reply.content)
     _check_reads_back(renderer, prompt, token_ids, with_prefill)
-    stop_id = stops[min(stops)] if stops else _stop_after(renderer, history, reply, stop_ids)
+    if stop_id is None:
+        stop_id = _stop_after(renderer, history, reply, stop_ids)
     return [*token_ids, stop_id]
 
 
@@ -61,6 +61,19 @@ def _as_written(renderer: Renderer, history: History, prompt: Prompt, reply: Mes
     if not prompt.reply_prefix:
         return written
     return written.removeprefix(opening) if written.startswith(opening) else form.close + form.answer_prefix + written
+
+
+def _cut_at_stop(renderer: Renderer, text: str, stop_ids: Collection[int]) -> tuple[str, int | None]:
+    """Returns the text before its first stop token, and that token. Without one it is all of the text, and None."""
+    stops_by_position = {}
+    for stop_id in stop_ids:
+        spelling = renderer.added_tokens.get(stop_id)
+        if spelling is not None and spelling in text:
+            stops_by_position[text.index(spelling)] = stop_id
+    if not stops_by_position:
+        return text, None
+    first = min(stops_by_position)
+    return text[:first], stops_by_position[first]
 
 
 def _split_thinking(content: str) -> tuple[str, str]:

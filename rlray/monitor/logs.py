@@ -58,7 +58,9 @@ class OwnOutput:
             with path.open("rb") as file:
                 data = os.pread(file.fileno(), OUTPUT_BYTES, self._offsets[stream])
             # Only whole lines go, so that no secret is cut in two.
-            end = data.rfind(b"\n") + 1 or (len(data) if len(data) == OUTPUT_BYTES else 0)
+            end = data.rfind(b"\n") + 1
+            if end == 0 and len(data) == OUTPUT_BYTES:  # A line this long would hold back all that follows.
+                end = len(data)
             self._offsets[stream] += end
             return data[:end].decode(errors="replace")
         return ""

@@ -149,7 +149,8 @@ def _read_completion(value: Any) -> Messages:
     if isinstance(value, str):
         # Any other text is the reply itself, which may well be JSON.
         is_saved_list = value.lstrip().startswith("[") and re.search(r"""["'](role|from)["']""", value)
-        value = (is_saved_list and messages_in_text(value, "completion")) or [{"role": "assistant", "content": value}]
+        saved_messages = messages_in_text(value, "completion") if is_saved_list else None
+        value = saved_messages or [{"role": "assistant", "content": value}]
     if not isinstance(value, list | dict):
         raise ValueError(f"the completion should be text or messages, got {value!r:.80}")
     messages = _read_conversation([value] if isinstance(value, dict) else value)

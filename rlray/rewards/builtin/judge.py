@@ -154,7 +154,9 @@ def _read_score(line: str) -> float | None:
 def _read_ranking(line: str, count: int) -> dict[int, float] | None:
     """For each reply's number, the share of the others that it beats, with a tie as half. None if it is unreadable."""
     found = re.fullmatch(r"(?:final )?ranking: *(\d+(?: *[>=] *\d+)*)\.?", line, re.IGNORECASE)
-    tiers = [[int(number) for number in tier.split("=")] for tier in found[1].split(">")] if found else []
+    if not found:
+        return None
+    tiers = [[int(number) for number in tier.split("=")] for tier in found[1].split(">")]
     if sorted(number for tier in tiers for number in tier) != list(range(1, count + 1)):
         return None
     scores: dict[int, float] = {}

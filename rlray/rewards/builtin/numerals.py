@@ -42,7 +42,8 @@ def to_decimal(digits: str) -> Decimal:
 
 
 def _shifted(mantissa: str, exponent: int) -> str:
-    return f"{Decimal(f'{to_decimal(mantissa):f}e{exponent}'):f}"
+    number = Decimal(f"{to_decimal(mantissa):f}e{exponent}")
+    return f"{number:f}"
 
 
 def _without_scale_word(match: re.Match[str]) -> str:
