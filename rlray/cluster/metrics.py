@@ -75,7 +75,10 @@ class _DroppedHistogram:
 
 
 def stat_logger(**extra_labels: str) -> type:
-    """Returns vLLM's logger class for Ray, with further labels on every series. This imports vLLM."""
+    """Returns vLLM's logger class for Ray, with further labels on every series. This imports vLLM.
+
+    Ray goes on serving the counters of a dead generator, so a query should take their rates.
+    """
     from vllm.v1.metrics import ray_wrappers
 
     def with_extra_labels(wrapper: Any) -> type:

@@ -56,7 +56,10 @@ def rows_in_files(config: Config) -> Iterator[Config]:
 
 
 def with_epochs_as_steps(config: Config) -> Config:
-    """Returns the config with the `train.steps` that its `train.epochs` come to."""
+    """Returns the config with the `train.steps` that its `train.epochs` come to.
+
+    The rows that replace a failed or a flat group come on top of these, and add no steps.
+    """
     train = config.train
     if train.epochs is None:
         return config

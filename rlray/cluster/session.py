@@ -37,6 +37,9 @@ def ray_session(config: Config, logs: Path) -> Iterator[Config]:
     """Uses the Ray that this process is connected to, or the one at RAY_ADDRESS, or else a private one.
 
     Yields the config as the actors should read it.
+
+    Nothing is shipped to a Ray that is already connected, so there the user's files must be at the same paths on every
+    node.
     """
     if ray.is_initialized():
         yield config

@@ -159,6 +159,8 @@ class Supervisor:
         """Sets the number of generators. Raises NoCapacityError if they do not fit on `nodes`.
 
         The generators in the highest slots leave, each after finishing its episodes.
+
+        This ends the growth of `generators.count: auto`. It is not recorded, so the next start follows the config.
         """
         if count > self._slots:
             self._capacity.update(nodes)

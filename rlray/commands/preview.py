@@ -5,13 +5,7 @@ import logging
 from collections.abc import Callable
 
 from rlray.chat.renderer import Renderer
-from rlray.config import (
-    UNMIXED,
-    AgentSection,
-    DatasetConfig,
-    DemonstrationsConfig,
-    SamplingConfig,
-)
+from rlray.config import UNMIXED, AgentSection, DatasetConfig, DemonstrationsConfig, SamplingConfig
 from rlray.data.history import History
 from rlray.data.task import Task, TaskSource
 from rlray.envs.demonstrations import DemonstrationReader

@@ -28,7 +28,10 @@ def smoke_config(config: Config) -> Config:
 
 
 def smoke(config: Config) -> Iterator[str]:
-    """Runs the two steps, and yields the lines of the report. What the run's own folder holds is left as it is."""
+    """Runs the two steps, and yields the lines of the report. What the run's own folder holds is left as it is.
+
+    It takes the run's first prompts, so a longer one may need more memory than it reports.
+    """
     config = with_lasting_paths(config)
     check_trainable(config)
     run = RunFolder(config.output)

@@ -36,7 +36,11 @@ class Outcome:
 
 
 class Env(Protocol):
-    """The environment of one episode. If either method raises a TaskError, the episode is run again."""
+    """The environment of one episode. If either method raises a TaskError, the episode is run again.
+
+    Take all chance from `random.Random(task.seed)`, since other episodes share the global generator. A reply's
+    `content` includes its thinking, unless `env.max_actions` has split the reply into lines.
+    """
 
     async def reset(self, task: Task) -> History: ...
 

@@ -22,6 +22,9 @@ class GymEnv:
     """Wraps the environment that `make` returns. It does not need the `gymnasium` package.
 
     `step` may return Gymnasium's five values, or the four of the older Gym.
+
+    `reset` gets a row's columns as `options`, if it takes them. Reward functions and `env.observation_rewards` see each
+    step as a dict of its `observation` and its `info`.
     """
 
     def __init__(self, make: Callable[[], Any]) -> None:

@@ -1,6 +1,8 @@
 """Runs the user's code beside the generator's event loop, so that code which blocks cannot stall the heartbeats.
 
 Async code shares one event loop, as in any asyncio program. Plain code has a thread for each episode.
+
+Code that crashes the interpreter, or holds the GIL for `recovery.heartbeat_timeout`, still costs the generator.
 """
 
 import asyncio

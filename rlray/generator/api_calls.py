@@ -23,6 +23,8 @@ class ApiCalls:
     """An agent sends earlier replies back in its own spelling. Each is recognised, and replaced by what was sampled.
 
     So its conversation stays one segment, wherever it would with `llm.chat`.
+
+    A reply whose tool calls come back as text, as smolagents sends them, is not recognised, and starts a new segment.
     """
 
     def __init__(self, sample: Sample, sampling: SamplingConfig, notices: set[str]) -> None:

@@ -27,7 +27,8 @@ async def run_env_episode(
 ) -> Trajectory:
     """Runs one episode, with a second try if the first earns less than `env.think_again_below`.
 
-    Without `preview_reward` there is no second try, as is right for an evaluation.
+    Without `preview_reward` there is no second try. An evaluation has none, since the offer tells the model that it
+    was wrong.
     """
     first_prompt = await env.reset(task)
     first_try = await _run_turns(env, first_prompt, recorder, max_turns, config)

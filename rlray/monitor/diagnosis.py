@@ -79,7 +79,10 @@ class Diagnosis:
 
 
 def find_bottleneck(metrics: Sequence[dict[str, Any]], max_staleness: int) -> Bottleneck | None:
-    """Finds the bottleneck from where the learner's time went in its latest steps. None if there are too few."""
+    """Finds the bottleneck from where the learner's time went in its latest steps. None if there are too few.
+
+    An evaluation's episodes are not timed, so the wait that they cause is put down to the training groups' causes.
+    """
     rows = [row for row in metrics if row["kind"] == "train"][-MAX_STEPS - 1 :]
     steps = []
     for previous, row in itertools.pairwise(rows):

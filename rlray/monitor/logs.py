@@ -40,7 +40,11 @@ def log_files(logs: Location) -> dict[str, Location]:
 
 
 class OwnOutput:
-    """Reads what this process and its children print, from the files to which Ray has redirected it."""
+    """Reads what this process and its children print, from the files to which Ray has redirected it.
+
+    Health checks carry it to the driver. So on a cluster, what an actor printed as it died is only in Ray's log on its
+    node.
+    """
 
     def __init__(self) -> None:
         self._offsets = {"out": 0, "err": 0}

@@ -140,6 +140,9 @@ class Scorer:
 
         A function that scores nothing in the group does not apply to the task. One that scores the others but not
         this completion leaves it unscored, since adding nothing would rank it as if it had earned 0.
+
+        If no function with a weight applies, the episode is unscored, whatever the environment gave. An evaluation with
+        one episode for each task has groups of one, where None always means that the function does not apply.
         """
         parts: Parts = {}
         terms = []
@@ -266,7 +269,10 @@ class Scorer:
         return math.fsum(credits)
 
     def _overlong_penalty(self, trajectory: Trajectory) -> dict[str, float]:
-        """Returns the penalty for the episode's longest reply, as a part. There is no part if the penalty is off."""
+        """Returns the penalty for the episode's longest reply, as a part. There is no part if the penalty is off.
+
+        It applies in evaluation too, where a part such as `correct` shows the score without it.
+        """
         if self._config.overlong_tokens is None:
             return {}
         start, end = self._config.overlong_tokens

@@ -1,6 +1,8 @@
 """The program of a reward worker process.
 
 A worker runs one call at a time. From the first request that is marked `shared`, it runs async calls concurrently.
+
+Functions run in its main thread, so they may use signals.
 """
 
 import asyncio

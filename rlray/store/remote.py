@@ -220,7 +220,10 @@ class Remote:
 
 
 class _Lease:
-    """A lock in a bucket, which has none of its own: a file that its holder keeps rewriting."""
+    """A lock in a bucket, which has none of its own: a file that its holder keeps rewriting.
+
+    The holder's time is compared with the reader's, so the machines' clocks should agree within a few seconds.
+    """
 
     def __init__(self, file: Remote) -> None:
         self._file = file

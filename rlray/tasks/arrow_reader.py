@@ -67,7 +67,10 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def _with_text_types(field: pa.Field) -> pa.Field:
-    """The field with text for dates, times and decimals, at any depth. Python's types would lose nanoseconds."""
+    """The field with text for dates, times and decimals, at any depth. Python's types would lose nanoseconds.
+
+    A duration becomes its count in the column's unit.
+    """
     kind = field.type
     if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
         kind = pa.string()

@@ -18,13 +18,16 @@ from rlray.user_code import find_callable
 
 
 class Sampler(Protocol):
-    """It is made as `Sampler(task_count, seed, **options)`, once for each environment that has rows."""
+    """It is made as `Sampler(task_count, seed, **options)`, once for each environment that has rows.
+
+    It may also have `metrics()`, which returns numbers by name for each step's row.
+    """
 
     def draw(self) -> int:
         """The number of the next task, from 0 to below `task_count`."""
 
     def observe(self, index: int, rewards: Sequence[float]) -> None:
-        """Takes the rewards of one draw's group, at the end of its step."""
+        """Takes the rewards of one draw's group, at the end of its step. A group that failed has none."""
 
     def state_dict(self) -> Any:
         """JSON for the checkpoint."""

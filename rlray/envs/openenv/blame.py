@@ -12,6 +12,7 @@ from typing import Any
 from rlray.envs.openenv.client import ServerError
 
 # The server cannot write a validator's own exception as JSON. It says so, and ends the session.
+# A validator of the observation looks the same as one of the action.
 _UNWRITABLE = re.compile(r"Unable to serialize unknown type: <class '[\w.]*(?:Error|Exception)'>")
 _REFUSAL = re.compile(
     r"\b(?:invalid|illegal|unknown|unsupported|out of (?:range|bounds)|must be|not allowed|not in|is required"

@@ -42,7 +42,10 @@ class _Trace:
 
 
 async def compare_resets(config: OpenEnvConfig, tasks: TaskSource) -> list[str]:
-    """Returns warnings for `rlray check`. It sends a few made-up actions in a few episodes, but calls no tool."""
+    """Returns warnings for `rlray check`. It sends a few made-up actions in a few episodes, but calls no tool.
+
+    It cannot see a secret that is not in the server's state, and that those actions do not touch.
+    """
     trial_tasks = [tasks.task_at(0)] * REPEATS + [tasks.task_at(index) for index in range(1, TASKS)]
     traces = []
     async with connect_openenv(config) as open_env:

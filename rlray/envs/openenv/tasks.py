@@ -32,7 +32,10 @@ def openenv_tasks(config: OpenEnvConfig, seed: int) -> TaskSource:
 
 
 def reset_arguments(config: OpenEnvConfig, task: Task) -> dict[str, Any]:
-    """Returns the arguments of a task's reset: `env.reset`, a seed, and the task's columns, which override both."""
+    """Returns the arguments of a task's reset: `env.reset`, a seed, and the task's columns, which override both.
+
+    A column is sent as it was read, and CSV values are text. So numeric arguments belong in JSONL or Parquet.
+    """
     names = task.payload if config.reset_columns is None else config.reset_columns
     columns = {name: task.payload[name] for name in names if task.payload.get(name) is not None}
     return config.reset | {"seed": task.seed % (2 * FIRST_EVAL_SEED)} | columns

@@ -1,4 +1,7 @@
-"""Collects a run's data, and puts it into one page with the scripts and the style in assets/."""
+"""Collects a run's data, and puts it into one page with the scripts and the style in assets/.
+
+The page uses features that browsers have had since 2024, and is tested in Chromium.
+"""
 
 import base64
 import hashlib

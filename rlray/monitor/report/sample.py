@@ -39,7 +39,7 @@ class Rollout(NamedTuple):
 
 
 class Sample:
-    """The part of a run's trajectories that the report shows."""
+    """The part of a run's trajectories that the report shows. The same files always give the same sample."""
 
     def __init__(self, trajectories: Location) -> None:
         self.groups: list[dict[str, Any]] = []

@@ -1,4 +1,9 @@
-"""The reward `ifeval`: checks a reply against the instructions of an IFEval task (Zhou et al. 2023)."""
+"""The reward `ifeval`: checks a reply against the instructions of an IFEval task (Zhou et al. 2023).
+
+A logged `instruction` part is a mean over tasks, whereas the paper weights each task by its number of instructions.
+Unlike in the paper's checker, keywords are never regular expressions, and a missing argument is an error and is not
+drawn at random.
+"""
 
 import inspect
 import json
