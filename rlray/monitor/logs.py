@@ -40,7 +40,11 @@ def log_files(logs: Location) -> dict[str, Location]:
 
 
 class OwnOutput:
-    """Reads what this process and its children print, from the files to which Ray has redirected it."""
+    """Reads what this process and its children print, from the files to which Ray has redirected it.
+
+    Health checks carry it to the driver. So on a cluster, what an actor printed as it died is only in Ray's log on its
+    node.
+    """
 
     def __init__(self) -> None:
         self._offsets = {"out": 0, "err": 0}
@@ -58,7 +62,9 @@ class OwnOutput:
             with path.open("rb") as file:
                 data = os.pread(file.fileno(), OUTPUT_BYTES, self._offsets[stream])
             # Only whole lines go, so that no secret is cut in two.
-            end = data.rfind(b"\n") + 1 or (len(data) if len(data) == OUTPUT_BYTES else 0)
+            end = data.rfind(b"\n") + 1
+            if end == 0 and len(data) == OUTPUT_BYTES:  # A line this long would hold back all that follows.
+                end = len(data)
             self._offsets[stream] += end
             return data[:end].decode(errors="replace")
         return ""
