@@ -7,7 +7,7 @@ from rlray.config import Config
 # The words of torch's allocators on a GPU and on a CPU, and those of vLLM when its cache gets too little.
 _SIGNS = re.compile(
     r"OutOfMemoryError|CUDA (error: )?out of memory|can't allocate memory|No available memory for the cache"
-    r"|KV cache is needed|Free memory on device"
+    r"|KV cache is needed|Free memory on device|exceeds available Mamba cache"
 )
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rlray.config import Config, GeneratorsConfig
+from rlray.config import BatchingConfig, Config, GeneratorsConfig
 from rlray.data.packed import PackedSegments, unpack_segments
 from rlray.data.segment import Segment
 from rlray.engines.vllm import VllmEngine
@@ -20,7 +20,7 @@ from rlray.models.device import keep_to_share
 from rlray.models.source import find_teacher
 from rlray.models.spec import ModelSpec
 
-# A group's segments that vLLM has at once. It holds the logits of every prompt token that it scores.
+# The most segments of a group that vLLM scores at once.
 VLLM_REQUESTS = 16
 
 
@@ -45,8 +45,11 @@ def teacher_spec(config: Config, student: ModelSpec, weights: bool = True) -> Mo
             f"which is {differing[first]!r} to the student. Choose a teacher of the same family."
         )
     limit = spec.position_limit or student.context + 1
+    spec = replace(spec, max_context=min(limit, student.context + 1))
+    if config.teacher.uses_vllm:
+        limit = spec.context  # vLLM takes nothing longer, and longrope may have capped it.
     check_context(limit, student, is_vllm=config.teacher.uses_vllm)
-    return replace(spec, max_context=min(limit, student.context + 1))
+    return spec
 
 
 def check_context(limit: int, student: ModelSpec, is_vllm: bool) -> None:
@@ -114,7 +117,9 @@ async def open_model_teacher(config: Config, gpus: float = 0) -> AsyncIterator[M
     if not config.teacher.uses_vllm:
         yield ModelTeacher(config, spec, await asyncio.to_thread(PolicyModel, spec, frozen=True))
         return
-    engine = await asyncio.to_thread(VllmEngine, spec, GeneratorsConfig(vllm=config.teacher.vllm), gpus)
+    # vLLM's default is up to 1,024 requests. With recurrent layers it does not start unless it has a state for each.
+    settings = GeneratorsConfig(vllm=config.teacher.vllm, batching=BatchingConfig(max_size=VLLM_REQUESTS))
+    engine = await asyncio.to_thread(VllmEngine, spec, settings, gpus)
     async with contextlib.aclosing(engine):
         await engine.load_own_files()
         yield ModelTeacher(config, spec, engine)

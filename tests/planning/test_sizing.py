@@ -88,6 +88,7 @@ def test_an_allocators_failure_names_the_settings_that_are_left_to_change(seven_
         torch.empty(2**60, dtype=torch.uint8)
     assert is_out_of_memory(repr(caught.value))
     assert is_out_of_memory(repr(torch.OutOfMemoryError("Tried to allocate 2.00 GiB")))
+    assert is_out_of_memory("ValueError: max_num_seqs (1024) exceeds available Mamba cache blocks (600).")
     assert not is_out_of_memory(repr(RuntimeError("CUDA error: an illegal memory access was encountered")))
 
     message = out_of_memory("learner", seven_b(), str(caught.value))

@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pyarrow.parquet as pq
 import pytest
@@ -16,10 +17,13 @@ from rlray import Config, UserError
 from rlray.cli import main
 from rlray.cluster.links import TeacherLinks
 from rlray.data.packed import pack_tokens
+from rlray.engines.vllm_model import ServedModel
+from rlray.engines.vllm_settings import engine_arguments
 from rlray.errors import TaskError
-from rlray.teachers.model import ModelTeacher, open_model_teacher
+from rlray.teachers.model import VLLM_REQUESTS, ModelTeacher, open_model_teacher, teacher_spec
 from tests import runs
 from tests import tiny as t
+from tests.families import ROPE_SWITCH, make_family
 from tests.groups import make_group
 from tests.marks import needs_vllm
 from tests.runs import episodes, metrics
@@ -140,6 +144,32 @@ async def test_a_teacher_under_vllm_scores_as_one_under_transformers(configure, 
             scores.append(await teacher.score(packed))
     for ours, theirs in zip(*scores, strict=True):
         assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+@pytest.mark.parametrize(("vllm", "requests"), [({}, VLLM_REQUESTS), ({"max_num_seqs": 4}, 4)])
+async def test_a_teachers_vllm_is_sized_for_the_requests_that_it_gets(configure, untied, monkeypatch, vllm, requests):
+    arguments = {}
+
+    def start_engine(spec, config, gpus):
+        arguments.update(engine_arguments(spec, ServedModel.of(spec), config, gpus, spare_bytes=0))
+        return AsyncMock()
+
+    monkeypatch.setattr("rlray.teachers.model.VllmEngine", start_engine)
+    teacher = {"model": untied, "engine": "vllm", "vllm": vllm}
+    async with open_model_teacher(configure(loss=DISTILL, teacher=teacher, generators={"max_context": 256})):
+        assert arguments["max_num_seqs"] == requests + 1
+
+
+def test_a_teacher_whose_longrope_keeps_vllm_from_the_longest_episodes_is_refused(configure, tmp_path):
+    folder = make_family(tmp_path / "phi", "phi4_mini")
+    student = t.spec_of(folder)
+    assert student.context == ROPE_SWITCH
+    under_vllm = configure(loss=DISTILL, teacher={"model": folder, "engine": "vllm"})
+    with pytest.raises(UserError, match=f"Set generators.max_context={ROPE_SWITCH - 1}"):
+        teacher_spec(under_vllm, student)
+
+    teacher_spec(under_vllm, t.spec_of(folder, max_context=ROPE_SWITCH - 1))
+    teacher_spec(configure(loss=DISTILL, teacher={"model": folder}), student)
 
 
 def test_check_refuses_a_teacher_of_another_vocabulary_or_a_shorter_context(configure, untied, tmp_path, capsys):
