@@ -104,7 +104,7 @@ class VllmEngine:
     async def score(self, token_ids: TokenIds) -> list[float]:
         # The lower priority number puts this ahead of waiting requests, because all replies wait for the score.
         result = await self._request(token_ids, priority=-1, max_tokens=1, prompt_logprobs=0)
-        return _logprobs_of(token_ids[1:], result.prompt_logprobs[1:])
+        return _logprobs_of(token_ids[1:], result.prompt_logprobs)
 
     async def _request(
         self, prompt: TokenIds, priority: int = 0, watcher: StopDetector | None = None, **options: Any
@@ -121,7 +121,8 @@ class VllmEngine:
         token_ids = validated_prompt(prompt, self._spec).tolist()
         vllm_prompt = {"prompt_token_ids": token_ids, "cache_salt": str(self._load_count)}
         output_kind = RequestOutputKind.CUMULATIVE if watcher else RequestOutputKind.FINAL_ONLY
-        parameters = SamplingParams(detokenize=False, output_kind=output_kind, **options)
+        # Without flat log-probs, each token in flight has two objects for the garbage collector to walk.
+        parameters = SamplingParams(detokenize=False, flat_logprobs=True, output_kind=output_kind, **options)
         request_id = str(next(self._request_ids))
         stream = self._llm.generate(vllm_prompt, parameters, request_id, priority=priority)
         try:
@@ -137,7 +138,10 @@ class VllmEngine:
         return await asyncio.to_thread(_in_shared_memory, buckets)
 
     async def load_own_files(self) -> None:
-        """Transformers reads the files that vLLM could not start from. A training run needs only the learner's."""
+        """Transformers reads the files that vLLM could not start from. A training run needs only the learner's.
+
+        For a moment this takes host memory for two copies of the model.
+        """
         if not self._has_weights:
             on_host = dataclasses.replace(self._spec, device="cpu")
             buckets = await asyncio.to_thread(lambda: _shared_weights(on_host.load(on_host.dtype), on_host.dtype))
@@ -211,10 +215,11 @@ class VllmEngine:
         self._lora_base.clear()
 
 
-def _logprobs_of(token_ids: TokenIds, candidates_by_position: Sequence[dict[int, Any]]) -> list[float]:
-    """Picks each token's log-prob from vLLM's output, which has a {token id: Logprob} for each position."""
-    pairs = zip(token_ids, candidates_by_position, strict=True)
-    return [candidates[int(token_id)].logprob for token_id, candidates in pairs]
+def _logprobs_of(token_ids: TokenIds, flat_logprobs: Any) -> list[float]:
+    """Returns the tokens' log-probs from vLLM's `FlatLogprobs`. No alternatives are asked for, so it has only these."""
+    if not np.array_equal(flat_logprobs.token_ids, token_ids):
+        raise RuntimeError("vLLM gave log-probs for other tokens than the request's")
+    return list(flat_logprobs.logprobs)
 
 
 def _token_versions(spans: Sequence[Any]) -> np.ndarray:
