@@ -1,4 +1,8 @@
-"""The tensors of a LoRA adapter, and how they are merged into the base model. The engines need this, but not PEFT."""
+"""The tensors of a LoRA adapter, and how they are merged into the base model. The engines need this, but not PEFT.
+
+The engines load merged weights, and vLLM's own LoRA support is not used. So decoding is as fast as without an adapter,
+and an update pauses requests for about as long as one of all weights.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -69,6 +73,11 @@ def factor_names(layer: str) -> tuple[str, str]:
     return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
 
 
+def by_expert(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Returns views of PEFT's factors: A as [experts, rank, inputs], and B as [experts, outputs, rank]."""
+    return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+
+
 def factors_of(weight_name: str) -> tuple[str, str]:
     """Returns the names of the factors for one of the model's tensors. An adapter has them if it adapts that tensor."""
     layer, _, tensor = weight_name.rpartition(".")
@@ -137,8 +146,7 @@ def merge(
         a = adapter[a_name].to(device).float()
         b = adapter[b_name].to(device).float()
         if tensor.dim() == 3:
-            a = a.unflatten(0, (len(tensor), -1))  # [experts, rank, inputs]
-            b = b.unflatten(1, (-1, len(tensor))).permute(2, 0, 1)  # [experts, outputs, rank]
+            a, b = by_expert(a, b, experts=len(tensor))
         left, right = (a.mT, b.mT) if name.rpartition(".")[0] in transposed else (b, a)
         add_product = _add_product_to_experts if tensor.dim() == 3 else _add_product
         yield name, add_product(tensor, left, right, scale, rounding_rng)

@@ -2,6 +2,9 @@
 
 A run that trains all weights merges it into the base as that is read. A run with LoRA goes on training it, so that
 each adapter which the run sends or saves applies to the plain base, and holds this one.
+
+rsLoRA, ranks and alphas for single layers, experts and `modules_to_save` are read. Under LoRA those saved modules stay
+frozen, and are copied into each adapter that the run writes.
 """
 
 import copy
@@ -86,7 +89,8 @@ class StartingAdapter:
             return own_names[text_name(name)]
 
         factors = {}
-        for path in [key.removesuffix(_B_SUFFIX) for key in tensors if key.endswith(_B_SUFFIX)]:
+        adapted_paths = [key.removesuffix(_B_SUFFIX) for key in tensors if key.endswith(_B_SUFFIX)]
+        for path in adapted_paths:
             if path + _A_SUFFIX not in tensors:
                 raise UserError(f"model: the adapter {folder} has only one factor of {path}")
             a = tensors.pop(path + _A_SUFFIX)
@@ -100,17 +104,16 @@ class StartingAdapter:
                 )
             name = weight_name(f"{path}.{vars(layers[path]).get('parameter_name', 'weight')}")
             experts = len(weights[name]) if weights[name].dim() == 3 else 1
-            factors[name] = Factors(
-                a.unflatten(0, (experts, -1)),
-                b.unflatten(1, (-1, experts)).permute(2, 0, 1),
-                layers[path].scaling["default"],
-                lora.is_transposed(skeleton.get_submodule(name.rpartition(".")[0])),
-            )
-        adapter = cls(folder, factors, {weight_name(key): tensor for key, tensor in tensors.items()})
+            a, b = lora.by_expert(a, b, experts)
+            is_transposed = lora.is_transposed(skeleton.get_submodule(name.rpartition(".")[0]))
+            factors[name] = Factors(a, b, layers[path].scaling["default"], is_transposed)
+        replaced = {weight_name(key): tensor for key, tensor in tensors.items()}  # The factors have been taken out.
+        adapter = cls(folder, factors, replaced)
         adapter._check_ties(weights)
         return adapter
 
     def _check_ties(self, weights: Mapping[str, Tensor]) -> None:
+        """Refuses an adapter that makes two tied weights differ."""
         names_of = defaultdict(list)
         for name, weight in weights.items():
             names_of[id(weight)].append(name)
@@ -178,10 +181,9 @@ class StartingAdapter:
         """Fills the first ranks of a new adapter, whose `alpha / rank` is `scale`. The others change nothing yet."""
         for name, factors in self.factors.items():
             a_name, b_name = lora.factors_of(name)
-            experts = len(factors.a)
-            new_factors[a_name].unflatten(0, (experts, -1))[:, : factors.rank] = factors.a
-            b = factors.b.float() * (factors.scale / scale)
-            new_factors[b_name].unflatten(1, (-1, experts))[:, : factors.rank] = b.permute(1, 2, 0)
+            new_a, new_b = lora.by_expert(new_factors[a_name], new_factors[b_name], experts=len(factors.a))
+            new_a[:, : factors.rank] = factors.a
+            new_b[:, :, : factors.rank] = factors.b.float() * (factors.scale / scale)
 
 
 def _as_peft_loads_it(folder: Path, skeleton: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -194,9 +196,10 @@ def _as_peft_loads_it(folder: Path, skeleton: PreTrainedModel) -> tuple[dict[str
     from peft.tuners.lora import LoraLayer
 
     config = peft.PeftConfig.from_pretrained(str(folder))
-    is_plain = type(config) is peft.LoraConfig and config.init_lora_weights in _PLAIN_INITIALIZATIONS
     not_plain = UserError(f"model: the adapter {folder} is no plain LoRA adapter. {_MERGE_IT}")
-    if not isinstance(config, peft.LoraConfig) or not is_plain or config.use_dora or config.layer_replication:
+    if type(config) is not peft.LoraConfig:  # Other methods, such as AdaLoRA, derive their config from it.
+        raise not_plain
+    if config.init_lora_weights not in _PLAIN_INITIALIZATIONS or config.use_dora or config.layer_replication:
         raise not_plain
     config.init_lora_weights = False
     config.lora_dropout = 0.0
