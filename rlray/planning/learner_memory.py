@@ -134,7 +134,13 @@ class _Pass:
         slice_bytes = min(chunk, FP32 * (GPU_SLICE_LOGITS if self._on_gpu else SLICE_LOGITS))
         # The first chunk is kept, and each of the others is computed again.
         chunks = 1 if self._tokens <= chunk_tokens else 2
-        further_chunks = model.capped_logits + (self._config.loss.entropy > 0) + (self._bytes != FP32) / 2
+        further_chunks = 0.0
+        if model.capped_logits:
+            further_chunks += 1
+        if self._config.loss.entropy > 0:
+            further_chunks += 1
+        if self._bytes != FP32:
+            further_chunks += 0.5  # The logits' gradient, in bf16.
         if self._bytes != FP32 and self._trains_all and not self._on_gpu:
             # For the weight's gradient, a CPU converts a slice of the logits' gradient back to fp32.
             further_chunks += min(1, SLICE_VOCABULARY / model.vocab_size)

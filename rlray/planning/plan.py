@@ -99,13 +99,16 @@ class Plan:
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether the weights alone, with the learner's state, are more than the GPUs have. That is no estimate."""
+        """Whether a rank's state or a generator's weights alone are more than its GPU has.
+
+        That is no estimate, so such a run is refused. One whose estimated peak is too high starts with a warning.
+        """
         rank_bytes = (self.config.learner.gpus or 1) * self.hardware.rank_memory
+        if self.learner.state > rank_bytes:
+            return True
         generator_bytes = min(self.config.generators.gpus or 1, 1) * self.hardware.generator_memory
         is_resized = self.config.generators.vllm.keys() & {"quantization", "cpu_offload_gb", "pipeline_parallel_size"}
-        return self.learner.state > rank_bytes or (
-            self.has_engines and self.generator.weights > generator_bytes and not is_resized
-        )
+        return self.has_engines and not is_resized and self.generator.weights > generator_bytes
 
     @cached_property
     def learner_seconds(self) -> float:

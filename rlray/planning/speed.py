@@ -57,7 +57,8 @@ def generator_seconds(config: Config, model: ModelSizes, workload: Workload, epi
     # A decoding step reads each weight that one of its tokens meets, and every request's cache.
     idle_weights = model.weights - model.active_weights
     experts = sum(layer.count * layer.expert_weights for layer in model.layers)
-    unmet = idle_weights * min(1, idle_weights / experts) ** (batch - 1) if experts else idle_weights
+    miss_chance = min(1, idle_weights / experts) if experts else 1  # That one token does not choose a given expert.
+    unmet = idle_weights * miss_chance ** (batch - 1)
     mean_length = (workload.typical_prompt + workload.typical) / 2
     read = model.compute_bytes * (model.weights - unmet) / gpus + batch * cache_bytes(config, model, mean_length)
     computing = batch * 2 * model.active_weights / gpus / FLOPS

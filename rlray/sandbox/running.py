@@ -25,19 +25,20 @@ class ScriptResult:
 
 
 async def run_script(code: str, stdin: str, timeout: float, sandbox: InterpreterTool) -> ScriptResult:
-    outputs = [bytearray(), bytearray()]
+    stdout = bytearray()
+    stderr = bytearray()
     status = None
     async with _started(sandbox, role="script", code=code, stdin=stdin) as process:
         assert process.stdout and process.stderr
         try:
             async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
-                tasks.create_task(_read_into(outputs[0], process.stdout))
-                tasks.create_task(_read_into(outputs[1], process.stderr))
+                tasks.create_task(_read_into(stdout, process.stdout))
+                tasks.create_task(_read_into(stderr, process.stderr))
                 ending = tasks.create_task(process.wait())
             status = ending.result()
         except* (TimeoutError, OverflowError):
             pass
-    return ScriptResult(outputs[0].decode(errors="replace"), outputs[1].decode(errors="replace"), status)
+    return ScriptResult(stdout.decode(errors="replace"), stderr.decode(errors="replace"), status)
 
 
 async def count_passed(

@@ -20,7 +20,10 @@ RECONNECT_PAUSE = 0.5
 
 
 class McpServer:
-    """The tool source for one MCP server."""
+    """The tool source for one MCP server. Its results and errors end up in the run's folder, so they are redacted.
+
+    At a url, a connection for each episode keeps episodes apart only if the server keeps its state by session.
+    """
 
     def __init__(self, config: McpTool, timeout: float) -> None:
         self._config = config
@@ -37,7 +40,7 @@ class McpServer:
         try:
             tools = {tool.name: tool for tool in await connection.list_tools()}
         except UnreachableError as error:
-            raise UserError(self._redact(f"env.tools: cannot use {self._label}: {error}")) from None
+            raise UserError(redact(f"env.tools: cannot use {self._label}: {error}")) from None
         finally:
             await self._release(connection)
         if not tools:
@@ -70,10 +73,10 @@ class McpServer:
                 if result.is_error:
                     raise CallError(_result_text(result))
             except UnreachableError as error:
-                raise EnvLostError(self._redact(f"{self._label} failed: {error}")) from None
+                raise EnvLostError(redact(f"{self._label} failed: {error}")) from None
             except CallError as error:
-                raise CallError(self._redact(str(error))) from None
-            return self._redact(_result_text(result))
+                raise CallError(redact(str(error))) from None
+            return redact(_result_text(result))
 
         async with self._session_slots:
             try:
@@ -119,10 +122,6 @@ class McpServer:
             return
         await connection.aclose()
         self._connections.discard(connection)
-
-    def _redact(self, text: str) -> str:
-        """Hides the server's secrets, because results and errors end up in the run's folder."""
-        return redact(text)
 
 
 def _result_text(result: CallToolResult) -> str:
