@@ -51,6 +51,9 @@ class VerifiedEngine:
 
         `buckets` are byte buffers that together hold every tensor of the version. `probe` is a short token sequence
         with the log-probs that the learner gave it under the same weights, and the engine has to reproduce them.
+        Checksums catch a change that is below the probe's tolerance, as many updates in bf16 are. The probe catches
+        the right bits with a wrong meaning: a tensor in another's place, a wrong merge, or model code that differs.
+
         If any step fails, every later request fails too, and the generator is replaced.
         """
         try:

@@ -1,4 +1,7 @@
-"""For `rlray check`: has vLLM rehearse a weight update, in a process of its own and without any weights."""
+"""For `rlray check`: has vLLM rehearse a weight update, in a process of its own and without any weights.
+
+No kernel runs. On a node without a GPU, vLLM's CUDA build can say only whether it knows the architecture.
+"""
 
 import importlib.util
 import logging
@@ -20,7 +23,7 @@ logger = logging.getLogger(__name__)
 async def check_vllm(spec: ModelSpec, config: GeneratorsConfig, gpus: float) -> str:
     """Raises a UserError if vLLM cannot serve the model, or cannot update it. Returns a description of the engine."""
     if importlib.util.find_spec("vllm") is None:  # A cluster may have it only on the generators' nodes.
-        return _unproven("it is not installed on this node")
+        return _unverified("it is not installed on this node")
     setup = {
         "folder": str(spec.folder),
         "device": spec.device,
@@ -35,17 +38,17 @@ async def check_vllm(spec: ModelSpec, config: GeneratorsConfig, gpus: float) -> 
     try:
         reply = await worker.load(setup, IMPORT_TIMEOUT)
     except WorkerLostError as error:
-        return _unproven(str(error))
+        return _unverified(str(error))
     finally:
         await worker.kill()
 
     if "error" in reply:
         raise UserError(reply["error"])
     if "late" in reply:
-        return _unproven(f"it took more than {IMPORT_TIMEOUT} s")
+        return _unverified(f"it took more than {IMPORT_TIMEOUT} s")
     result = reply["loaded"]
-    if "unproven" in result:
-        return _unproven(result["unproven"])
+    if "unverified" in result:
+        return _unverified(result["unverified"])
     ignored = result["ignored"]
     if ignored:
         logger.warning(
@@ -58,7 +61,7 @@ async def check_vllm(spec: ModelSpec, config: GeneratorsConfig, gpus: float) -> 
     return f"vLLM, which loads {result['tensors'] - len(ignored)} of {result['tensors']} tensors as {result['class']}"
 
 
-def _unproven(reason: str) -> str:
+def _unverified(reason: str) -> str:
     logger.warning("vLLM could not rehearse a weight update: %s. `rlray check --smoke` makes a real one.", reason)
     return "vLLM"
 
@@ -77,7 +80,7 @@ class _RehearsalService(Service):
         except ImportError as error:
             raise UserError(f"vLLM cannot import what this model needs: {error}. {OTHER_ENGINE}") from None
         except RuntimeError as error:  # As when a model's code reads a value, of which the meta device has none.
-            return {"unproven": str(error).partition("\n")[0]}
+            return {"unverified": str(error).partition("\n")[0]}
 
 
 def _rehearse(spec: ModelSpec, config: GeneratorsConfig, gpus: float) -> dict[str, Any]:
@@ -89,7 +92,7 @@ def _rehearse(spec: ModelSpec, config: GeneratorsConfig, gpus: float) -> dict[st
         if not gpus:
             raise UserError(f"This build of vLLM needs a GPU, and the generators have none. {OTHER_ENGINE}")
         verb = "knows" if served.class_name in ModelRegistry.get_supported_archs() else "has no code of its own for"
-        return {"unproven": f"it {verb} {served.class_name}, and needs a GPU on this node to build it"}
+        return {"unverified": f"it {verb} {served.class_name}, and needs a GPU on this node to build it"}
 
     from rlray.engines.vllm_rehearsal import rehearse_update
 

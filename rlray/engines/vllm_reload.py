@@ -6,6 +6,9 @@ temporary tensors held. So it needs to know nothing of how a model's tensors are
 
 A layer without a kernel format, such as a norm, is loaded in place. The code of some models writes to such parameters
 directly, as gpt-oss's does to its sinks, and vLLM's own reload would drop that.
+
+Three things are left to the probe: vLLM's own quantizing and its scales, tensors that it derives after loading, such as
+latent attention's absorbed matrices, and a tensor that it ignores because its code has no such parameter.
 """
 
 import contextlib

@@ -40,7 +40,7 @@ def set_environment_defaults(device: str) -> None:
     }
     if device == "cpu":
         defaults |= {
-            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_KVCACHE_SPACE": "1",  # In GiB.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Otherwise the CPU platform adds a worker process.
             "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Each update packs the weights into new memory.

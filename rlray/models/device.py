@@ -60,6 +60,7 @@ def keep_freed_memory() -> None:
     """Makes glibc keep freed blocks of up to 32 MiB for reuse, if this process computes on the CPU.
 
     By default it returns a pass's activations to the kernel, and the next pass takes a page fault for each page.
+    The price is that the process's resident memory stays near its peak.
     """
     if own_device() != "cpu" or platform.libc_ver()[0] != "glibc":
         return

@@ -2,6 +2,9 @@
 
 PEFT adds `B @ A` to the weights in every pass. That keeps a second copy of all experts for the backward pass, computes
 a gradient of their full size, and in bf16 rounds a young adapter away. Here tokens go through the factors themselves.
+
+Each expert has two pairs of factors, which are saved as PEFT's `target_parameters`: one for its gate and up projections
+together, and one for its down projection.
 """
 
 from typing import Any

@@ -27,7 +27,7 @@ class Head:
     layer: nn.Linear | None
     """None if the model does something else. The "states" are then the logits of its own forward pass."""
     fp32: bool = True
-    """Whether the product of bf16 operands is left in fp32."""
+    """Whether the product of bf16 operands is left in fp32. It has no effect without a `layer`."""
     scale: float = 1.0
     cap: float | None = None
 

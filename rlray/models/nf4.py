@@ -1,4 +1,8 @@
-"""A frozen base model in 4 bits, through bitsandbytes. The learner keeps it packed; engines and exports unpack it."""
+"""A frozen base model in 4 bits, through bitsandbytes. The learner keeps it packed; engines and exports unpack it.
+
+Every linear layer but the head is rounded, at 4.5 bits a weight. Fused experts are not. An adapter belongs to the
+rounded base, so to use it with PEFT, load the base in NF4 too, without double quantization.
+"""
 
 import torch
 from torch import Tensor, nn

@@ -1,4 +1,4 @@
-"""Which chat template a tokenizer uses, and the token that ends a reply under it."""
+"""Loads a model's tokenizer, gives it the run's chat template, and finds the token that ends a reply under that."""
 
 from pathlib import Path
 from typing import Any

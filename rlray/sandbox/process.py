@@ -1,4 +1,14 @@
-"""Starts a Python program that will run the model's code, under bubblewrap or bare."""
+"""Starts a Python program that will run the model's code, under bubblewrap or bare.
+
+Bare, the code has the user's rights, files and network, and no limit on processes. It still gets a temporary folder,
+none of the user's environment variables, and the limit on memory.
+
+The limits have gaps, also under bubblewrap:
+
+- Memory is limited for each process and each file. Code that forks can take several times `memory_mb`.
+- A process that is left in the background runs until its sandbox ends.
+- Before Linux 5.14, `max_processes` counts all processes of the user, and not those of one sandbox.
+"""
 
 import asyncio
 import contextlib

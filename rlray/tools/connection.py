@@ -129,7 +129,10 @@ class Connection:
 
     @contextlib.asynccontextmanager
     async def _stdio_transport(self, log: TextIO) -> AsyncIterator[Any]:
-        """Starts the server as a child process, whose standard error goes to `log`."""
+        """Starts the server as a child process, whose standard error goes to `log`.
+
+        Besides its `variables`, the SDK gives it only HOME, LOGNAME, PATH, SHELL, TERM and USER.
+        """
         assert self._config.command
         program, *arguments = self._config.command
         if program == "python":

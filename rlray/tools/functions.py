@@ -22,7 +22,10 @@ from rlray.workers import Pool, Service
 
 
 class Functions:
-    """The tool source for Python functions. All episodes share its workers."""
+    """The tool source for Python functions. All episodes share its workers, each of which runs one call at a time.
+
+    `env.tool_timeout` does not count the wait for a worker.
+    """
 
     def __init__(self, functions: list[str], settings: ToolSettings) -> None:
         self._pool = Pool("rlray.tools.functions", functions, settings.tool_workers, "env.tools")
@@ -53,7 +56,11 @@ class Functions:
 
 
 class LoadedFunction:
-    """One imported function in a worker, with the schema that its signature and its docstring give."""
+    """One imported function in a worker, with the schema that its signature and its docstring give.
+
+    The function may be async, its type hints anything that Pydantic takes, and its docstring in Google, NumPy or reST
+    style. A result that is no text becomes JSON.
+    """
 
     def __init__(self, spec: str) -> None:
         self.name = spec.rpartition(":")[2]
