@@ -66,6 +66,8 @@ class _Prefill(NamedTuple):
 
 
 class Cache:
+    """Every row is as long as the longest sequence since the cache was made, so memory is rows times that length."""
+
     def __init__(self, device: torch.device, is_recurrent: bool) -> None:
         self.device = device
         self.rows: list[_Row] = []
@@ -149,8 +151,10 @@ class Cache:
             start = max(shared_lengths, default=0)
             source = prefixes[shared_lengths.index(start)] if start else None
             # The pass fills an empty entry, layer by layer, before a later row of the same pass reads it.
-            is_known = source is not None and start == len(tokens) - 1 and self._is_recurrent
-            kept_states = {len(tokens) - 1: source.kept_states[start] if source and is_known else {}}
+            before_last = len(tokens) - 1
+            kept_states: dict[int, States] = {before_last: {}}
+            if self._is_recurrent and source is not None and start == before_last:
+                kept_states[before_last] = source.kept_states[start]
             index = len(self.rows)
             prefills.append(_Prefill(index, start, len(tokens), source))
             self.rows.append(_Row(key, tokens, kept_states))

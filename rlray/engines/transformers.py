@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import random
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,7 @@ from rlray.models.spec import ModelSpec, layers, named_weights
 from rlray.weights.buckets import Bucket
 from rlray.weights.checksums import checksum, mismatches
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Prompt tokens admitted to one pass. This bounds its memory, and the wait of the requests that are decoding.
@@ -107,6 +109,8 @@ class TransformersEngine:
             cores.follow(layers(self._model))
         self._stop_ids = spec.stop_ids
         self._version = 0
+        self._max_batch_size = batching.max_size
+        """Lowered when a batch runs out of memory, until the next weights."""
         self._model_thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._waiting: deque[_Request] = deque()
         self._request_arrived = asyncio.Event()
@@ -156,6 +160,7 @@ class TransformersEngine:
         else:
             self._decoder.clear()
         self._version = version
+        self._max_batch_size = self._batching.max_size
 
     async def differing_tensors(self, buckets: Sequence[Bucket], checksums: Mapping[str, int]) -> list[str]:
         return await self._in_model_thread(self._differing_tensors, _tensors_of(buckets), checksums)
@@ -217,8 +222,10 @@ class TransformersEngine:
     def _next_batch(self, previous_batch: list[_Request]) -> list[_Request]:
         """Returns the unfinished requests of the previous batch, then as many waiting ones as fit, oldest first."""
         batch = [request for request in previous_batch if not request.result.done()]
+        while len(batch) > self._max_batch_size:
+            self._waiting.appendleft(batch.pop())
         prefill_budget = PREFILL_TOKENS
-        while self._waiting and len(batch) < self._batching.max_size and prefill_budget > 0:
+        while self._waiting and len(batch) < self._max_batch_size and prefill_budget > 0:
             request = self._waiting.popleft()
             if not request.result.done():
                 batch.append(request)
@@ -236,13 +243,20 @@ class TransformersEngine:
                 outcomes.append(_SampledToken(token_id, logprob, self._version))
             return outcomes
         except Exception as error:  # noqa: BLE001 - Whatever a model raises, only the request that caused it may fail.
-            self._decoder.clear()
-            if len(batch) == 1:
-                # If a trivial input fails too, the engine is broken: `ping` raises that error, and no task is blamed.
-                self._score(np.zeros(2, np.int32))
-                if isinstance(error, torch.OutOfMemoryError):
-                    return [TaskError("The engine ran out of memory on a request. Lower generators.max_context.")]
-                return [TaskError(f"The engine failed on a request: {error!r}")]
+            is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
+            cause = repr(error)
+
+        # Outside the handler, whose traceback holds the tensors of the failed pass.
+        self._decoder.clear()
+        if len(batch) == 1:
+            # If a trivial input fails too, the engine is broken: `ping` raises that error, and no task is blamed.
+            self._score(np.zeros(2, np.int32))
+            if is_out_of_memory:
+                return [TaskError("The engine ran out of memory on a request. Lower generators.max_context.")]
+            return [TaskError(f"The engine failed on a request: {cause}")]
+        if is_out_of_memory:
+            self._max_batch_size = len(batch) // 2
+            logger.warning("The engine ran out of memory, and halves its batch. Lower generators.batching.max_size.")
         return [self._step([request])[0] for request in batch]
 
     @torch.inference_mode()

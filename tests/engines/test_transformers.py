@@ -121,6 +121,27 @@ async def test_a_request_that_breaks_the_forward_pass_fails_alone(start, untied,
     assert logprob_gap(models, prompts[2], last, TEMPERATURE) < 1e-3
 
 
+async def test_a_batch_that_runs_out_of_memory_is_halved_and_every_reply_is_right(start, untied, caplog):
+    engine, _ = start(untied, min_size=8, max_wait=60)
+    refused = []
+
+    def inject_fault(module, inputs):
+        rows = len(engine._decoder._cache.rows)
+        if rows > 2:
+            refused.append(rows)
+            raise torch.OutOfMemoryError
+
+    embedding_of(engine).register_forward_pre_hook(inject_fault)
+    prompts = [PROMPT[:length] for length in range(5, 13)]
+    replies = await asyncio.gather(*(engine.generate(prompt, FEW_TOKENS, 1) for prompt in prompts))
+
+    assert refused == [8, 4]
+    assert "Lower generators.batching.max_size" in caplog.text
+    models = {0: t.load_plain(untied)}
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert logprob_gap(models, prompt, reply, TEMPERATURE) < 1e-3
+
+
 async def test_a_broken_engine_fails_its_health_check_and_blames_no_request(start, untied):
     engine, _ = start(untied)
     embedding_of(engine).register_forward_hook(lambda *arguments: 1 / 0)
