@@ -1,4 +1,4 @@
-"""Operating-system helpers: cleaning up after a kill, deadlines, environment variables, the cache folder."""
+"""Operating-system helpers: cleaning up after a kill, deadlines, environment variables, loopback, the cache folder."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from rlray.errors import UserError
 
@@ -102,3 +103,8 @@ def cache_folder() -> Path:
     if folder.lstat().st_uid != os.getuid():  # rlray runs programs from this folder.
         raise UserError(f"{folder} belongs to another user. Set RLRAY_CACHE to a folder of your own.")
     return folder
+
+
+def is_loopback(url: str) -> bool:
+    """Whether a URL names this machine, so that a proxy would be the wrong way there."""
+    return urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")

@@ -8,10 +8,10 @@ from dataclasses import replace
 from datetime import datetime
 
 from rlray.chat.chat_template import RESULT_SENTINEL
-from rlray.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from rlray.chat.renderer import Prompt, Renderer
 from rlray.chat.special_tokens import BREAK
 from rlray.data.history import History, Message, tool_result, user
+from rlray.data.thinking import THINK_CLOSE, THINK_OPEN
 from rlray.errors import TaskError
 
 # What a template writes between two messages has at most this many characters.

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
+from rlray.data.thinking import THINK_CLOSE, THINK_OPEN, split_think_block
+
 NEVER_MATCHES = "(?!)"
 TOKEN_LIKE = r"<[^<>]+>|\[[A-Z_/]+\]"
 """A pattern for text that looks like a special token."""
@@ -126,18 +126,6 @@ def needs_thinking_key(template: str, thinking_format: ThinkingFormat) -> bool:
     reads_key = re.search(r"reasoning_content|\.thinking\b", template) is not None
     splits_at_tag = re.search(r"split\(.</think>", template) is not None
     return reads_key and not splits_at_tag
-
-
-def split_think_block(content: str) -> tuple[str, str] | None:
-    """Returns the thinking and the answer of a reply that opens with a think block, and None for any other reply.
-
-    A block that is never closed leaves no answer.
-    """
-    content = content.lstrip()
-    if not content.startswith(THINK_OPEN):
-        return None
-    thinking, _, answer = content.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
-    return thinking, answer
 
 
 def with_native_thinking(message: dict[str, Any], thinking_format: ThinkingFormat) -> dict[str, Any]:

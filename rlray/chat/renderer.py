@@ -15,11 +15,11 @@ from transformers import PreTrainedTokenizerBase
 
 from rlray.chat.call_formats import HERMES
 from rlray.chat.chat_template import RESULT_SENTINEL, ChatTemplate, Schemas
-from rlray.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from rlray.chat.special_tokens import BREAK, SpecialTokens
 from rlray.chat.tool_calls import CallParser, as_plain_messages, complete_schema, with_tool_names
 from rlray.data.history import History, Message, assistant, tool_result, user
 from rlray.data.roles import ROLES, standard_role
+from rlray.data.thinking import THINK_CLOSE, THINK_OPEN
 from rlray.errors import TaskError
 from rlray.models.template import PLAIN, PLAIN_WITH_BOS, SENTINEL, apply_template, leading_ids
 

@@ -78,7 +78,7 @@ class Placement:
         if nodes == full_nodes:
             return False
         try:
-            make_layout(self.needs, nodes, 1 if config.generators.count == "auto" else config.generators.count)
+            make_layout(self.needs, nodes, config.generators.required_count)
         except NoCapacityError:
             return True
         return False

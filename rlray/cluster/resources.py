@@ -312,7 +312,7 @@ class Capacity:
         """None while the nodes cannot hold the learner and one generator."""
         self._config = config
         self._nodes = nodes
-        count = 1 if config.generators.count == "auto" else config.generators.count
+        count = config.generators.required_count
         try:
             self.layout = make_layout(needs, nodes, count)
         except NoCapacityError as error:

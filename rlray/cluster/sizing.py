@@ -70,7 +70,7 @@ def sized(config: Config, model: ModelSizes, hardware: Hardware, shared_cluster:
     if (shared_cluster or config.cluster.wait) and "generators.count" in keys:
         keys.remove("generators.count")  # A cluster's other GPUs are taken only when asked for.
     if config.cluster.wait:
-        count = 1 if config.generators.count == "auto" else config.generators.count
+        count = config.generators.required_count
         planned_config = with_settings(config, {"generators.count": count})
         named = config.learner.workers + count * (config.generators.gpus or 1)
         hardware = Hardware(hardware.nodes * math.ceil((named + GROWTH) / hardware.gpus))

@@ -114,10 +114,9 @@ def _fit_here(config: Config) -> tuple[Config, Needs, int]:
         config = sized(config, model_sizes(config, card.has_bf16), hardware, shared_cluster=False)
         needs = needs_of(config, nodes, training=True)
 
-    count = config.generators.count
-    required_count = 1 if count == "auto" else count
+    required_count = config.generators.required_count
     layout = make_layout(needs.anywhere(), nodes, required_count)
-    if count == "auto" and needs.generator.gpus:
+    if config.generators.count == "auto" and needs.generator.gpus:
         return config, needs, len(layout.generators)
     return config, needs, required_count
 

@@ -99,6 +99,11 @@ class GeneratorsConfig(Resources):
     """Tokens in a prompt and its reply. By default the model's limit, up to 32,768."""
     batching: BatchingConfig = BatchingConfig()
 
+    @property
+    def required_count(self) -> int:
+        """How many generators have to fit for the run to start."""
+        return 1 if self.count == "auto" else self.count
+
     @field_validator("count", mode="before")
     @classmethod
     def _auto_or_positive(cls, value: object) -> object:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from rlray.chat.reasoning import THINK_CLOSE, THINK_OPEN, split_think_block
 from rlray.data.history import History, Message, ToolCall, system
+from rlray.data.thinking import THINK_CLOSE, THINK_OPEN, split_think_block
 
 Json = dict[str, Any]
 # A server-sent event's name, if the API names them, and its data.

@@ -6,8 +6,9 @@ from typing import Any, Protocol, runtime_checkable
 
 from rlray.data.history import History, Message, user
 from rlray.data.task import Task
+from rlray.data.thinking import after_thinking
 from rlray.envs.base import Outcome
-from rlray.envs.macro import with_note, without_thinking
+from rlray.envs.macro import with_note
 from rlray.tasks.prompts import conversation
 
 
@@ -42,7 +43,7 @@ class GymEnv:
         return History([user(text)])
 
     def step(self, reply: Message) -> Outcome:
-        observation, reward, *flags, info = self._env.step(without_thinking(reply.content))
+        observation, reward, *flags, info = self._env.step(after_thinking(reply.content).strip())
         if len(flags) not in (1, 2):
             raise TypeError("step should return (observation, reward, terminated, truncated, info)")
         done = bool(flags[0])

@@ -9,16 +9,11 @@ from rlray.config import SteppedSection
 from rlray.data.history import History, Message, user
 from rlray.data.observation import EnvStep
 from rlray.data.task import Task
+from rlray.data.thinking import after_thinking
 from rlray.envs.base import Env, Outcome
 from rlray.errors import UserError
-from rlray.rewards.builtin.reading import after_thinking
 
 Action = TypeVar("Action")
-
-
-def without_thinking(reply: str) -> str:
-    """Returns the part of a reply that an environment acts on, which is the part that the built-in rewards read."""
-    return after_thinking(reply).strip()
 
 
 def nonblank_lines(text: str) -> list[str]:
@@ -110,6 +105,6 @@ class MacroEnv:
     async def step(self, reply: Message) -> Outcome:
         if reply.tool_calls:
             return await self._env.step(reply)
-        lines = nonblank_lines(without_thinking(reply.content))
+        lines = nonblank_lines(after_thinking(reply.content).strip())
         actions = [replace(reply, content=line) for line in lines]
         return await run_actions(actions, self._env.step, self._config)

@@ -14,9 +14,9 @@ import numpy as np
 from rlray.config import VARIABLE, Config, TeacherConfig
 from rlray.data.packed import PackedSegments, unpack_segments
 from rlray.data.segment import Segment
-from rlray.envs.openenv.web import is_loopback
 from rlray.errors import RunError, TaskError, UserError
 from rlray.generator.teaching import Logprobs
+from rlray.host import is_loopback
 from rlray.models.spec import ModelSpec
 from rlray.redaction import check_secret
 from rlray.teachers.model import check_context

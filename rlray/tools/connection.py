@@ -9,7 +9,6 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator
 from typing import Any, TextIO
-from urllib.parse import urlsplit
 
 import httpx2
 from mcp import Client, StdioServerParameters
@@ -19,13 +18,12 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp.types import CallToolResult, Tool
 
 from rlray.config import McpTool, expand_variables
-from rlray.host import Tether
+from rlray.host import Tether, is_loopback
 from rlray.tools.source import CallError, timeout_message
 
 CLOSE_TIMEOUT = 15
 LOG_TAIL_BYTES = 1 << 16
 MAX_EVENT_BYTES = 1 << 26
-LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
 class UnreachableError(Exception):
@@ -155,7 +153,7 @@ class Connection:
             timeout=None,
             limits=httpx2.Limits(max_connections=None),
             verify=_ssl_context(),
-            trust_env=urlsplit(url).hostname not in LOOPBACK_HOSTS,
+            trust_env=not is_loopback(url),
             event_hooks={"response": [self._record_refusal]},
         )
         async with http, streamable_http_client(url, http_client=http, max_sse_event_size=MAX_EVENT_BYTES) as streams:

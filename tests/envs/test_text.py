@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rlray.config import OpenEnvConfig
-from rlray.envs.macro import without_thinking
+from rlray.data.thinking import after_thinking
 from rlray.envs.openenv.actions import ActionError, ActionFormat
 from rlray.envs.openenv.client import parse_reply
 from rlray.envs.openenv.env import tool_result_text
@@ -39,7 +39,7 @@ def format_of(**fields):
     ],
 )
 def test_an_action_with_one_field_is_read_from_plain_text(field, reply, value):
-    assert format_of(x=field).parse(without_thinking(reply)) == {"x": value}
+    assert format_of(x=field).parse(after_thinking(reply).strip()) == {"x": value}
 
 
 def test_richer_actions_are_read_from_json_amid_prose():
@@ -47,7 +47,7 @@ def test_richer_actions_are_read_from_json_amid_prose():
     assert '"move"' in action_format.instruction
     assert "metadata" not in action_format.instruction
     reply = '<think>{"move": "down"}</think>So {this}: ```json\n{"move": "up", "to": {"x": 1}}\n```'
-    assert action_format.parse(without_thinking(reply)) == {"move": "up", "to": {"x": 1}}
+    assert action_format.parse(after_thinking(reply).strip()) == {"move": "up", "to": {"x": 1}}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_richer_actions_are_read_from_json_amid_prose():
 )
 def test_an_unreadable_reply_is_answered_with_the_instruction(field, reply):
     with pytest.raises(ActionError, match="Reply with"):
-        format_of(x=field).parse(without_thinking(reply))
+        format_of(x=field).parse(after_thinking(reply).strip())
 
 
 def test_the_instruction_has_bounds_and_the_description_and_leaves_out_constants():

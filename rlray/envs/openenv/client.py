@@ -15,8 +15,9 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from rlray.config import OpenEnvConfig
-from rlray.envs.openenv.web import is_loopback, secret_headers, socket_url
+from rlray.envs.openenv.web import secret_headers, socket_url
 from rlray.errors import EnvLostError, RunError, TaskError
+from rlray.host import is_loopback
 from rlray.redaction import redact
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,9 @@ from typing import Any
 from rlray.config import OpenEnvConfig
 from rlray.data.history import History, Message, ToolCall, tool_result, user
 from rlray.data.task import Task
+from rlray.data.thinking import after_thinking
 from rlray.envs.base import Outcome
-from rlray.envs.macro import macro_instruction, merge_outcomes, run_actions, with_note, without_thinking
+from rlray.envs.macro import macro_instruction, merge_outcomes, run_actions, with_note
 from rlray.envs.openenv.actions import ActionError, ActionFormat
 from rlray.envs.openenv.blame import ended_by_a_validator, rejection
 from rlray.envs.openenv.client import Observation, ServerError, Session, SessionPool
@@ -87,7 +88,7 @@ class OpenEnv:
     async def step(self, reply: Message) -> Outcome:
         if self._tools:
             return await self._call_tools(reply)
-        text = without_thinking(reply.content)
+        text = after_thinking(reply.content).strip()
         self._reply_is_empty = not text.strip()
         if self._config.parse:
             try:

@@ -8,11 +8,10 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from rlray.config import VARIABLE, OpenEnvConfig, expand_variables
 from rlray.errors import RunError
-from rlray.host import call_with_deadline
+from rlray.host import call_with_deadline, is_loopback
 from rlray.redaction import check_secret
 
 T = TypeVar("T")
@@ -21,10 +20,6 @@ REQUEST_SECONDS = 10
 
 class RefusedError(ConnectionError):
     """The server is up, and will not or cannot answer this request."""
-
-
-def is_loopback(url: str) -> bool:
-    return urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
 
 
 def http_url(url: str) -> str:

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from rlray.config import Count, InterpreterTool, Section
 from rlray.config.section import Seconds
+from rlray.data.thinking import after_thinking
 from rlray.errors import TaskError, UserError
 from rlray.rewards.builtin.code_tests import Tests, read_tests
-from rlray.rewards.builtin.reading import Completion, after_thinking, reply_text
+from rlray.rewards.builtin.reading import Completion, reply_text
 from rlray.sandbox.running import count_passed, run_script
 
 _FENCED = re.compile(r"^([ \t]*)```[ \t]*([\w+]*)[^\n]*\n(.*?)(?:^\1```|\Z)", re.DOTALL | re.MULTILINE)

@@ -6,17 +6,11 @@ from fractions import Fraction
 from typing import Any
 
 from rlray.config import Section
+from rlray.data.thinking import after_thinking
 from rlray.errors import UserError
 from rlray.rewards.builtin.markers import after_hashes, after_statement, final_boxes
 from rlray.rewards.builtin.numerals import plain_numerals, to_decimal
-from rlray.rewards.builtin.reading import (
-    Completion,
-    after_thinking,
-    in_answer_tag,
-    reference_of,
-    references,
-    reply_text,
-)
+from rlray.rewards.builtin.reading import Completion, in_answer_tag, reference_of, references, reply_text
 
 _DIGITS = (
     r"(?:[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}(?!\d)(?:\.\d+)?"  # 1,200.5 and 1,20,000

@@ -15,9 +15,10 @@ from typing import Any, Literal
 from pydantic import ValidationError, validate_call
 
 from rlray.config import Section
+from rlray.data.thinking import after_thinking
 from rlray.errors import UserError
 from rlray.rewards.builtin.instructions import KINDS
-from rlray.rewards.builtin.reading import Completion, after_thinking, reply_text
+from rlray.rewards.builtin.reading import Completion, reply_text
 
 Check = Callable[[str], bool]
 """Takes a reply, and returns whether it follows one instruction."""

@@ -14,8 +14,9 @@ from openai import AsyncOpenAI
 from pydantic import Field, JsonValue
 
 from rlray.config import PLACEHOLDER, Count, Section
+from rlray.data.thinking import after_thinking
 from rlray.errors import UserError
-from rlray.rewards.builtin.reading import Completion, after_thinking
+from rlray.rewards.builtin.reading import Completion
 from rlray.rewards.function import missing_column
 
 TOP_SCORE = 10

@@ -7,10 +7,11 @@ from typing import Any
 from math_verify.errors import TimeoutException
 
 from rlray.config import Count, Section
+from rlray.data.thinking import after_thinking
 from rlray.errors import UserError
 from rlray.rewards.builtin.equivalence import are_equivalent
 from rlray.rewards.builtin.formulas import bare_answer, reply_answer
-from rlray.rewards.builtin.reading import Completion, after_thinking, reference_of, references, reply_text
+from rlray.rewards.builtin.reading import Completion, reference_of, references, reply_text
 
 
 class Math(Section):

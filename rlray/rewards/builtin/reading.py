@@ -23,17 +23,6 @@ def reply_text(completion: Completion) -> str:
     return ""
 
 
-def after_thinking(text: str) -> str:
-    """Returns the text after the last think block. A block that is never closed hides the rest of the text.
-
-    The opening tag may be missing, because the chat template may have written it.
-    """
-    _, closing_tag, rest = text.rpartition("</think>")
-    if closing_tag:
-        rest = rest.lstrip()
-    return rest.partition("<think>")[0]
-
-
 def in_answer_tag(text: str) -> str | None:
     """Returns the contents of the last complete `<answer>` tag."""
     before_closing_tag = text.rpartition("</answer>")[0]
