@@ -145,8 +145,8 @@ def as_lines(advice: Advice) -> Iterator[str]:
     )
     if plan.fits:
         yield (
-            f"Estimated step: {plan.step_seconds:.0f} s ({plan.learner_seconds:.0f} s to train and "
-            f"{plan.generator_seconds:.0f} s to generate), on H100s at {speed.UTILIZATION:.0%} utilisation, "
+            f"Estimated step: {plan.step_seconds:.1f} s ({plan.learner_seconds:.1f} s to train and "
+            f"{plan.generator_seconds:.1f} s to generate), on H100s at {speed.UTILIZATION:.0%} utilisation, "
             f"for episodes of {plan.workload.typical:,.0f} tokens"
         )
     yield ""

@@ -45,7 +45,7 @@ def follow_the_guide(folder, model, variables):
 def test_the_guide_works_from_start_to_end(tiny, tmp_path):
     follow_the_guide(tmp_path, tiny, os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"})
     last_steps = {run.name: max(row["step"] for row in rlray.Run(run).metrics) for run in (tmp_path / "runs").iterdir()}
-    assert last_steps == {"larger": 20, "guess": 4, "agent": 2}
+    assert last_steps == {"parcels": 20, "guess": 4, "agent": 2}
 
 
 @needs_linux
