@@ -92,6 +92,9 @@ class Actor:
             error = error.exceptions[0]
         if isinstance(error, UnavailableError):
             return Exit("crash", error)
+        # The user's objective runs at the peak of a pass, so it may be the first to find no memory left.
+        if self._role == "learner" and isinstance(error, UserError) and is_out_of_memory(str(error)):
+            return Exit("crash", RunError(out_of_memory(self._role, self._config, str(error))))
         if isinstance(error, UserError | RunError):
             return Exit("error", error)
         # Once other actors have started, a failed import may be one node's fault, and a restart may land on another.

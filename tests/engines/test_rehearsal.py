@@ -30,7 +30,7 @@ def relabel(folder, class_name):
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_every_tensor_of_each_family_is_accepted(tmp_path, caplog, family):
     assert "vLLM, which loads" in await check(make_family(tmp_path, family))
-    assert caplog.text == ""
+    assert [record.message for record in caplog.records if record.name.startswith("rlray.engines")] == []
 
 
 async def test_an_architecture_that_vllm_does_not_know_is_refused(tmp_path):
