@@ -18,6 +18,7 @@ from ray.scripts.scripts import start as ray_start
 from rlray.cli import make_parser
 from rlray.commands.plan import plan_run
 from rlray.config import Config, check_trainable, load_config
+from rlray.monitor.gauges import DESCRIPTIONS
 from rlray.planning.hardware import GIB, Hardware
 from tests.real_models import write_config
 
@@ -243,3 +244,8 @@ def test_the_build_context_holds_what_the_images_install():
     needed = {"pyproject.toml", "requirements/constraints.txt", project["project"]["readme"], "LICENSE"}
     assert everything == "*"
     assert admitted == needed | {*wheel["packages"], *wheel["force-include"]}
+
+
+def test_the_grafana_dashboard_charts_every_gauge():
+    dashboard = (DEPLOY / "monitoring/grafana/dashboards/rlray.json").read_text()
+    assert set(re.findall(r"ray_rlray_(\w+)", dashboard)) == DESCRIPTIONS.keys()

@@ -15,7 +15,6 @@ import psutil
 import requests
 import yaml
 
-from rlray.monitor.gauges import DESCRIPTIONS
 from tests.runs import metrics, wait_for
 
 MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
@@ -137,9 +136,7 @@ def assert_state_is_shown(run, prometheus):
 def assert_queries_find_series(prometheus, config):
     """Asserts that every query of the Grafana dashboard and of the alerts has found this run's series."""
     run = str(config.output)
-    text = (MONITORING / "grafana/dashboards/rlray.json").read_text()
-    dashboard = json.loads(text)
-    assert set(re.findall(r"ray_rlray_(\w+)", text)) == DESCRIPTIONS.keys()
+    dashboard = json.loads((MONITORING / "grafana/dashboards/rlray.json").read_text())
     series, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", dashboard["templating"]["list"][1]["query"]).groups()
     assert prometheus.get(f"label/{label}/values", **{"match[]": series}) == [run]
     targets = [target for panel in dashboard["panels"] for target in panel.get("targets", ())]
