@@ -66,7 +66,7 @@ def link_to(handle: Any, config: Config) -> BufferService:
 @contextlib.asynccontextmanager
 async def buffer_actor(config: Config) -> AsyncIterator[RunningBuffer]:
     """Starts the buffer's actor, and yields it once it has read the tasks."""
-    actor = RemoteActor(BufferActor, ActorSpec("buffer", config, "train", 0, ""), {"num_cpus": 0})
+    actor = RemoteActor(BufferActor, ActorSpec("buffer", config, "train", 0, ""), {"num_cpus": 0}, pickles={})
     try:
         async with asyncio.timeout(START_TIMEOUT):
             pid = await _wait_until_ready(actor)

@@ -62,6 +62,9 @@ class TimedEngine:
         await asyncio.sleep(PAUSE_SECONDS)
         self.version = version
 
+    async def load_own_files(self) -> None:
+        """Returns at once, since this engine has no weights."""
+
     async def ping(self) -> None:
         """Returns at once, since this engine is never stuck."""
 
@@ -107,7 +110,7 @@ class SimulatedGenerator:
 async def measure(folder: Path, actors: list[Any], steps: int) -> Rates:
     config = config_with_tasks(folder, GROUPS_PER_GENERATOR * len(actors))
     sender = StoreSender(RayObjects(), deltas=False)
-    weights = Weights({"weight": torch.zeros(16)}, torch.float32, 64)
+    weights = Weights({"weight": torch.zeros(16)}, torch.float32, 64).stage()
 
     def send_weights(version: PolicyVersion) -> Any:
         return sender.send(version, weights, lasting=True).refs
@@ -115,9 +118,10 @@ async def measure(folder: Path, actors: list[Any], steps: int) -> Rates:
     async with buffer_actor(config) as buffer:
         starts = [actor.start.remote(f"generator-{index}", config, buffer.handle) for index, actor in enumerate(actors)]
         await asyncio.gather(*starts)
-        rates = await simulate_learner(buffer, config, steps, STEP_SECONDS, send_weights)
-        await asyncio.gather(*(actor.stop.remote() for actor in actors))
-    return rates
+        try:
+            return await simulate_learner(buffer, config, steps, STEP_SECONDS, send_weights)
+        finally:  # This also raises the error of a generator that has died.
+            await asyncio.gather(*(actor.stop.remote() for actor in actors))
 
 
 def main() -> None:
