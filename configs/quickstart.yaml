@@ -1,5 +1,5 @@
 # SmolLM2-135M learns to answer sums, against a small OpenEnv server that rlray launches.
-# Expect the held-out reward to rise from 0 to between 0.6 and 0.9.
+# Expect the held-out reward to rise from 0 to about 0.7, give or take 0.15.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/quickstart
 seed: 0
