@@ -118,7 +118,8 @@ def measure_systems(settings: Row, arguments: argparse.Namespace, tokenizer: Pre
             run_settings = settings | steady_settings(folder, env, MAX_STALENESS)
             configs[system] = make_config(folder, system, run_settings, arguments.rlray)
         for system, config in configs.items():
-            labels = {"system": system, "seed": config.seed}
+            train = config.train.model_dump(include={"groups_per_step", "group_size", "max_staleness"})
+            labels = {"system": system, "seed": config.seed} | train
             rows.append(measure_and_print(labels, functools.partial(measure, system, config, arguments, tokenizer)))
     return rows if arguments.no_peer else with_speedups(rows)
 
@@ -141,7 +142,7 @@ def main() -> None:
     rows = []
     for seed in range(arguments.runs):
         rows += measure_systems(settings | {"seed": seed}, arguments, tokenizer)
-    publish("throughput", rows, vars(arguments) | settings | {"max_staleness": MAX_STALENESS})
+    publish("throughput", rows, vars(arguments) | settings)
 
 
 if __name__ == "__main__":
