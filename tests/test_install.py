@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -46,6 +47,14 @@ def test_a_recipe_and_its_files_are_found_from_an_empty_folder(unpacked, tmp_pat
     path, row, *_ = output.splitlines()
     assert Path(path).is_relative_to(unpacked)
     assert json.loads(row)
+
+
+def test_every_package_that_the_tests_install_by_name_is_pinned():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [extra for name, extra in project["optional-dependencies"].items() if name != "linear-attention"]
+    named = {re.match(r"[\w-]+", line)[0].lower() for lines in [project["dependencies"], *extras] for line in lines}
+    pinned = re.findall(r"^([\w-]+)==", (ROOT / "requirements/constraints.txt").read_text(), re.MULTILINE)
+    assert named - set(pinned) == {"rlray"}
 
 
 def test_the_help_imports_no_heavy_library():

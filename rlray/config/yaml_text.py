@@ -15,7 +15,7 @@ _FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.(i
 class _Loader(yaml.SafeLoader):
     """A safe loader with plainer numbers. It refuses repeated keys and LaTeX that was read as an escape."""
 
-    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
+    def resolve(self, kind: type[Any], value: Any, implicit: Any) -> str:
         """Picks a value's type. PyYAML takes 1e-5 for text, 010 for 8, 1:30 for 90 and 2025-01-31 for a date."""
         tag = str(super().resolve(kind, value, implicit))
         is_unquoted_scalar = kind is yaml.ScalarNode and implicit[0]
