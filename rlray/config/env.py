@@ -11,13 +11,13 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from rlray.config.rewards import RewardSettings
 from rlray.config.section import (
-    VARIABLE,
     Count,
     OnResume,
     PathKind,
     Seconds,
     Section,
     as_list,
+    refuse_secret_in_headers,
     refuse_secret_in_url,
     variables_in,
 )
@@ -256,9 +256,7 @@ class OpenEnvConfig(RowSettings, SteppedSection):
         if not isinstance(data, dict):
             return data
         refuse_secret_in_url(data.get("url"), "env.headers")
-        headers = data.get("headers", {})
-        if not isinstance(headers, dict) or not all(VARIABLE.search(str(value)) for value in headers.values()):
-            raise ValueError('each of headers should name a variable, as in {Authorization: "Bearer ${TOKEN}"}')
+        refuse_secret_in_headers(data.get("headers", {}))
         return data
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, JsonValue, TypeAdapter, field_validator, model_validator
 
-from rlray.config.section import Count, OnResume, PathKind, Seconds, Section, as_list
+from rlray.config.section import Count, OnResume, PathKind, Seconds, Section, as_list, refuse_unknown_keys
 
 # The names of the parts of a reward that come from no reward function.
 ENV_PART = "env"
@@ -29,9 +29,7 @@ class RewardFunction(Section):
         if isinstance(item, str):
             return {"function": item}
         if isinstance(item, dict):
-            for key in item:
-                if key not in cls.model_fields:
-                    raise ValueError(f"a reward has the keys {', '.join(cls.model_fields)}; {key} is none of them")
+            refuse_unknown_keys(cls, item, "a reward")
         return item
 
     @property

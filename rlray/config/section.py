@@ -122,6 +122,18 @@ def refuse_secret_in_url(url: object, key_for_secrets: str) -> None:
         raise ValueError(f"url may hold no credentials or query, since it is logged. Use {key_for_secrets}")
 
 
+def refuse_secret_in_headers(headers: object) -> None:
+    if not isinstance(headers, dict) or not all(VARIABLE.search(str(value)) for value in headers.values()):
+        raise ValueError('each of headers should name a variable, as in {Authorization: "Bearer ${TOKEN}"}')
+
+
+def refuse_unknown_keys(section: type[Section], data: dict[str, Any], subject: str) -> None:
+    """For an item of a list, where a dotted key would not say what the item's keys are."""
+    for key in data:
+        if key not in section.model_fields:
+            raise ValueError(f"{subject} has the keys {', '.join(section.model_fields)}; {key} is none of them")
+
+
 def variables_in(texts: Iterable[str]) -> list[str]:
     """The names of the environment variables that the texts refer to as `${NAME}`."""
     names = []

@@ -5,7 +5,17 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, model_validator
 
-from rlray.config.section import VARIABLE, Count, OnResume, PathKind, Seconds, Section, as_list, variables_in
+from rlray.config.section import (
+    Count,
+    OnResume,
+    PathKind,
+    Seconds,
+    Section,
+    as_list,
+    refuse_secret_in_headers,
+    refuse_unknown_keys,
+    variables_in,
+)
 
 
 class FunctionTool(Section):
@@ -65,8 +75,7 @@ class McpTool(Section):
                 raise ValueError("url should start with http:// or https://")
             if "@" in parts.netloc or parts.query:
                 raise ValueError("url may hold no credentials or query, since it is logged. Use headers")
-        if not all(VARIABLE.search(value) for value in self.headers.values()):
-            raise ValueError('each of headers should name a variable, as in {Authorization: "Bearer ${TOKEN}"}')
+        refuse_secret_in_headers(self.headers)
         return self
 
     @property
@@ -90,9 +99,7 @@ def _parse_tool(item: Any) -> ToolConfig:
     section = _tool_section(item) if isinstance(item, dict) else None
     if section is None:
         raise ValueError("write python, file.py:function, or a mapping with a command, a url or `type: python`")
-    for key in item:
-        if key not in section.model_fields:
-            raise ValueError(f"it has the keys {', '.join(section.model_fields)}; {key} is none of them")
+    refuse_unknown_keys(section, item, "it")
     return section.model_validate(item)
 
 
