@@ -1,5 +1,13 @@
 """rlray's exceptions. The class of an exception decides what happens next."""
 
+import re
+
+# The words of torch's allocators on a GPU and on a CPU, and those of vLLM when its cache gets too little.
+_OUT_OF_MEMORY = re.compile(
+    r"OutOfMemoryError|CUDA (error: )?out of memory|can't allocate memory|No available memory for the cache"
+    r"|KV cache is needed|Free memory on device|exceeds available Mamba cache"
+)
+
 
 class UserError(Exception):
     """The config, the data or the user's code is wrong. Ends the run; the command exits with status 2."""
@@ -35,3 +43,8 @@ class DisconnectedError(Exception):
 
 class WeightsError(Exception):
     """A weight version is incomplete or does not score as it does on the learner."""
+
+
+def is_out_of_memory(error_text: str) -> bool:
+    """Whether a dependency's error says that memory ran out. Most of those have no class of their own."""
+    return bool(_OUT_OF_MEMORY.search(error_text))

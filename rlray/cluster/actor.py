@@ -17,11 +17,11 @@ import ray
 from rlray.cluster.links import BufferLink
 from rlray.cluster.messages import ActorSpec, Event, Exit, Health, State
 from rlray.cluster.own_objects import code_for_workers
-from rlray.errors import RunError, UnavailableError, UserError
+from rlray.errors import RunError, UnavailableError, UserError, is_out_of_memory
 from rlray.extras import broken_install
 from rlray.monitor.logs import OwnOutput
 from rlray.monitor.memory import peak_memory
-from rlray.planning.out_of_memory import is_out_of_memory, out_of_memory
+from rlray.planning.out_of_memory import out_of_memory
 from rlray.redaction import keep_secret, redact, redact_within
 from rlray.watchdog import progress_count
 

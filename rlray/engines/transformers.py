@@ -18,7 +18,7 @@ from rlray.data.trajectory import FinishReason
 from rlray.engines.base import Completion, TokenIds, validated_prompt
 from rlray.engines.decoders import BatchedDecoder, Decoder, PlainDecoder
 from rlray.engines.stops import StopDetector
-from rlray.errors import TaskError, WeightsError
+from rlray.errors import TaskError, WeightsError, is_out_of_memory
 from rlray.models.device import IdleCores
 from rlray.models.forward import adopt_mixing
 from rlray.models.head import find_head, token_logprobs
@@ -243,7 +243,6 @@ class TransformersEngine:
                 outcomes.append(_SampledToken(token_id, logprob, self._version))
             return outcomes
         except Exception as error:  # noqa: BLE001 - Whatever a model raises, only the request that caused it may fail.
-            is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
             cause = repr(error)
 
         # Outside the handler, whose traceback holds the tensors of the failed pass.
@@ -251,10 +250,10 @@ class TransformersEngine:
         if len(batch) == 1:
             # If a trivial input fails too, the engine is broken: `ping` raises that error, and no task is blamed.
             self._score(np.zeros(2, np.int32))
-            if is_out_of_memory:
+            if is_out_of_memory(cause):
                 return [TaskError("The engine ran out of memory on a request. Lower generators.max_context.")]
             return [TaskError(f"The engine failed on a request: {cause}")]
-        if is_out_of_memory:
+        if is_out_of_memory(cause):
             self._max_batch_size = len(batch) // 2
             logger.warning("The engine ran out of memory, and halves its batch. Lower generators.batching.max_size.")
         return [self._step([request])[0] for request in batch]

@@ -1,18 +1,6 @@
 """Turns an allocator's failure into a message that names the settings to change."""
 
-import re
-
 from rlray.config import Config
-
-# The words of torch's allocators on a GPU and on a CPU, and those of vLLM when its cache gets too little.
-_SIGNS = re.compile(
-    r"OutOfMemoryError|CUDA (error: )?out of memory|can't allocate memory|No available memory for the cache"
-    r"|KV cache is needed|Free memory on device|exceeds available Mamba cache"
-)
-
-
-def is_out_of_memory(error_text: str) -> bool:
-    return bool(_SIGNS.search(error_text))
 
 
 def out_of_memory(role: str, config: Config, cause: str) -> str:

@@ -121,7 +121,8 @@ async def test_a_request_that_breaks_the_forward_pass_fails_alone(start, untied,
     assert logprob_gap(models, prompts[2], last, TEMPERATURE) < 1e-3
 
 
-async def test_a_batch_that_runs_out_of_memory_is_halved_and_every_reply_is_right(start, untied, caplog):
+@pytest.mark.parametrize("allocator", ["cpu", "cuda"])
+async def test_a_batch_that_runs_out_of_memory_is_halved_and_every_reply_is_right(start, untied, caplog, allocator):
     engine, _ = start(untied, min_size=8, max_wait=60)
     refused = []
 
@@ -129,7 +130,9 @@ async def test_a_batch_that_runs_out_of_memory_is_halved_and_every_reply_is_righ
         rows = len(engine._decoder._cache.rows)
         if rows > 2:
             refused.append(rows)
-            raise torch.OutOfMemoryError
+            if allocator == "cuda":
+                raise torch.OutOfMemoryError
+            torch.empty(2**60, dtype=torch.uint8)
 
     embedding_of(engine).register_forward_pre_hook(inject_fault)
     prompts = [PROMPT[:length] for length in range(5, 13)]

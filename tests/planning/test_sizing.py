@@ -7,10 +7,11 @@ from rlray import Config, UserError
 from rlray.cluster.resources import Node, needs_of
 from rlray.cluster.sizing import find_hardware, sized
 from rlray.config import left_to_the_plan
+from rlray.errors import is_out_of_memory
 from rlray.models.footprint import model_sizes
 from rlray.monitor.memory import Card
 from rlray.planning.hardware import GIB, Hardware
-from rlray.planning.out_of_memory import is_out_of_memory, out_of_memory
+from rlray.planning.out_of_memory import out_of_memory
 from tests.real_models import write_config
 
 NODE = Hardware.uniform(8, 80 * GIB)
