@@ -119,6 +119,8 @@ def measure_systems(settings: Row, arguments: argparse.Namespace, tokenizer: Pre
             configs[system] = make_config(folder, system, run_settings, arguments.rlray)
         for system, config in configs.items():
             train = config.train.model_dump(include={"groups_per_step", "group_size", "max_staleness"})
+            if system == PEER:
+                train["max_staleness"] = 0  # GRPOTrainer is on-policy.
             labels = {"system": system, "seed": config.seed} | train
             rows.append(measure_and_print(labels, functools.partial(measure, system, config, arguments, tokenizer)))
     return rows if arguments.no_peer else with_speedups(rows)
